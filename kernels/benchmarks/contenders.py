@@ -57,6 +57,8 @@ def cublas(dtype: torch.dtype, n: int, k: int) -> Product:
     weights, one = random(dtype, n, k).t(), torch.ones((), device="cuda")
     if dtype == FP8:
         return lambda x: torch._scaled_mm(x, weights, one, one, out_dtype=BF16)
+    if dtype == INT8:
+        return lambda x: torch._int_mm(x, weights)
     return lambda x: x @ weights
 
 
@@ -96,6 +98,7 @@ CONTENDERS = {
     "sparse-fp8": Contender(partial(sparse, FP8), 5),
     "sparse-from-int8": Contender(partial(from_rounded, partial(sparse, INT8)), 5, INT8),
     "sparse-from-fp8": Contender(partial(from_rounded, partial(sparse, FP8)), 5, FP8),
+    "cublas-int8": Contender(partial(cublas, INT8), 8, INT8, smallest_batch=32),
     "cublas-fp8": Contender(partial(cublas, FP8), 8, FP8),
     "cusparselt-bf16": Contender(partial(cusparselt, BF16), 9, smallest_batch=16),
     "cusparselt-int8": Contender(partial(cusparselt, INT8), 5, INT8, smallest_batch=16),
