@@ -13,7 +13,7 @@ from lowbit_kernels.tiled import launch_tiled
 
 
 def kernel(codec: Codec, out: torch.dtype, shape: tiling.Tiling, ragged: bool, rounds: bool) -> Kernel:
-    numbers = shape.tiles, shape.batch8, shape.warps, shape.unroll, int(ragged), int(rounds)
+    numbers = shape.tiles, shape.batch8, shape.warps, shape.resident, shape.unroll, int(ragged), int(rounds)
     return Kernel(codec.source, f"product<{codec.name},{CUDA_TYPES[out]},{','.join(map(str, numbers))}>")
 
 
@@ -43,11 +43,11 @@ def product(
     if rounds and not tiling.fuses_rounding(m, k):
         (x, x_scales), rounds = round_activations(x, codec.activations, x_scales), False
     operands = Operands(*map(pointer, (codes, scales, extra, x, x_scales, bias, y)), m, n, k)
-    tiles, units = len(codes), multiprocessors(x.device)
-    if tiling.prefers_tiled(codec, m, n, k, architecture(x.device)):
+    (tiles, steps), units = codes.shape[:2], multiprocessors(x.device)
+    if tiling.prefers_tiled(codec, m, architecture(x.device)):
         launch_tiled(codec, *tiling.choose_block(m, n, k, units), operands, (codes, scales, extra, x), y.dtype)
         return y
-    shape = tiling.choose_tiling(codec, m, tiles, units)
+    shape = tiling.choose_tiling(codec, m, tiles, steps, units)
     launch(
         kernel(codec, y.dtype, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds),
         x.device,

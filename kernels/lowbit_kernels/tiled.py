@@ -36,7 +36,7 @@ class Block:
         return min((SHARED_BYTES // self.resident - 2048) // self.stage_bytes(codec), _MOST_STAGES)
 
     def shared_bytes(self, codec: Codec) -> int:
-        sums = _in_kib(4 * self.batch * (self.width + 4))
+        sums = _in_kib(4 * self.batch * (self.width + 4) + 12 * 128 * self.groups)
         return max(self.stages(codec) * self.stage_bytes(codec), sums) + 16 * self.stages(codec)
 
 

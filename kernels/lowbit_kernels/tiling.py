@@ -9,11 +9,11 @@ from lowbit_kernels.tiled import Block
 
 # The tiled kernel's blocks for each batch: warpgroups, tiles for each warp, and blocks on a multiprocessor.
 BLOCKS = {
-    16: [(2, 1, 2)],
-    32: [(1, 1, 4), (2, 1, 2), (2, 1, 1), (3, 1, 1)],
-    64: [(1, 1, 3), (2, 1, 2), (2, 1, 1), (3, 1, 1)],
+    32: [(1, 1, 4), (2, 1, 2)],
+    64: [(1, 1, 2), (2, 1, 2)],
     128: [(1, 1, 2), (2, 1, 1), (3, 1, 1), (2, 2, 1)],
 }
+WIDEST_FUSED_ROW = 29 << 10  # beside the warps' sums, in the 48 KiB that a block gets without asking
 
 
 @dataclass(frozen=True)
@@ -23,50 +23,47 @@ class Tiling:
     tiles: int
     batch8: int
     warps: int
+    resident: int
     unroll: int
 
 
-def prefers_tiled(codec: Codec, m: int, n: int, k: int, arch: int) -> bool:
-    """The tiled kernel takes some 2 us longer to start, which only a large int4 matrix repays at 9 to 16 rows."""
-    large = codec.code_bytes == 1024 and not codec.activations and n >= 14336 and k >= 4096
-    return arch == HOPPER and codec.tiles_well and m > (8 if large else 16)
+def prefers_tiled(codec: Codec, m: int, arch: int) -> bool:
+    return arch == HOPPER and codec.tiles_well and m > 16
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_block(m: int, n: int, k: int, multiprocessors: int) -> tuple[Block, int]:
-    """The tiled kernel's block, and how many of them split K: whichever is cheapest by a model of its waves."""
+    """The tiled kernel's block, and how many split K: whichever leaves the busiest multiprocessor the least to do."""
     batch, steps = next((size for size in BLOCKS if m <= size), 128), -(-k // 128)
 
     def cost(choice: tuple[Block, int]) -> float:
         block, splits = choice
         usable = multiprocessors if splits <= 2 else multiprocessors * 28 // 33  # a cluster lies within one GPC
-        waves = -(-(-(-n // block.width) * -(-m // batch) * splits) // (block.resident * usable))
-        multiplying = block.resident * (block.width + 32) * steps / splits  # x costs as much as 32 outputs
-        return waves * (multiplying + (4 if splits == 1 else 6) * (block.width + 128))
+        blocks_each = -(-(-(-n // block.width) * -(-m // batch) * splits) // usable)
+        step = max(blocks_each * (block.width + 48), 128)  # x costs as much as 48 outputs, and latency sets a floor
+        ending = (8 if splits == 1 else 10) * block.width
+        return step * steps / splits + ending * -(-blocks_each // block.resident)
 
     blocks = [Block(groups, tiles, batch, resident) for groups, tiles, resident in BLOCKS[batch]]
-    return min(((block, splits) for block in blocks for splits in range(1, min(steps, 6) + 1)), key=cost)
+    return min(((block, splits) for block in blocks for splits in range(1, min(steps, 7) + 1)), key=cost)
 
 
-def choose_tiling(codec: Codec, m: int, tiles: int, multiprocessors: int) -> Tiling:
-    """For `m` rows of input, and `tiles` x 16 outputs."""
-    bits = codec.code_bytes // 256
+def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
+    """For `m` rows of input and `tiles` x `steps` of weights: the most warps with which all blocks start at once."""
     if m > 16:
-        return Tiling(2, 4, 4, 1 if bits == 8 else 2)
-    # Two tiles share each load of x. A short matrix needs many warps a block to keep enough weights in flight,
-    # and a tall one small blocks, so that they all start at once.
-    blocks_each = -(-tiles // (2 * multiprocessors))
+        return Tiling(tiles=2, batch8=4, warps=4, resident=3, unroll=1)
+    # Two tiles share each load of x, and its rounding. `room` is in warps: 32 get 64 registers each, and 16 get 128.
     if m > 8:
-        return Tiling(2, 2, 16, 2 if bits == 2 else 1) if blocks_each == 1 else Tiling(2, 2, 8, 1)
-    if codec.activations:  # each block may round x for itself, so they are few
-        return Tiling(2, 1, 16 if blocks_each == 1 or (bits, blocks_each) == (2, 2) else 8, 2)
-    if codec.sparse:
-        return Tiling(2, 1, 8, 2)
-    if bits == 8 or blocks_each == 1:
-        return Tiling(8 // bits, 1, 16, 1)
-    return Tiling(2, 1, 8 if blocks_each == 2 else 4, 2)
+        shared, unroll, room = 2, 1, 32 if codec.code_bytes == 512 else 16
+    elif codec.activations:
+        shared, unroll, room = 2, 1, 32
+    else:
+        shared, unroll, room = (2, 2, 16) if codec.sparse else (1, 1, 32)
+    resident = min(-(-tiles // (shared * multiprocessors)), room // 2)
+    warps = max(count for count in (2, 4, 8, 16) if count == 2 or count <= min(room // resident, steps // unroll))
+    return Tiling(shared, -(-m // 8), warps, resident, unroll)
 
 
 def fuses_rounding(m: int, k: int) -> bool:
     """Each block then rounds the input itself, which saves a launch only for one row that fits in shared memory."""
-    return m == 1 and k <= 32768
+    return m == 1 and k <= WIDEST_FUSED_ROW

@@ -93,7 +93,7 @@ def _cuda(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int, n: int
 ) -> Tensor:
     weights = codec(x.dtype, kind, scales.dtype, group, zeros is not None)
-    if len(x) <= _LARGEST_UNTILED_BATCH or tiling.prefers_tiled(weights, len(x), n, x.shape[1], architecture(x.device)):
+    if len(x) <= _LARGEST_UNTILED_BATCH or tiling.prefers_tiled(weights, len(x), architecture(x.device)):
         return product(weights, x, codes, n, scales=scales, extra=zeros, bias=bias)
     tiles, steps = codes.shape[:2]
     dense = x.new_empty(tiles * TILE_ROWS, steps * STEP_COLUMNS)

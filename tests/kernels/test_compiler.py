@@ -46,10 +46,8 @@ def kernels(arch):
         if codec.activations != FP8 or arch >= 89:
             for m in (1, 32):
                 rounds = m == 1 and codec.activations is not None
-                yield product.kernel(codec, dtype, choose_tiling(codec, m, 256, 132), ragged=m > 1, rounds=rounds)
-            blocks = {
-                choose_block(m, 8192, 4096, 132)[0] for m in (32, 64, 2048) if prefers_tiled(codec, m, 8192, 4096, arch)
-            }
+                yield product.kernel(codec, dtype, choose_tiling(codec, m, 256, 32, 132), ragged=m > 1, rounds=rounds)
+            blocks = {choose_block(m, 8192, 4096, 132)[0] for m in (32, 64, 2048) if prefers_tiled(codec, m, arch)}
             yield from (tiled.kernel(codec, dtype, block) for block in sorted(blocks, key=str))
     yield from (weight_only.expand_kernel(codec) for codec, _ in WEIGHT_ONLY)
     yield from (SMALL, feedback.KERNEL)

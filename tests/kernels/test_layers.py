@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from lowbit_kernels import Sparse24Linear, W2A8Linear, W8A8Linear, WeightOnlyLinear, rounding_twin
 from lowbit_kernels.rounding import round_activations
+from lowbit_kernels.tiling import WIDEST_FUSED_ROW
 
 BF16, FP16, FP32, INT8, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.int8, torch.float8_e4m3fn
 BATCHES = (1, 3, 8, 9, 16, 17, 50, 300)
@@ -95,6 +96,23 @@ def test_weight_only(device, bits, asymmetric, group, dtype):
 )
 def test_weight_only_in_other_widths_and_groups(device, bits, group, asymmetric, scale_dtype, dtype):
     assert_matches(*weight_only(bits, 75, 1152, group, asymmetric, scale_dtype, device), dtype)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(BF16, 2.0**-80), (BF16, 1), (BF16, 2.0**30), (FP16, 1)])
+@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_code_and_zero_point_is_unpacked_exactly(device, bits, asymmetric, dtype, scale):
+    every = (torch.arange(256, device=device) % 2**bits - 2 ** (bits - 1)).to(INT8)
+    codes, zeros = (
+        every.repeat(512, 1),
+        torch.cat([every, every.roll(8)])[:, None].repeat(1, 2),
+    )  # in both halves of a tile
+    scales = torch.full((512, 2), scale, dtype=dtype, device=device)
+    layer = WeightOnlyLinear(codes, scales, zeros if asymmetric else None, bits=bits)
+    expected = (codes.double() - zeros[:, :1] * asymmetric).t() * scale
+    for m in (8, 16, 256):
+        y = torch.cat([layer(rows) for rows in torch.eye(256, dtype=dtype, device=device).split(m)])
+        assert torch.equal(y.double(), expected)
 
 
 @given(st.integers(2, 8), st.integers(1, 40), st.integers(1, 9), st.sampled_from([8, 32, 40]), st.booleans())
@@ -199,7 +217,13 @@ def test_casting_a_layer_leaves_its_weights_alone(device):
 
 @pytest.mark.gpu
 def test_a_tall_matrix_at_a_small_batch():
-    assert_matches(*weight_only(4, *TALL, 128, False, BF16, "cuda"), BF16, batches=[9, 16])
+    assert_matches(*weight_only(4, *TALL, 128, False, BF16, "cuda"), BF16, batches=[1, 9, 16])
+
+
+@pytest.mark.parametrize("k", [WIDEST_FUSED_ROW, WIDEST_FUSED_ROW + 1024])
+def test_the_widest_row_that_the_product_rounds_itself(device, k):
+    codes = integers(2, 64, k, device=device)
+    assert_matches(W2A8Linear(codes, torch.ones(1)), codes.double(), BF16, INT8, batches=[1])
 
 
 @pytest.mark.gpu

@@ -9,12 +9,14 @@ constexpr int TILE_ROWS = 16;      // output features in one tensor-core operand
 constexpr int STEP_COLUMNS = 128;  // input features that a warp consumes at a time
 
 // The 16-bit types work on pairs, packed in one register.
+// A byte, or-ed into BYTE_BASE, is a number that rises evenly with it: by BYTE_UNIT, once multiplied by BYTE_FACTOR.
+// DOUBLING is the exponent's lowest bit.
 struct BF16 {
   using Stored = u16;
   using Pair = u32;
-  static constexpr u32 MINUS_ONE = 0xbf80bf80;
-  // Or-ing a code of up to 7 bits into this pattern gives the number 128 + code.
-  static constexpr u32 MAGIC = 0x43004300;
+  // The bytes are the 256 smallest numbers, 2^-133 apart. The factor, 2^96, leaves room for a scale either way.
+  static constexpr u32 BYTE_BASE = 0, BYTE_FACTOR = 0x6f806f80, DOUBLING = 0x00800080;
+  static constexpr float BYTE_UNIT = 0x1p-37f;
 
   static __device__ float2 widen(u32 pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
@@ -35,9 +37,9 @@ struct BF16 {
 struct FP16 {
   using Stored = u16;
   using Pair = u32;
-  static constexpr u32 MINUS_ONE = 0xbc00bc00;
-  // Or-ing a code of up to 10 bits into this pattern gives the number 1024 + code.
-  static constexpr u32 MAGIC = 0x64006400;
+  // The bytes are the numbers from 1024 on, and the factor is 1.
+  static constexpr u32 BYTE_BASE = 0x64006400, BYTE_FACTOR = 0x3c003c00, DOUBLING = 0x04000400;
+  static constexpr float BYTE_UNIT = 1;
 
   static __device__ float2 widen(u32 pair) {
     float2 v;
@@ -82,11 +84,7 @@ constexpr bool same = false;
 template <class A>
 constexpr bool same<A, A> = true;
 
-// sm_80 has no bf16 subtraction or multiplication, only the fused form.
-template <class T>
-__device__ u32 subtract(u32 a, u32 b) {
-  return T::fma(b, T::MINUS_ONE, a);
-}
+// sm_80 has no bf16 multiplication, only the fused form.
 template <class T>
 __device__ u32 times(u32 a, u32 b) {
   return T::fma(a, b, 0x80008000);

@@ -41,8 +41,19 @@ __device__ inline void prefetch(const TensorMap& map) { asm volatile("prefetch.t
 // Where a swizzled copy puts a byte: it permutes each row's 16-byte vectors, so that columns span all banks.
 __device__ inline u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
 
+// Orders no memory, unlike a plain cluster barrier, which waits for every store to reach the L2 cache.
+__device__ inline void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// After this, the cluster's blocks see each other's shared memory.
 __device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
+  meet_cluster();
 }
 
 template <class T>
@@ -64,8 +75,7 @@ __device__ void wait_for_products() {
 }
 
 // wgmma names each of its accumulators, so its text has to be built for each width.
-#define SUMS_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define SUMS_16 SUMS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define SUMS_32 SUMS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SUMS_64                                                                  \
   SUMS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48" \
@@ -81,7 +91,6 @@ __device__ void wait_for_products() {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(positions), "n"(HALF));
 #define WGMMA(MASK, ...)                                                       \
   {                                                                            \
-    WGMMA_OF(16, 8, "{%8,%9,%10,%11},%12", MASK(",%13,%14"), __VA_ARGS__)      \
     WGMMA_OF(32, 16, "{%16,%17,%18,%19},%20", MASK(",%21,%22"), __VA_ARGS__)   \
     WGMMA_OF(64, 32, "{%32,%33,%34,%35},%36", MASK(",%37,%38"), __VA_ARGS__)   \
     WGMMA_OF(128, 64, "{%64,%65,%66,%67},%68", MASK(",%69,%70"), __VA_ARGS__)  \

@@ -12,6 +12,7 @@
 //   multiply     adds one step of TILES tiles to the sums
 //   ROUNDED      whether x is 8-bit, with a scale for each row
 //   output_scale what an output's sum is multiplied by
+//   UNIT         what a weight of 1 unpacks to: whichever power of two costs the fewest instructions
 // Throughout, lane = 4 g + t. The tensor core gives a lane rows g and g + 8 of W, and row g of x.
 #pragma once
 #include "common.cuh"
@@ -29,9 +30,22 @@ struct Operands {
 
   __device__ int steps() const { return (K + STEP_COLUMNS - 1) / STEP_COLUMNS; }
   __device__ int tiles() const { return (N + TILE_ROWS - 1) / TILE_ROWS; }
-  template <class Out>
-  __device__ float bias_of(int n) const {
-    return bias ? Out::read(static_cast<const typename Out::Stored*>(bias)[n]) : 0;
+};
+
+// Turn sums into outputs. Thread i fetches those of the block's column i and row i before it multiplies, and
+// shares them afterwards, so that the end of a kernel never waits for memory.
+template <class Codec, class Out>
+struct Factors {
+  float scale, x_scale;
+  typename Out::Stored bias;
+
+  static __device__ Factors fetch(const Operands& op, int column, int row, bool row_scales = Codec::ROUNDED) {
+    column = min(column, op.N - 1);
+    return {Codec::output_scale(op, column), row_scales ? op.x_scales[min(row, op.M - 1)] : 1,
+            op.bias ? static_cast<const typename Out::Stored*>(op.bias)[column] : typename Out::Stored()};
+  }
+  __device__ typename Out::Stored apply(float sum, const Factors& row) const {
+    return Out::write(sum * (scale / Codec::UNIT) * (Codec::ROUNDED ? row.x_scale : 1) + Out::read(bias));
   }
 };
 
@@ -68,8 +82,11 @@ struct Activations {
 
 // Adds up the warps' sums, and writes the block's part of y.
 template <class Codec, class Out, int TILES, int BATCH8, int WARPS>
-__device__ void write_output(const Operands& op, typename Codec::Sum (&sums)[TILES][BATCH8][4], float x_scale) {
+__device__ void write_output(const Operands& op, typename Codec::Sum (&sums)[TILES][BATCH8][4],
+                             const Factors<Codec, Out>& own) {
   constexpr int WIDTH = TILES * TILE_ROWS;
+  static_assert(WIDTH <= 32 && BATCH8 * 8 <= 32);
+  __shared__ Factors<Codec, Out> factors[32];
   __shared__ typename Codec::Sum partial[WARPS][BATCH8 * 8][WIDTH + 4];  // + 4: no bank conflicts
   int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
@@ -78,6 +95,7 @@ __device__ void write_output(const Operands& op, typename Codec::Sum (&sums)[TIL
     for (int b = 0; b < BATCH8; b++)
 #pragma unroll
       for (int e = 0; e < 4; e++) partial[warp][b * 8 + t * 2 + e % 2][i * 16 + g + e / 2 * 8] = sums[i][b][e];
+  if (threadIdx.x < 32) factors[threadIdx.x] = own;
   __syncthreads();
 
   int first_row = blockIdx.y * BATCH8 * 8, rows = min(op.M - first_row, BATCH8 * 8);
@@ -87,17 +105,17 @@ __device__ void write_output(const Operands& op, typename Codec::Sum (&sums)[TIL
     typename Codec::Sum sum = 0;
 #pragma unroll
     for (int w = 0; w < WARPS; w++) sum += partial[w][out / WIDTH][out % WIDTH];
-    float value = sum * Codec::output_scale(op, n);
-    if constexpr (Codec::ROUNDED) value *= x_scale ? x_scale : op.x_scales[m];
-    static_cast<typename Out::Stored*>(op.y)[size_t(m) * op.N + n] = Out::write(value + op.bias_of<Out>(n));
+    static_cast<typename Out::Stored*>(op.y)[size_t(m) * op.N + n] =
+        factors[out % WIDTH].apply(sum, factors[out / WIDTH]);
   }
 }
 
+// RESIDENT: blocks that must fit on a multiprocessor. The compiler spends every register that this leaves.
 // UNROLL: steps whose weights a warp has in flight.
 // RAGGED: K is no multiple of UNROLL steps. Past the end a warp rereads the last weights, and x is zero.
 // ROUND: x is one 16-bit row, which each block rounds to 8 bits in shared memory.
-template <class Codec, class Out, int TILES, int BATCH8, int WARPS, int UNROLL, bool RAGGED, bool ROUND>
-__global__ void __launch_bounds__(WARPS * 32) product(const Operands op) {
+template <class Codec, class Out, int TILES, int BATCH8, int WARPS, int RESIDENT, int UNROLL, bool RAGGED, bool ROUND>
+__global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands op) {
   constexpr int INPUT_BYTES = sizeof(typename Codec::Input::Stored), STRIDE = WARPS * UNROLL;
   const int lane = threadIdx.x % 32, steps = op.steps(), last_tile = op.tiles() - 1;
   int first = threadIdx.x / 32 * UNROLL;
@@ -116,12 +134,14 @@ __global__ void __launch_bounds__(WARPS * 32) product(const Operands op) {
   load_weights(first);
   wait_for_previous_kernel();
 
-  Activations<BATCH8, 2 * INPUT_BYTES, RAGGED, BATCH8 <= (Codec::SPARSE || Codec::ROUNDED ? 2 : 1)> x;
+  Activations<BATCH8, 2 * INPUT_BYTES, RAGGED, Codec::SPARSE && BATCH8 <= 2> x;
   x.end = op.K * INPUT_BYTES / 16;
-  float x_scale = 0;
+  auto factors = Factors<Codec, Out>::fetch(op, blockIdx.x * TILES * TILE_ROWS + lane, blockIdx.y * BATCH8 * 8 + lane,
+                                            Codec::ROUNDED && !ROUND);
   if constexpr (ROUND) {
     extern __shared__ uint4 rounded[];
-    x_scale = round_row<Out, typename Codec::Input, WARPS * 32>(op.x, (uint2*)rounded, op.K / 8, op.x_scales, 0, 1);
+    factors.x_scale =
+        round_row<Out, typename Codec::Input, WARPS * 32>(op.x, (uint2*)rounded, op.K / 8, op.x_scales, 0, 1);
     x.rows[0] = rounded;
     __syncthreads();
   } else {
@@ -140,5 +160,5 @@ __global__ void __launch_bounds__(WARPS * 32) product(const Operands op) {
     }
     load_weights(first + STRIDE);
   }
-  write_output<Codec, Out, TILES, BATCH8, WARPS>(op, sums, x_scale);
+  write_output<Codec, Out, TILES, BATCH8, WARPS>(op, sums, factors);
 }

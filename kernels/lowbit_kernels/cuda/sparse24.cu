@@ -63,6 +63,7 @@ struct Sparse24 {
   static constexpr bool WIDE = sizeof(typename T::Stored) == 2;
   static constexpr int VECTORS = WIDE ? 4 : 2;  // one for each chunk of x
   static constexpr bool ROUNDED = !WIDE, SPARSE = true;
+  static constexpr float UNIT = 1;
   static constexpr int OPERANDS = VECTORS / 2, SCALE_BYTES = 0, EXTRA_BYTES = 256;
 
   struct Tile {

@@ -99,8 +99,8 @@ struct Stage {
 
 // Each block of the cluster adds up a share of the rows, four adjacent outputs to a thread.
 template <class Codec, class Out, int WIDTH, int THREADS>
-__device__ void write_tile(const Operands& op, const typename Codec::Sum* partial, int first_row, int rows,
-                           int splits) {
+__device__ void write_tile(const Operands& op, const typename Codec::Sum* partial, const Factors<Codec, Out>* factors,
+                           int first_row, int rows, int splits) {
   using Stored = typename Out::Stored;
   struct alignas(16) Sums {
     typename Codec::Sum of[4];
@@ -112,18 +112,13 @@ __device__ void write_tile(const Operands& op, const typename Codec::Sum* partia
   const int rank = blockIdx.x % splits, end = rows * (rank + 1) / splits,
             n = blockIdx.y * WIDTH + threadIdx.x % QUADS * 4;
   if (n >= op.N) return;
-  float scale[4], bias[4];
+  Factors<Codec, Out> columns[4];
 #pragma unroll
-  for (int e = 0; e < 4; e++)
-    scale[e] = Codec::output_scale(op, min(n + e, op.N - 1)), bias[e] = op.bias_of<Out>(min(n + e, op.N - 1));
+  for (int e = 0; e < 4; e++) columns[e] = factors[threadIdx.x % QUADS * 4 + e];
 
   for (int row = rows * rank / splits + threadIdx.x / QUADS; row < end; row += IN_FLIGHT * STRIDE) {
     const Sums* own = (const Sums*)partial + row * (QUADS + 1) + threadIdx.x % QUADS;
     Sums total[IN_FLIGHT] = {};
-    float x_scale[IN_FLIGHT];
-#pragma unroll
-    for (int r = 0; r < IN_FLIGHT; r++)
-      x_scale[r] = Codec::ROUNDED ? op.x_scales[first_row + min(row + r * STRIDE, end - 1)] : 1;
     auto add = [&](const Sums* from) {
 #pragma unroll
       for (int r = 0; r < IN_FLIGHT; r++) {
@@ -142,7 +137,7 @@ __device__ void write_tile(const Operands& op, const typename Codec::Sum* partia
       Stored* y = static_cast<Stored*>(op.y) + size_t(first_row + row + r * STRIDE) * op.N + n;
       Outputs out;
 #pragma unroll
-      for (int e = 0; e < 4; e++) out.of[e] = Out::write(total[r].of[e] * scale[e] * x_scale[r] + bias[e]);
+      for (int e = 0; e < 4; e++) out.of[e] = columns[e].apply(total[r].of[e], factors[row + r * STRIDE]);
       if (op.N % 4 == 0) *(Outputs*)y = out;
 #pragma unroll
       for (int e = 0; e < 4; e++)
@@ -164,7 +159,10 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
   using Slot = Stage<Codec, GROUPS, TILES, BATCH>;
   union Work {
     Slot stages[STAGES];
-    typename Codec::Sum partial[BATCH][WIDTH + 4];  // + 4: no bank conflicts
+    struct {
+      typename Codec::Sum partial[BATCH][WIDTH + 4];  // + 4: no bank conflicts
+      Factors<Codec, Out> factors[THREADS];
+    };
   };
   static_assert(sizeof(Work) + 2 * STAGES * sizeof(Barrier) == SHARED_BYTES && (GROUPS == 2 || !TRADES_REGISTERS));
   extern __shared__ __align__(1024) u8 shared[];
@@ -173,7 +171,6 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
 
   const int rank = blockIdx.x % splits, first_row = blockIdx.x / splits * BATCH;
   const int first = op.steps() * rank / splits, count = op.steps() * (rank + 1) / splits - first;
-  release_next_kernel();
   if (threadIdx.x < STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(THREADS / 32);
   __syncthreads();
 
@@ -184,6 +181,8 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
       for (int i = 0; i < min(count, STAGES); i++) work.stages[i].copy_weights(maps, first + i, full[i]);
       wait_for_previous_kernel();
       for (int i = 0; i < count; i++) {
+        // Any earlier, and the next kernel's blocks would crowd onto the multiprocessors that come free first.
+        if (i == max(0, count - 4)) release_next_kernel();
         const int slot = i % STAGES;
         if (i >= STAGES) {
           empty[slot].wait((i / STAGES - 1) % 2);
@@ -201,6 +200,8 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
     for (int i = 0; i < TILES; i++) tiles[i] = min(warp * TILES + i, op.tiles() - 1 - blockIdx.y * Slot::ALL_TILES);
 #pragma unroll
     for (int e = 0; e < TILES * BATCH / 2; e++) pin(sums[e % TILES][e / TILES]);
+    wait_for_previous_kernel();
+    const auto factors = Factors<Codec, Out>::fetch(op, blockIdx.y * WIDTH + threadIdx.x, first_row + threadIdx.x);
 
 #pragma unroll 1
     for (int i = 0, slot = 0, before = 0, phase = 0; i < count; i++) {
@@ -216,15 +217,16 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
     for (int e = 0; e < TILES * BATCH / 2; e++) pin(sums[e % TILES][e / TILES]);
 
     auto sync_block = [] { asm volatile("bar.sync 1,%0;" ::"n"(THREADS) : "memory"); };
-    wait_for_previous_kernel();
     sync_block();  // the sums overwrite the stages
+    work.factors[threadIdx.x] = factors;
 #pragma unroll
     for (int i = 0; i < TILES; i++)
 #pragma unroll
       for (int e = 0; e < BATCH / 2; e++)
         work.partial[e / 4 * 8 + t * 2 + e % 2][(warp * TILES + i) * TILE_ROWS + e / 2 % 2 * 8 + g] = sums[i][e];
     splits > 1 ? sync_cluster() : sync_block();
-    write_tile<Codec, Out, WIDTH, THREADS>(op, work.partial[0], first_row, min(BATCH, op.M - first_row), splits);
-    if (splits > 1) sync_cluster();  // a block's memory must outlast its readers
+    write_tile<Codec, Out, WIDTH, THREADS>(op, work.partial[0], work.factors, first_row,
+                                           min(BATCH, op.M - first_row), splits);
+    if (splits > 1) meet_cluster();  // a block's memory must outlast its readers
   }
 }

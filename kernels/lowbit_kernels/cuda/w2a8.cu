@@ -6,6 +6,7 @@ struct W2A8 {
   using Input = INT8;
   using Sum = int;
   static constexpr bool ROUNDED = true, SPARSE = false;
+  static constexpr float UNIT = 64;
   static constexpr int VECTORS = 1, OPERANDS = 2, SCALE_BYTES = 0, EXTRA_BYTES = 0;
 
   struct Tile {
@@ -58,6 +59,6 @@ struct W2A8 {
   }
 
   static __device__ float output_scale(const Operands& op, int n) {
-    return __ldg(static_cast<const float*>(op.scales) + n) / 64;
+    return __ldg(static_cast<const float*>(op.scales) + n);
   }
 };

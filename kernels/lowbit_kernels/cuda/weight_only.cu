@@ -26,8 +26,12 @@ struct WeightOnly {
   // Scaling a span's sums is cheaper and more exact than scaling its weights. It needs the four
   // lanes that share a chunk to share a scale.
   static constexpr bool SCALE_SUMS = GROUP % 32 == 0;
+  // One instruction can centre and scale a code where the zero point, as a number, is a power of two.
+  static constexpr bool SCALES_FOR_FREE = same<T, BF16> && !same<Code, FP8> && !ZEROS;
+  static constexpr u32 MIDDLE = same<Code, INT4> ? 0x00080008 : 0x00800080;
 
   static constexpr bool ROUNDED = false, SPARSE = false;
+  static constexpr float UNIT = same<Code, FP8> ? 1 : T::BYTE_UNIT;
   static constexpr int OPERANDS = 4, SCALE_BYTES = SPANS * 8 * sizeof(typename Scale::Pair),
                        EXTRA_BYTES = ZEROS * SPANS * 16;
 
@@ -54,45 +58,41 @@ struct WeightOnly {
     return w;
   }
 
-  // The two codes in the low bits of each half of `word`, less their zero point, as an exact pair.
-  static __device__ u32 decode(u32 word, u32 zero) {
+  // The two codes of row g + 8 `row` in `word`, less their zero point, times UNIT. They are exact, unless SCALED.
+  template <bool SCALED>
+  static __device__ u32 decode(u32 word, int row, u32 zero, u32 scale) {
     if constexpr (same<Code, FP8>) {  // move the fields into place, then correct the exponent's bias
+      word >>= 8 * row;
       u32 bits = (word & 0x00800080) << 8 | (word & 0x007f007f) << (same<T, BF16> ? 4 : 7);
       return times<T>(bits, same<T, BF16> ? 0x7b807b80 : 0x5c005c00);
-    } else if constexpr (same<Code, INT8> && same<T, BF16>) {
-      // bf16 has room for seven bits. The eighth picks the number to subtract, 128 or 256.
-      auto centred = [](u32 v) {
-        return subtract<T>(splice(v, 0x007f007f, T::MAGIC), splice(v, 0x00800080, 0x43804380));
-      };
-      return ZEROS ? subtract<T>(centred(word), centred(zero)) : centred(word);
-    } else {
-      constexpr u32 MASK = same<Code, INT4> ? 0x000f000f : 0x00ff00ff, MIDDLE = (MASK + 0x00010001) / 2;
-      return subtract<T>(splice(word, MASK, T::MAGIC), (ZEROS ? zero : MIDDLE) | T::MAGIC);
+    } else {  // a byte's upper nibble stays where it is, and the factor makes up for that
+      const int shift = same<Code, INT4> ? 4 * row : 0;
+      u32 codes = same<Code, INT4> ? splice(word, 0x000f000f << shift, T::BYTE_BASE)
+                                   : __byte_perm(word, T::BYTE_BASE, row ? 0x5351 : 0x5250);
+      u32 factor = T::BYTE_FACTOR - shift * T::DOUBLING, minus_zero = zero << shift | T::BYTE_BASE | 0x80008000;
+      if constexpr (SCALED) factor = times<T>(factor, scale);
+      return T::fma(codes, factor, times<T>(minus_zero, factor));
     }
   }
 
   // The 16 x 16 operand for half j of a chunk. Even registers hold row g, and odd ones row g + 8.
+  template <bool SCALED>
   static __device__ void unpack(u32 (&a)[4], const Tile& w, int chunk, int j) {
+    constexpr int CHUNKS_IN_VECTOR = 4 / VECTORS;
+    const int span = chunk / CHUNKS;
 #pragma unroll
     for (int e = 0; e < 4; e++) {
-      u32 zero = ZEROS ? __byte_perm(w.zeros[chunk / CHUNKS], 0, e % 2 ? 0x4141 : 0x4040) : 0;
-      if constexpr (same<Code, INT4>)
-        a[e] = decode(word_of(w.codes[chunk / 2], 2 * j + e / 2) >> 4 * (chunk % 2 * 2 + e % 2), zero);
-      else
-        a[e] = decode(word_of(w.codes[chunk], 2 * j + e / 2) >> 8 * (e % 2), zero);
-    }
-  }
-
-  static __device__ void apply_scales(u32 (&a)[4], typename Scale::Pair scales) {
-    float2 of_row = Scale::widen(scales);
-#pragma unroll
-    for (int e = 0; e < 4; e++) {
-      float scale = e % 2 ? of_row.y : of_row.x;
-      if constexpr (same<Scale, T>) {
-        a[e] = times<T>(a[e], __byte_perm(scales, 0, e % 2 ? 0x3232 : 0x1010));
-      } else {
-        float2 v = T::widen(a[e]);
-        a[e] = T::narrow(v.x * scale, v.y * scale);
+      const int row = e % 2;
+      u32 word = word_of(w.codes[chunk / CHUNKS_IN_VECTOR], 2 * j + e / 2) >> chunk % CHUNKS_IN_VECTOR * 8;
+      u32 zero = ZEROS ? __byte_perm(w.zeros[span], 0, row ? 0x4141 : 0x4040) : MIDDLE;
+      a[e] = decode<false>(word, row, zero, 0);
+      if constexpr (SCALED && same<Scale, T>) {
+        u32 scale = __byte_perm(w.scales[span], 0, row ? 0x3232 : 0x1010);
+        a[e] = SCALES_FOR_FREE ? decode<true>(word, row, zero, scale) : times<T>(a[e], scale);
+      } else if constexpr (SCALED) {
+        float2 codes = T::widen(a[e]), scales = Scale::widen(w.scales[span]);
+        float scale = row ? scales.y : scales.x;
+        a[e] = T::narrow(codes.x * scale, codes.y * scale);
       }
     }
   }
@@ -112,8 +112,7 @@ struct WeightOnly {
 #pragma unroll
           for (int j = 0; j < 2; j++) {
             u32 a[4];
-            unpack(a, w[i], chunk, j);
-            if constexpr (!SCALE_SUMS) apply_scales(a, w[i].scales[s]);
+            unpack<!SCALE_SUMS>(a, w[i], chunk, j);
 #pragma unroll
             for (int b = 0; b < BATCH8; b++) mma<T>(span[i][b], a, word_of(v[b], 2 * j), word_of(v[b], 2 * j + 1));
           }
@@ -140,8 +139,8 @@ struct WeightOnly {
     for (int o = 0; o < OPERANDS; o++) {
       const int chunk = half * 2 + o / 2, span = chunk / CHUNKS, index = span * 8 + threadIdx.x % 32 / 4;
       if constexpr (ZEROS) w.zeros[span] = ((const u16*)tile.extra)[index];
-      unpack(a[o], w, chunk, o % 2);
-      apply_scales(a[o], ((const typename Scale::Pair*)tile.scales)[index]);
+      w.scales[span] = ((const typename Scale::Pair*)tile.scales)[index];
+      unpack<true>(a[o], w, chunk, o % 2);
     }
   }
 
@@ -151,6 +150,7 @@ struct WeightOnly {
 // Writes the weights to y as a dense matrix, padded to whole tiles, for cuBLAS. A warp does one tile.
 template <class Codec, int WARPS>
 __global__ void __launch_bounds__(WARPS * 32) expand(const Operands op) {
+  using T = typename Codec::Input;
   int tile = blockIdx.x, step = blockIdx.y * WARPS + threadIdx.x / 32, g = threadIdx.x % 32 / 4;
   wait_for_previous_kernel();
   if (step >= op.steps()) return;
@@ -162,8 +162,9 @@ __global__ void __launch_bounds__(WARPS * 32) expand(const Operands op) {
     u32 a[2][4];
 #pragma unroll
     for (int j = 0; j < 2; j++) {
-      Codec::unpack(a[j], w, chunk, j);
-      Codec::apply_scales(a[j], w.scales[chunk / Codec::CHUNKS]);
+      Codec::template unpack<true>(a[j], w, chunk, j);
+#pragma unroll
+      for (u32& pair : a[j]) pair = times<T>(pair, T::narrow(1 / Codec::UNIT, 1 / Codec::UNIT));
     }
     out[chunk * 4] = {a[0][0], a[0][2], a[1][0], a[1][2]};
     out[chunk * 4 + 8 * pitch] = {a[0][1], a[0][3], a[1][1], a[1][3]};
