@@ -167,6 +167,15 @@ def test_every_layer_goes_through_its_kernel(tmp_path, out, recipe, dtype, devic
     assert 0 < kernels.largest_deviation < 0.015
 
 
+@pytest.mark.parametrize("recipe", ["rtn4", "rtn8", "sparse24-magnitude"])
+def test_rows_that_training_decayed_to_almost_nothing_pass(source, out, recipe, device):
+    decay = torch.logspace(-10, -38, 57)[:, None]
+    tiny.edit_tensors(source, lambda tensors: tensors[f"{DOWN_PROJ}.weight"][:57].mul_(decay))
+    lowbit.compress(source, recipe, out, verify=False)
+    kernels = lowbit.verify(out, backend="cuda" if device == "cuda" else "reference").kernels
+    assert (kernels.layers, kernels.problems) == (14, [])
+
+
 @pytest.mark.parametrize("fault", ["flipped bit", "wrong scale", "wrong layout"])
 def test_a_kernel_that_holds_other_weights_fails(packed, monkeypatch, fault, device):
     hold = weight_only.WeightOnlyLinear.hold

@@ -51,7 +51,7 @@ def choose_block(m: int, n: int, k: int, multiprocessors: int) -> tuple[Block, i
 def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
     """For `m` rows of input and `tiles` x `steps` of weights: the most warps with which all blocks start at once."""
     if m > 16:
-        return Tiling(tiles=2, batch8=4, warps=4, resident=3, unroll=1)
+        return Tiling(tiles=2, batch8=4, warps=4, resident=2, unroll=1)
     # Two tiles share each load of x, and its rounding. `room` is in warps: 32 get 64 registers each, and 16 get 128.
     if m > 8:
         shared, unroll, room = 2, 1, 32 if codec.code_bytes == 512 else 16

@@ -19,6 +19,7 @@ from lowbit_kernels.product import product
 # Where the tiled kernel cannot run, larger batches unpack the matrix once and call cuBLAS.
 _LARGEST_UNTILED_BATCH = 128
 _EXPAND_WARPS = 4
+_SCALE_LIMIT = 2.0**52  # see BF16 in cuda/common.cuh
 
 # Lane 4g + t holds rows g and g + 8 (rh), and columns 8t to 8t + 7 of each 32-column chunk (c). Those
 # are two operands (j) of two registers a row (kh), and the two halves of a register (p) lie 16 bits
@@ -53,6 +54,8 @@ class WeightOnlyLinear(PackedLinear):
         self.group = 0 if scales.shape[1] == 1 else k // scales.shape[1]
         if self.group % 8:
             raise UnsupportedError(f"the kernel needs a group size that is a multiple of 8, not {self.group}")
+        if scales.is_cuda and scales.abs().max().float() >= _SCALE_LIMIT:
+            raise UnsupportedError(f"the kernel needs scales below {_SCALE_LIMIT:.1e}")
         self.kind = "FP8" if codes.is_floating_point() else "INT4" if bits <= 4 else "INT8"
         offset = _OFFSETS.get(self.kind, 0)
         unsigned = codes.view(torch.uint8) + offset

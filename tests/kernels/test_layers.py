@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowbit_kernels import Sparse24Linear, W2A8Linear, W8A8Linear, WeightOnlyLinear, rounding_twin
+from lowbit_kernels import Sparse24Linear, UnsupportedError, W2A8Linear, W8A8Linear, WeightOnlyLinear, rounding_twin
 from lowbit_kernels.rounding import round_activations
 from lowbit_kernels.tiling import WIDEST_FUSED_ROW
 
@@ -98,7 +98,7 @@ def test_weight_only_in_other_widths_and_groups(device, bits, group, asymmetric,
     assert_matches(*weight_only(bits, 75, 1152, group, asymmetric, scale_dtype, device), dtype)
 
 
-@pytest.mark.parametrize(("dtype", "scale"), [(BF16, 2.0**-80), (BF16, 1), (BF16, 2.0**30), (FP16, 1)])
+@pytest.mark.parametrize(("dtype", "scale"), [(BF16, 2.0**-69), (BF16, 1), (BF16, 2.0**51), (FP16, 1)])
 @pytest.mark.parametrize("asymmetric", [False, True])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_code_and_zero_point_is_unpacked_exactly(device, bits, asymmetric, dtype, scale):
@@ -113,6 +113,12 @@ def test_every_code_and_zero_point_is_unpacked_exactly(device, bits, asymmetric,
     for m in (8, 16, 256):
         y = torch.cat([layer(rows) for rows in torch.eye(256, dtype=dtype, device=device).split(m)])
         assert torch.equal(y.double(), expected)
+
+
+@pytest.mark.gpu
+def test_scales_that_would_overflow_the_kernel_are_refused():
+    with pytest.raises(UnsupportedError, match="scales below"):
+        WeightOnlyLinear(integers(4, 16, 128, device="cuda"), torch.full((16, 1), -(2.0**52), device="cuda"), bits=4)
 
 
 @given(st.integers(2, 8), st.integers(1, 40), st.integers(1, 9), st.sampled_from([8, 32, 40]), st.booleans())

@@ -21,6 +21,7 @@ BACKENDS = ("auto", "cuda", "bitblas", "reference")
 BATCHES = (1, 13, 130)  # decode, a ragged small batch, and prefill
 # Rounding to bf16 reaches about 0.01. One wrong scale among a hundred in a row gives about 0.1.
 TOLERANCE = 0.025
+NEGLIGIBLE = 1e-15  # far smaller outputs, from rows that have decayed to almost nothing, may underflow in a kernel
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def deviation(model: StoredModel, name: str, weights: Weights, backend: Backend)
     found = torch.cat([kernel(batch) for batch in x.split(backend.batches)]).float()
     seen = _as_multiplied(x, layer, weights)
     expected = torch.cat([seen @ values.t() for _, values in weights.decoded_pieces()], 1)
-    usual = expected.abs() + norms * spread + torch.finfo(dtype).smallest_normal
+    usual = expected.abs() + norms * spread + max(torch.finfo(dtype).smallest_normal, NEGLIGIBLE)
     return float(((found - expected).abs() / usual).nan_to_num(nan=1e9, posinf=1e9).max())
 
 

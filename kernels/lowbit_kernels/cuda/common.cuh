@@ -14,9 +14,9 @@ constexpr int STEP_COLUMNS = 128;  // input features that a warp consumes at a t
 struct BF16 {
   using Stored = u16;
   using Pair = u32;
-  // The bytes are the 256 smallest numbers, 2^-133 apart. The factor, 2^96, leaves room for a scale either way.
-  static constexpr u32 BYTE_BASE = 0, BYTE_FACTOR = 0x6f806f80, DOUBLING = 0x00800080;
-  static constexpr float BYTE_UNIT = 0x1p-37f;
+  // The bytes are the 256 smallest numbers, 2^-133 apart. The factor, 2^76, leaves room for scales up to 2^52.
+  static constexpr u32 BYTE_BASE = 0, BYTE_FACTOR = 0x65806580, DOUBLING = 0x00800080;
+  static constexpr float BYTE_UNIT = 0x1p-57f;
 
   static __device__ float2 widen(u32 pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
@@ -98,10 +98,11 @@ __device__ inline u32 splice(u32 word, u32 mask, u32 pattern) {
 
 __device__ inline u32 word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
-// Weights are read once, so they bypass L1 and leave it to the activations.
+// Weights are read once, so they bypass L1 and leave it to the activations. Marked as read-only (.nc), they would
+// be free to sink below wait_for_previous_kernel(), and the compiler does move them there.
 __device__ inline uint4 stream(const uint4* address) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(address));
   return v;

@@ -8,7 +8,7 @@ __global__ void __launch_bounds__(THREADS)
   release_next_kernel();
   uint4 gains[EACH];
 #pragma unroll
-  for (int e = 0; e < EACH; e++) gains[e] = __ldg(weight + min(threadIdx.x + e * THREADS, count - 1));
+  for (int e = 0; e < EACH; e++) gains[e] = weight[min(threadIdx.x + e * THREADS, count - 1)];
   wait_for_previous_kernel();
   size_t row = size_t(blockIdx.x) * count;
   float values[EACH][8], squares = 0;

@@ -74,7 +74,7 @@ struct Sparse24 {
   static __device__ Tile load(const Operands& op, int tile, int step) {
     Tile w;
     load_codes(w.codes, op, tile, step);
-    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1},[%2];"
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1},[%2];"
                  : "=r"(w.positions.x), "=r"(w.positions.y)
                  : "l"(static_cast<const uint2*>(op.extra) + size_t(tile * op.steps() + step) * 32 + threadIdx.x % 32));
     return w;

@@ -52,8 +52,8 @@ struct WeightOnly {
         group = tile * ((u32(op.steps()) * STEP_COLUMNS + GROUP - 1) / GROUP) + column / GROUP;
       }
       u32 index = group * 8 + threadIdx.x % 32 / 4;
-      w.scales[s] = __ldg(static_cast<const typename Scale::Pair*>(op.scales) + index);
-      if constexpr (ZEROS) w.zeros[s] = __ldg(static_cast<const u16*>(op.extra) + index);
+      w.scales[s] = static_cast<const typename Scale::Pair*>(op.scales)[index];
+      if constexpr (ZEROS) w.zeros[s] = static_cast<const u16*>(op.extra)[index];
     }
     return w;
   }
