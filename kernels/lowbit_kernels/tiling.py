@@ -9,8 +9,8 @@ from lowbit_kernels.tiled import Block
 
 # The tiled kernel's blocks for each batch: warpgroups, tiles for each warp, and blocks on a multiprocessor.
 BLOCKS = {
-    32: [(1, 1, 4), (2, 1, 2)],
-    64: [(1, 1, 2), (2, 1, 2)],
+    32: [(1, 1, 2), (2, 1, 2), (3, 1, 1)],
+    64: [(1, 1, 2), (2, 1, 2), (3, 1, 1)],
     128: [(1, 1, 2), (2, 1, 1), (3, 1, 1), (2, 2, 1)],
 }
 WIDEST_FUSED_ROW = 29 << 10  # beside the warps' sums, in the 48 KiB that a block gets without asking
@@ -33,19 +33,19 @@ def prefers_tiled(codec: Codec, m: int, arch: int) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def choose_block(m: int, n: int, k: int, multiprocessors: int) -> tuple[Block, int]:
-    """The tiled kernel's block, and how many split K: whichever leaves the busiest multiprocessor the least to do."""
+    """The tiled kernel's block, and how many of them split K: whichever is cheapest by a model of its waves."""
     batch, steps = next((size for size in BLOCKS if m <= size), 128), -(-k // 128)
 
     def cost(choice: tuple[Block, int]) -> float:
         block, splits = choice
         usable = multiprocessors if splits <= 2 else multiprocessors * 28 // 33  # a cluster lies within one GPC
-        blocks_each = -(-(-(-n // block.width) * -(-m // batch) * splits) // usable)
-        step = max(blocks_each * (block.width + 48), 128)  # x costs as much as 48 outputs, and latency sets a floor
-        ending = (8 if splits == 1 else 10) * block.width
-        return step * steps / splits + ending * -(-blocks_each // block.resident)
+        # A wave that is not full costs as much as one that is: after a small kernel, its blocks pair up all the same.
+        waves = -(-(-(-n // block.width) * -(-m // batch) * splits) // (block.resident * usable))
+        multiplying = block.resident * (block.width + 16) * steps / splits  # x costs as much as 16 outputs
+        return waves * (multiplying + (4 if splits == 1 else 6) * (block.width + 128))
 
     blocks = [Block(groups, tiles, batch, resident) for groups, tiles, resident in BLOCKS[batch]]
-    return min(((block, splits) for block in blocks for splits in range(1, min(steps, 7) + 1)), key=cost)
+    return min(((block, splits) for block in blocks for splits in range(1, min(steps, 6) + 1)), key=cost)
 
 
 def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:

@@ -180,9 +180,8 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
       prefetch(maps.x);
       for (int i = 0; i < min(count, STAGES); i++) work.stages[i].copy_weights(maps, first + i, full[i]);
       wait_for_previous_kernel();
+      release_next_kernel();  // any earlier, and its blocks would crowd onto the multiprocessors that come free first
       for (int i = 0; i < count; i++) {
-        // Any earlier, and the next kernel's blocks would crowd onto the multiprocessors that come free first.
-        if (i == max(0, count - 4)) release_next_kernel();
         const int slot = i % STAGES;
         if (i >= STAGES) {
           empty[slot].wait((i / STAGES - 1) % 2);
