@@ -14,14 +14,14 @@ PEERS = {
     "int8": "humming-int8",
     "ternary": "humming-w2a8",
     "sparse-bf16": "cublas-bf16",
-    "sparse-from-int8": "cublas-fp8",
+    "sparse-from-int8": "cublas-int8",
     "sparse-from-fp8": "cublas-fp8",
 }
 
 
 def main(saved: str, picture: str) -> None:
     records = {(r["model"], r["name"]): r for r in map(json.loads, Path(saved).read_text().splitlines())}
-    figure = Figure((9, 4.5), dpi=110, layout="constrained")
+    figure = Figure((9, 6), dpi=110, layout="constrained")
     axes = figure.subplots()
     for (model, name), ours in records.items():
         peer = records.get((model, PEERS.get(name))) or records.get((model, "cublas-bf16"))
@@ -36,7 +36,7 @@ def main(saved: str, picture: str) -> None:
         axis.set_major_formatter("{x:g}")
     axes.set(xlabel="batch", ylabel="times as fast", title="Dotted: the read floor. Below 1 we lose.")
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2, fontsize="small")
     figure.savefig(picture)
 
 
