@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
     struct {
       typename Codec::Sum partial[BATCH][WIDTH + 4];  // + 4: no bank conflicts
       Factors<Codec, Out> factors[THREADS];
-    };
+    } result;  // NVRTC 12.6 rejects an anonymous struct
   };
   static_assert(sizeof(Work) + 2 * STAGES * sizeof(Barrier) == SHARED_BYTES && (GROUPS == 2 || !TRADES_REGISTERS));
   extern __shared__ __align__(1024) u8 shared[];
@@ -217,14 +217,14 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
 
     auto sync_block = [] { asm volatile("bar.sync 1,%0;" ::"n"(THREADS) : "memory"); };
     sync_block();  // the sums overwrite the stages
-    work.factors[threadIdx.x] = factors;
+    work.result.factors[threadIdx.x] = factors;
 #pragma unroll
     for (int i = 0; i < TILES; i++)
 #pragma unroll
       for (int e = 0; e < BATCH / 2; e++)
-        work.partial[e / 4 * 8 + t * 2 + e % 2][(warp * TILES + i) * TILE_ROWS + e / 2 % 2 * 8 + g] = sums[i][e];
+        work.result.partial[e / 4 * 8 + t * 2 + e % 2][(warp * TILES + i) * TILE_ROWS + e / 2 % 2 * 8 + g] = sums[i][e];
     splits > 1 ? sync_cluster() : sync_block();
-    write_tile<Codec, Out, WIDTH, THREADS>(op, work.partial[0], work.factors, first_row,
+    write_tile<Codec, Out, WIDTH, THREADS>(op, work.result.partial[0], work.result.factors, first_row,
                                            min(BATCH, op.M - first_row), splits);
     if (splits > 1) meet_cluster();  // a block's memory must outlast its readers
   }
