@@ -13,6 +13,7 @@ from lowbit_kernels.launcher import CUDA_TYPES, launch, tensor_map
 
 SHARED_BYTES = 228 << 10  # of a multiprocessor, of which each block reserves 1 KiB
 _MOST_STAGES = 12
+_FACTORS_BYTES = 12  # of `Factors` in cuda/product.cuh; each multiplying thread shares one
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Block:
     def width(self) -> int:
         return self.groups * self.tiles * 64
 
+    @property
+    def multiplying_threads(self) -> int:
+        return self.groups * 128
+
     def stage_bytes(self, codec: Codec) -> int:
         weights = self.width // 16 * (codec.code_bytes + codec.scale_bytes + codec.extra_bytes)
         return _in_kib(weights + self.batch * 128 * codec.input_bytes)
@@ -36,7 +41,7 @@ class Block:
         return min((SHARED_BYTES // self.resident - 2048) // self.stage_bytes(codec), _MOST_STAGES)
 
     def shared_bytes(self, codec: Codec) -> int:
-        sums = _in_kib(4 * self.batch * (self.width + 4) + 12 * 128 * self.groups)
+        sums = _in_kib(4 * self.batch * (self.width + 4) + _FACTORS_BYTES * self.multiplying_threads)
         return max(self.stages(codec) * self.stage_bytes(codec), sums) + 16 * self.stages(codec)
 
 
@@ -74,7 +79,7 @@ def launch_tiled(
         kernel(codec, out, block),
         device,
         grid=(-(-len(x) // block.batch) * splits, -(-len(codes) // tiles)),
-        threads=128 * block.groups + (128 if block.tiles * block.batch > 128 else 32),
+        threads=block.multiplying_threads + (128 if block.tiles * block.batch > 128 else 32),
         arguments=[ctypes.create_string_buffer(b"".join(maps), 512), operands, ctypes.c_int(splits)],
         shared_bytes=block.shared_bytes(codec),
         cluster=splits,

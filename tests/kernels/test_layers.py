@@ -103,10 +103,8 @@ def test_weight_only_in_other_widths_and_groups(device, bits, group, asymmetric,
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_code_and_zero_point_is_unpacked_exactly(device, bits, asymmetric, dtype, scale):
     every = (torch.arange(256, device=device) % 2**bits - 2 ** (bits - 1)).to(INT8)
-    codes, zeros = (
-        every.repeat(512, 1),
-        torch.cat([every, every.roll(8)])[:, None].repeat(1, 2),
-    )  # in both halves of a tile
+    codes = every.repeat(512, 1)
+    zeros = torch.cat([every, every.roll(8)])[:, None].repeat(1, 2)  # each in both halves of a tile
     scales = torch.full((512, 2), scale, dtype=dtype, device=device)
     layer = WeightOnlyLinear(codes, scales, zeros if asymmetric else None, bits=bits)
     expected = (codes.double() - zeros[:, :1] * asymmetric).t() * scale
