@@ -1,0 +1,12 @@
+quantize:
+  method: ternary
+  type: int
+  bits: 2
+  group_size: tensor
+  symmetric: true
+  activations: token
+equalize: false
+format: bitblas
+targets: []
+ignore: []
+overrides: []

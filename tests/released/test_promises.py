@@ -1,0 +1,76 @@
+"""Programs written against a release keep working, and whatever a release wrote still opens."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import lowbit
+import tiny
+from released import record
+
+RELEASE = Path(__file__).parent / "0.1.0"
+
+
+def lost(then, now, path=""):
+    """The entries of a nested record that are gone or changed."""
+    if not isinstance(then, dict):
+        return [] if then == now else [f"{path}: {then} became {now}"]
+    gone = [f"{path}/{key} is gone" for key in then if key not in now]
+    return gone + [entry for key in then if key in now for entry in lost(then[key], now[key], f"{path}/{key}")]
+
+
+def required(entries, path=""):
+    if not isinstance(entries, dict):
+        return {path} if str(entries).endswith(", required") else set()
+    return {found for key, child in entries.items() for found in required(child, f"{path}/{key}")}
+
+
+def test_every_name_argument_flag_and_key_is_still_there():
+    assert lost(json.loads((RELEASE / "interface.json").read_text()), record.interface()) == []
+
+
+def test_no_released_function_needs_a_new_argument():
+    then, now = required(json.loads((RELEASE / "interface.json").read_text())), required(record.interface())
+    functions = {path.rpartition("/")[0] for path in then}
+    assert {path for path in now if path.rpartition("/")[0] in functions} <= then
+
+
+@pytest.mark.parametrize("name", record.RECIPES)
+def test_a_released_checkpoint_verifies_decompresses_and_loads(name, out, device):
+    report = lowbit.verify(
+        RELEASE / name, source=RELEASE / "source", backend="reference" if device == "cpu" else "cuda"
+    )
+    assert (report.ok, report.files.status, report.source.status, report.kernels.layers) == (
+        True,
+        "passed",
+        "passed",
+        7,
+    )
+
+    recorded = json.loads((RELEASE / name / "lowbit.json").read_text())["layers"]
+    assert {layer.name: layer.format for layer in lowbit.inspect(RELEASE / name).layers} == {
+        layer: facts["format"] for layer, facts in recorded.items()
+    }
+
+    lowbit.decompress(RELEASE / name, out, device=device)
+    checksum = hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
+    assert checksum == json.loads((RELEASE / "decompressed.json").read_text())[name]
+
+    with torch.no_grad():
+        found = lowbit.load(RELEASE / name, device=device)(tiny.IDS.to(device)).logits.cpu()
+    assert tiny.distance(found, tiny.logits(tiny.load(out))) < 0.1  # the dense model does not round activations
+
+
+def test_a_released_decompressed_checkpoint_verifies():
+    assert lowbit.verify(RELEASE / "decompressed").files.status == "passed"
+
+
+@pytest.mark.parametrize("name", [name for name, recipe in record.RECIPES.items() if "calibration" not in recipe])
+def test_a_released_recipe_gives_the_same_tensors(name, out):
+    lowbit.compress(RELEASE / "source", RELEASE / name / "recipe.yaml", out, verify=False)
+    then, now = tiny.tensors(RELEASE / name), tiny.tensors(out)
+    assert then.keys() == now.keys()
+    assert all(torch.equal(now[key].view(torch.uint8), tensor.view(torch.uint8)) for key, tensor in then.items())
