@@ -8,9 +8,9 @@ import torch
 import yaml
 
 from lowbit.formats import FORMATS
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights
 from lowbit.recipe import load_recipe
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,13 +6,16 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # A part may import only from the rows above its own.
 ORDER = [
-    "version errors phrases progress markdown scheme weights",
-    "textfile mask reports plot",
-    "recipe checkpoint structure methods",
+    "version errors quant",
+    "reporting",
+    "checkpoint methods",
+    "recipe models",
     "formats",
-    "plan runtime contents",
+    "targets",
+    "sources",
+    "plan runtime",
     "calibration",
-    "engine quality hub",
+    "run hub",
     "verification",
     "api",
     "cli",

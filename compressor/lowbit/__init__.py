@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lowbit.errors import CheckError, InputError, LowbitError, ResourceError
-from lowbit.progress import Progress
+from lowbit.reporting.progress import Progress
 from lowbit.version import __version__
 
 if TYPE_CHECKING:

@@ -12,15 +12,14 @@ from lowbit.api.common import resource_failures
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
-from lowbit.engine.pool import choose_device
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats.stored import StoredModel, open_model
-from lowbit.progress import Progress
-from lowbit.reports import BenchReport, Speed, Timing
-from lowbit.runtime.assembly import Assembly
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import BenchReport, Speed, Timing
+from lowbit.run.pool import choose_device
 from lowbit.runtime.decoding import check_length, decoder_for
+from lowbit.runtime.lazy_model import LazyModel, require_language_model
 from lowbit.runtime.loading import load_model
-from lowbit.runtime.streaming import require_language_model
 
 WARM_UPS, RUNS = 2, 3  # the first compiles the kernels, and the second records the graphs
 
@@ -42,7 +41,7 @@ def bench(
     if not batches or min(*batches, input_len, output_len) < 1:
         raise InputError("--batch, --input-len and --output-len must each be at least 1.")
     stored = open_model(open_checkpoint(locate(model, revision, progress).folder))
-    outline = Assembly(stored, CPU)
+    outline = LazyModel(stored, CPU)
     require_language_model(outline)
     check_length(outline.model.config, input_len, output_len)
     if (device := choose_device("auto")) == CPU:

@@ -13,12 +13,12 @@ from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
 from lowbit.checkpoint.manifest import Manifest, read_manifest
 from lowbit.checkpoint.names import MANIFEST
-from lowbit.engine.equalized import EqualizedModel
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats.stored import StoredModel, open_model
-from lowbit.phrases import first_line, some
 from lowbit.plan.folds import find_folds
-from lowbit.progress import Progress
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import first_line, some
+from lowbit.run.equalized import EqualizedModel
 from lowbit_kernels import KernelError
 
 DEFAULT_SHARD_SIZE = "2GB"

@@ -10,15 +10,15 @@ from lowbit.checkpoint.locate import PathLike, absolute, look_up, model_name
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
 from lowbit.checkpoint.staging import check_apart, check_destination
-from lowbit.engine.cluster import on_ray
-from lowbit.engine.executors import on_devices
-from lowbit.engine.pool import choose_device, choose_devices
+from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import InputError
 from lowbit.formats.dialects.base import BLOCK
-from lowbit.progress import Progress
 from lowbit.recipe import Recipe, RecipeSource, load_recipe
-from lowbit.reports import CompressReport
-from lowbit.textfile import read_json
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import CompressReport
+from lowbit.run.executors import on_devices
+from lowbit.run.pool import choose_device, choose_devices
+from lowbit.run.ray_cluster import on_ray
 from lowbit.verification.kernels import choose_backend
 
 if TYPE_CHECKING:

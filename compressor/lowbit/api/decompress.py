@@ -5,17 +5,16 @@ from lowbit.checkpoint.locate import PathLike, absolute, locate
 from lowbit.checkpoint.manifest import Manifest, SourceRecord
 from lowbit.checkpoint.names import CONFIG, MANIFEST
 from lowbit.checkpoint.staging import check_apart, check_destination, check_space, stage
-from lowbit.engine.executors import on_devices
-from lowbit.engine.output import arrange
-from lowbit.engine.pool import choose_device
-from lowbit.engine.steps import Dense
-from lowbit.engine.writing import write_files, write_shards
+from lowbit.checkpoint.textfile import json_bytes
 from lowbit.errors import CheckError, InputError
 from lowbit.formats.stored import StoredModel
-from lowbit.progress import Progress
-from lowbit.reports import DecompressReport
-from lowbit.textfile import json_bytes
-from lowbit.verification.examine import checksum_files
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import DecompressReport
+from lowbit.run.executors import on_devices
+from lowbit.run.output import arrange, write_files, write_shards
+from lowbit.run.pool import choose_device
+from lowbit.run.steps import Dense
+from lowbit.verification.checks import checksum_files
 
 
 @resource_failures()

@@ -3,12 +3,12 @@
 from lowbit.api.common import as_compressed, check_max_kl, open_output, open_source_of, resource_failures
 from lowbit.calibration.text import read_documents
 from lowbit.checkpoint.locate import PathLike, absolute, locate
-from lowbit.engine.pool import choose_device
 from lowbit.errors import InputError
-from lowbit.plot import check_plot_path, draw_errors
-from lowbit.progress import Progress
-from lowbit.quality import measure, output_errors
-from lowbit.reports import EvaluateReport
+from lowbit.reporting.plot import check_plot_path, draw_errors
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import EvaluateReport
+from lowbit.run.pool import choose_device
+from lowbit.verification.quality import measure, output_errors
 
 
 @resource_failures()

@@ -11,18 +11,17 @@ from lowbit.api.common import resource_failures
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
-from lowbit.engine.pool import choose_device
 from lowbit.errors import InputError
 from lowbit.formats.stored import open_model
-from lowbit.phrases import first_line
-from lowbit.progress import Progress
-from lowbit.reports import GenerateReport
-from lowbit.runtime.assembly import Assembly
+from lowbit.models.skeleton import quietly
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import GenerateReport
+from lowbit.reporting.wording import first_line
+from lowbit.run.pool import choose_device
 from lowbit.runtime.decoding import check_length, decoder_for
+from lowbit.runtime.lazy_model import LazyModel, require_language_model
 from lowbit.runtime.loading import load_model
-from lowbit.runtime.streaming import require_language_model
 from lowbit.runtime.tokenizer import load_tokenizer
-from lowbit.structure.skeleton import quietly
 
 
 @resource_failures()
@@ -43,7 +42,7 @@ def generate(
         raise InputError("Give a --prompt with some text, and --max-new-tokens of at least 1.")
     worker = choose_device(device)
     stored = open_model(open_checkpoint(locate(model, revision, progress).folder))
-    tokenizer, outline = load_tokenizer(stored.checkpoint), Assembly(stored, CPU)
+    tokenizer, outline = load_tokenizer(stored.checkpoint), LazyModel(stored, CPU)
     require_language_model(outline)
     ids = torch.tensor([_encode(prompt, tokenizer, chat)], device=worker)
     check_length(outline.model.config, ids.shape[1], max_new_tokens)

@@ -2,11 +2,11 @@
 
 from lowbit.api.common import open_output, resource_failures
 from lowbit.checkpoint.locate import PathLike, locate
-from lowbit.contents import describe
 from lowbit.formats.stored import StoredModel
-from lowbit.progress import Progress
-from lowbit.reports import InspectReport
-from lowbit.structure import survey
+from lowbit.models import survey
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import InspectReport
+from lowbit.verification.inspection import describe
 
 
 @resource_failures()

@@ -13,26 +13,25 @@ from lowbit.checkpoint.locate import Origin, PathLike, absolute
 from lowbit.checkpoint.manifest import LayerRecord, Manifest, SourceRecord
 from lowbit.checkpoint.names import MANIFEST
 from lowbit.checkpoint.staging import Staging, check_apart, check_space, stage
-from lowbit.contents import describe
-from lowbit.engine.equalized import EqualizedModel
-from lowbit.engine.executors import Executor
-from lowbit.engine.output import arrange
-from lowbit.engine.steps import Compress, Dense, Step
-from lowbit.engine.writing import write_files, write_shards
 from lowbit.errors import CheckError, InputError
 from lowbit.formats.stored import StoredModel, open_model
-from lowbit.phrases import count, natural
 from lowbit.plan import make_plan
-from lowbit.progress import Progress
 from lowbit.recipe import Recipe
-from lowbit.reports import CompressReport, Quality, VerifyReport
-from lowbit.verification import judge
-from lowbit.verification.examine import checksum_files, examine
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import CompressReport, Quality, VerifyReport
+from lowbit.reporting.wording import count, natural
+from lowbit.run.equalized import EqualizedModel
+from lowbit.run.executors import Executor
+from lowbit.run.output import arrange, write_files, write_shards
+from lowbit.run.steps import Compress, Dense, Step
+from lowbit.verification import checks
+from lowbit.verification.checks import checksum_files, examine
+from lowbit.verification.inspection import describe
 from lowbit.verification.kernels import Backend
 from lowbit.version import __version__
 
 if TYPE_CHECKING:
-    from lowbit.engine.calibrated import CalibratedRun
+    from lowbit.run.calibrated import CalibratedRun
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class Job:
         if self.settings.on_cluster:
             raise InputError("Calibration runs block after block, so it cannot be spread over Ray. Leave out --ray.")
         from lowbit.calibration.text import read_documents
-        from lowbit.engine.calibrated import CalibratedRun
+        from lowbit.run.calibrated import CalibratedRun
 
         path = self.settings.calibration or self.plan.calibration.text
         text = read_documents(absolute(path)) if path else None
@@ -140,7 +139,7 @@ class Job:
         gated = self.settings.max_kl is not None
         if not (gated or (self.plan.selection.removes_weights and self.settings.backend)):
             return False
-        from lowbit.quality import check_measurable
+        from lowbit.verification.quality import check_measurable
 
         try:
             check_measurable(self.source)
@@ -182,13 +181,13 @@ class Job:
         try:
             written = _read_back(staging, manifest)
         except InputError as error:
-            report = judge.unreadable(error.problems)
+            report = checks.unreadable(error.problems)
         else:
             findings = examine(written, backend, self.progress, files=staging.files(), source=self.source, measure=())
-            report = judge.report(
-                judge.judge_files(written, manifest.with_files(findings.checksums), findings),
-                judge.judge_kernels(backend, findings, self.settings.require_gpu),
-                judge.judge_source(manifest, findings),
+            report = checks.report(
+                checks.judge_files(written, manifest.with_files(findings.checksums), findings),
+                checks.judge_kernels(backend, findings, self.settings.require_gpu),
+                checks.judge_source(manifest, findings),
                 warnings=[],
             )
         if not report.ok:
@@ -197,7 +196,7 @@ class Job:
         return findings.checksums
 
     def _measure_quality(self, written: StoredModel) -> None:
-        from lowbit.quality import measure
+        from lowbit.verification.quality import measure
 
         self.quality = measure(written, self.original, self.settings.device, self.progress)
         if (limit := self.settings.max_kl) is not None and self.quality.kl > limit:

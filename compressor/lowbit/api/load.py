@@ -5,9 +5,9 @@ from typing import Any
 from lowbit.api.common import resource_failures
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
-from lowbit.engine.pool import choose_device
 from lowbit.formats.stored import open_model
-from lowbit.progress import Progress
+from lowbit.reporting.progress import Progress
+from lowbit.run.pool import choose_device
 from lowbit.runtime.loading import load_model
 
 

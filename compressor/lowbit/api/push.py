@@ -8,12 +8,12 @@ from lowbit.api.verify import verify
 from lowbit.checkpoint.locate import PathLike, absolute
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
+from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import CheckError, InputError, ResourceError
 from lowbit.hub.card import write_card
 from lowbit.hub.upload import Target, check_access, check_card, check_repo_id, upload
-from lowbit.progress import Progress
-from lowbit.reports import PushReport, VerifyReport
-from lowbit.textfile import read_json
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import PushReport, VerifyReport
 
 
 @resource_failures()

@@ -1,9 +1,9 @@
 """`lowbit.recipes`."""
 
 from lowbit.errors import InputError
-from lowbit.phrases import suggestion
 from lowbit.recipe import bundled_recipes, short_name
-from lowbit.reports import BundledRecipe, RecipesReport
+from lowbit.reporting.reports import BundledRecipe, RecipesReport
+from lowbit.reporting.wording import suggestion
 
 
 def recipes(name: str | None = None) -> RecipesReport:

@@ -3,10 +3,10 @@
 from lowbit.api.common import as_compressed, manifest_in, open_output, open_source_of, resource_failures
 from lowbit.checkpoint.locate import PathLike, locate
 from lowbit.errors import InputError
-from lowbit.progress import Progress
-from lowbit.reports import SourceCheck, VerifyReport
-from lowbit.verification import judge
-from lowbit.verification.examine import examine
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import SourceCheck, VerifyReport
+from lowbit.verification import checks
+from lowbit.verification.checks import examine
 from lowbit.verification.kernels import choose_backend
 
 
@@ -30,7 +30,7 @@ def verify(
     except InputError as error:
         if manifest is None:
             raise
-        return judge.unreadable(error.problems)
+        return checks.unreadable(error.problems)
     if not stored.layers and manifest is None:
         raise InputError(f"{folder} is not compressed, so there is nothing to verify. Give the output of 'compress'.")
 
@@ -42,11 +42,11 @@ def verify(
     listed = manifest.files if manifest else {}
     files = {name: path for name, path in stored.checkpoint.files.items() if name in listed and path.exists()}
     findings = examine(stored, chosen, progress, files=files, source=original, measure=stored.layers)
-    edited = [name for name in judge.EDITABLE if listed.get(name) != findings.checksums.get(name)]
-    return judge.report(
-        judge.judge_files(stored, manifest, findings),
-        judge.judge_kernels(chosen, findings, require_gpu),
-        judge.judge_source(manifest, findings)
+    edited = [name for name in checks.EDITABLE if listed.get(name) != findings.checksums.get(name)]
+    return checks.report(
+        checks.judge_files(stored, manifest, findings),
+        checks.judge_kernels(chosen, findings, require_gpu),
+        checks.judge_source(manifest, findings)
         if original
         else SourceCheck(status="not checked", detail="no --source was given"),
         warnings=[f"{name} has changed since it was written." for name in edited],

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowbit.checkpoint.textfile import parse_json, read_text
 from lowbit.errors import InputError
-from lowbit.phrases import count, first_line
-from lowbit.structure.skeleton import quietly
-from lowbit.textfile import parse_json, read_text
+from lowbit.models.skeleton import quietly
+from lowbit.reporting.wording import count, first_line
 
 LARGEST_TEXT = 500_000_000
 FEWEST_TOKENS = 32

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lowbit.textfile import read_json
+from lowbit.checkpoint.textfile import read_json
 
 _WHOLE = re.compile(r"num_.*|.*_(size|layers|heads|dim|rank|experts|embeddings|token_id|tp|window)")
 _REAL = re.compile(r".*_(eps|theta|range|dropout|factor)")

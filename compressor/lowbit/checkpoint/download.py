@@ -12,10 +12,10 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from lowbit.checkpoint.folder import find_shards
 from lowbit.checkpoint.names import CONFIG, INDEXES, is_clutter, is_weights
+from lowbit.checkpoint.textfile import LARGEST_JSON
 from lowbit.errors import InputError, LowbitError, ResourceError
-from lowbit.phrases import first_line, without_tokens
-from lowbit.progress import Progress
-from lowbit.textfile import LARGEST_JSON
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import first_line, without_tokens
 
 
 class Snapshot:

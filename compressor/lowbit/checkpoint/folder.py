@@ -11,9 +11,9 @@ from lowbit.checkpoint.config import read_config
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, read_header
 from lowbit.checkpoint.names import CONFIG, INDEX, INDEXES, MANIFEST, SINGLE_PICKLE, SINGLE_SHARD, is_clutter, is_inside
 from lowbit.checkpoint.pickled import read_pickle_header
+from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import InputError
-from lowbit.phrases import natural, some
-from lowbit.textfile import read_json
+from lowbit.reporting.wording import natural, some
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from lowbit.checkpoint.textfile import LARGEST_JSON, parse_json
 from lowbit.errors import InputError
-from lowbit.phrases import size
-from lowbit.textfile import LARGEST_JSON, parse_json
+from lowbit.reporting.wording import size
 
 DTYPES = {
     "BOOL": torch.bool,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lowbit.errors import InputError
-from lowbit.progress import Progress
+from lowbit.reporting.progress import Progress
 
 if TYPE_CHECKING:
     from lowbit.checkpoint.download import Snapshot

@@ -7,9 +7,9 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from lowbit.checkpoint.names import is_inside
+from lowbit.checkpoint.textfile import json_bytes, read_json
 from lowbit.errors import InputError
-from lowbit.reports import Quality
-from lowbit.textfile import json_bytes, read_json
+from lowbit.reporting.reports import Quality
 from lowbit.version import __version__
 
 SCHEMA_VERSION = 1

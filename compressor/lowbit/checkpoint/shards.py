@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lowbit.checkpoint.header import DTYPE_NAMES, Location, Spec
 from lowbit.checkpoint.names import INDEX, SINGLE_SHARD
-from lowbit.textfile import json_bytes
+from lowbit.checkpoint.textfile import json_bytes
 
 
 @dataclass(frozen=True)

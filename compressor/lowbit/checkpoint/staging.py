@@ -1,19 +1,49 @@
-"""Build an output folder beside its destination, and publish it by renaming."""
+"""Build an output folder beside its destination, keep a journal for resuming, and publish it by renaming."""
 
 import contextlib
+import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lowbit.checkpoint.folder import list_files
-from lowbit.checkpoint.journal import Journal
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CONFIG, MANIFEST, WORK_SUFFIX
 from lowbit.errors import CheckError, InputError, ResourceError
-from lowbit.phrases import size, some
+from lowbit.reporting.wording import size, some
+
+
+class Journal:
+    """Each entry appears by a rename, so a kill leaves it whole or absent."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def has_work(self) -> bool:
+        return any(path.name != "job.json" and path.suffix != ".new" for path in self.folder.glob("*"))
+
+    def get(self, name: str) -> Any:
+        try:
+            return json.loads((self.folder / f"{name}.json").read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    def put(self, name: str, value: Any) -> None:
+        self.put_file(f"{name}.json", lambda path: path.write_text(json.dumps(value)))
+
+    def put_file(self, name: str, write: Callable[[Path], object]) -> None:
+        self.folder.mkdir(exist_ok=True)
+        write(draft := self.folder / f"{name}.new")
+        draft.replace(self.folder / name)
+
+    def clear(self) -> None:
+        (self.folder / "job.json").unlink(missing_ok=True)  # first, in case the removal is cut short
+        shutil.rmtree(self.folder, ignore_errors=True)
+
 
 _LONGEST_NAME = 200  # bytes, which leaves room for the work folder's suffix
 _PENDING_CONFIG = CONFIG + WORK_SUFFIX

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lowbit.checkpoint.textfile import json_bytes, read_json
 from lowbit.errors import InputError
-from lowbit.textfile import json_bytes, read_json
 
 SETTINGS, MODEL = "tokenizer_config.json", "tokenizer.model"
 SPACE = "\u2581"

@@ -8,9 +8,9 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from lowbit import markdown
 from lowbit.cli.terminal import MOST_PROBLEMS, text
 from lowbit.errors import InputError, LowbitError
+from lowbit.reporting import markdown
 
 Row = tuple[str, list[Text]]
 

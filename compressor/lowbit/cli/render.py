@@ -11,10 +11,10 @@ from rich.text import Text
 
 from lowbit.cli.page import Page, Row, problem_row
 from lowbit.cli.terminal import text
-from lowbit.phrases import condensed, count, size, some
+from lowbit.reporting.wording import condensed, count, size, some
 
 if TYPE_CHECKING:  # they need pydantic, which --help should not wait for
-    from lowbit.reports import (
+    from lowbit.reporting.reports import (
         BenchReport,
         CompressReport,
         DecompressReport,

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, TaskID, TextColumn
 from rich.progress import Progress as Bars
 from rich.text import Text
 
-from lowbit.phrases import size
-from lowbit.progress import Progress
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import size
 
 MOST_PROBLEMS = 20
 SECONDS_BETWEEN_LINES = 10

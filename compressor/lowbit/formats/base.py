@@ -7,9 +7,9 @@ from typing import ClassVar
 from torch import Tensor
 
 from lowbit.checkpoint.header import Spec
-from lowbit.reports import Reader
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights
+from lowbit.reporting.reports import Reader
 
 
 class Format(ABC):

@@ -8,9 +8,9 @@ from torch import Tensor
 from lowbit.checkpoint.header import Spec
 from lowbit.formats.base import Format
 from lowbit.formats.ternary import stored_scales, ternary_weights
-from lowbit.reports import Reader
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights, pieces
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights, pieces
+from lowbit.reporting.reports import Reader
 
 
 class BitNet(Format):

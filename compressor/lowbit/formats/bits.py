@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowbit.weights import pieces, reinterpret
+from lowbit.quant.weights import pieces, reinterpret
 
 
 def words_for(count: int, bits: int) -> int:

@@ -7,10 +7,10 @@ from torch import Tensor
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
 from lowbit.formats.base import Format
-from lowbit.mask import is_two_of_four, keep_largest
-from lowbit.reports import Reader
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.sparsity import is_two_of_four, keep_largest
+from lowbit.quant.weights import Weights
+from lowbit.reporting.reports import Reader
 
 
 class Dense(Format):

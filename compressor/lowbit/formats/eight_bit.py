@@ -6,9 +6,9 @@ from torch import Tensor
 
 from lowbit.checkpoint.header import Spec
 from lowbit.formats.base import Format
-from lowbit.reports import Reader
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights
+from lowbit.reporting.reports import Reader
 
 
 def scale_specs(layer: Layer) -> dict[str, Spec]:

@@ -10,10 +10,10 @@ from torch import Tensor
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
 from lowbit.formats.base import Format
-from lowbit.phrases import first_line
-from lowbit.reports import Reader
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights
+from lowbit.reporting.reports import Reader
+from lowbit.reporting.wording import first_line
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from lowbit.checkpoint.header import Spec
 from lowbit.formats.base import Format
 from lowbit.formats.bits import pack_rows, unpack_rows, words_for
 from lowbit.formats.ternary import ternary_weights
-from lowbit.reports import Reader
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights
+from lowbit.reporting.reports import Reader
 
 
 class PackQuantized(Format):

@@ -10,10 +10,10 @@ from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
 from lowbit.formats.base import Format
 from lowbit.formats.eight_bit import scale_specs, scale_tensors, scaled_weights
-from lowbit.mask import INTEGERS, kept_of_four
-from lowbit.reports import Reader
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights, pieces, reinterpret
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.sparsity import INTEGERS, kept_of_four
+from lowbit.quant.weights import Weights, pieces, reinterpret
+from lowbit.reporting.reports import Reader
 
 _GATHER = 0x0102040810204080  # times eight bytes of 0 or 1, it puts them in the top byte, lowest first
 

@@ -16,10 +16,10 @@ from lowbit.formats.dialects import DIALECTS
 from lowbit.formats.dialects.base import BLOCK, Declared
 from lowbit.formats.dialects.older_bitnet import to_native
 from lowbit.formats.dialects.stacked_experts import unstack
-from lowbit.phrases import natural, some
-from lowbit.scheme import PRUNED, Layer
-from lowbit.structure import Survey
-from lowbit.weights import Weights
+from lowbit.models import Survey
+from lowbit.quant.scheme import PRUNED, Layer
+from lowbit.quant.weights import Weights
+from lowbit.reporting.wording import natural, some
 
 _OTHER_BLOCKS = ("compression_config", "quantization")
 _PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "bitmask", "absmax", "SCB")

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from lowbit.errors import InputError
-from lowbit.scheme import Layer
-from lowbit.weights import Weights
+from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights
 
 
 def stored_scales(weights: Weights, layer: Layer) -> Tensor:

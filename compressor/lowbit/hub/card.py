@@ -7,15 +7,15 @@ from typing import Any
 
 import yaml
 
-from lowbit import markdown
 from lowbit.checkpoint.data import sha256
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, RECIPE
+from lowbit.checkpoint.textfile import read_text
 from lowbit.errors import InputError
-from lowbit.phrases import count, size
 from lowbit.recipe.syntax import parse_yaml
-from lowbit.reports import InspectReport
-from lowbit.textfile import read_text
+from lowbit.reporting import markdown
+from lowbit.reporting.reports import InspectReport
+from lowbit.reporting.wording import count, size
 
 LARGEST_CARD = 5_000_000
 # The rest, such as benchmark results, describes the source and not this model.

@@ -15,8 +15,8 @@ from huggingface_hub.utils import get_session, hf_raise_for_status, validate_rep
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import BITBLAS_CONFIG, MANIFEST, is_loaded, is_weights
 from lowbit.errors import InputError, LowbitError, ResourceError
-from lowbit.phrases import first_line, without_tokens
-from lowbit.progress import Progress
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import first_line, without_tokens
 
 PAUSES = (2, 5, 15, 45)  # seconds before each further attempt
 Result = TypeVar("Result")

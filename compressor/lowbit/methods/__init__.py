@@ -10,8 +10,8 @@ from lowbit.methods.gptq import gptq
 from lowbit.methods.rtn import round_to_nearest
 from lowbit.methods.statistics import Statistics
 from lowbit.methods.ternary import ternarize
-from lowbit.scheme import Layer
-from lowbit.weights import Weights
+from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights
 
 # A quantizer is given the matrix, the layer, its inputs if it needs them, the mask, and the recipe's `clip`.
 QUANTIZERS: dict[str, Callable[[Tensor, Layer, Statistics | None, Tensor | None, bool], Weights]] = {

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lowbit.weights import copied_pieces
+from lowbit.quant.weights import copied_pieces
 
 ROUNDS = 4
 # Training gives small weights to large inputs, so the columns are levelled, and then a little more.

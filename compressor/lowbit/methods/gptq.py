@@ -10,8 +10,8 @@ from torch import Tensor
 from lowbit.methods.rtn import FP8_LARGEST, fit_grid, round_to_nearest, snap_
 from lowbit.methods.solver import Solver
 from lowbit.methods.statistics import Statistics
-from lowbit.scheme import Layer
-from lowbit.weights import Weights
+from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights
 from lowbit_kernels.feedback import round_in_turn
 
 # How far the weights first move toward the least-squares fit of the dense model's outputs. All the way overfits.

@@ -6,9 +6,9 @@ Only elementwise IEEE operations, minima and maxima are used, so a CPU and a GPU
 import torch
 from torch import Tensor
 
-from lowbit.mask import INTEGERS
-from lowbit.scheme import Layer, Scheme
-from lowbit.weights import Weights, copied_pieces, folded_
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.sparsity import INTEGERS
+from lowbit.quant.weights import Weights, copied_pieces, folded_
 
 FP8_LARGEST = 448.0
 CLIPS = (0.98, 0.96, 0.94, 0.92)  # shares of a group's range; clipping harder lowers the error, and harms the model

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lowbit.scheme import Layer
-from lowbit.weights import Weights, copied_pieces, pieces, portable_sum_
+from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights, copied_pieces, pieces, portable_sum_
 
 LEAST_SCALE = 1e-5  # as in training
 

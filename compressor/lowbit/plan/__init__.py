@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lowbit.checkpoint.data import same_bytes
 from lowbit.checkpoint.header import Spec
 from lowbit.checkpoint.names import RECIPE
+from lowbit.checkpoint.textfile import json_bytes
 from lowbit.checkpoint.tokenizer import standard_tokenizer
 from lowbit.errors import InputError
 from lowbit.formats import FORMATS
@@ -13,14 +14,13 @@ from lowbit.formats.dialects import DIALECTS
 from lowbit.formats.dialects.base import Declared, Dialect
 from lowbit.formats.stored import StoredModel, compression_of
 from lowbit.methods import NEED_INPUTS
+from lowbit.models import Role, Survey, survey
 from lowbit.plan import pruning, ternary
 from lowbit.plan.folds import Fold, find_folds, remark_on_skipped
 from lowbit.plan.rules import broken_rules
 from lowbit.plan.selection import Selection, select
+from lowbit.quant.scheme import PRUNED
 from lowbit.recipe import Calibration, Recipe, dump_recipe, matcher
-from lowbit.scheme import PRUNED
-from lowbit.structure import Role, Survey, survey
-from lowbit.textfile import json_bytes
 
 UNTRAINED = (
     "EXPECT A RUINED MODEL. Nothing shows that this one was trained as ternary (BitNet), and rounding an "

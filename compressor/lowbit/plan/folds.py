@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lowbit.checkpoint.header import FLOATS, Spec
-from lowbit.phrases import condensed, count, some
-from lowbit.scheme import Layer
+from lowbit.quant.scheme import Layer
+from lowbit.reporting.wording import condensed, count, some
 
 
 @dataclass(frozen=True)

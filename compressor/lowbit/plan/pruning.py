@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from lowbit.checkpoint.data import CPU
 from lowbit.formats.stored import StoredModel
-from lowbit.mask import is_two_of_four
-from lowbit.phrases import condensed, count, some
 from lowbit.plan.selection import Selection
-from lowbit.scheme import Layer
+from lowbit.quant.scheme import Layer
+from lowbit.quant.sparsity import is_two_of_four
+from lowbit.reporting.wording import condensed, count, some
 
 DROPPED_FORMAT = (
     "Current vLLM and current transformers both refuse sparse-24-bitmask. It loads in transformers up to 5.9 with "

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from lowbit.formats import FORMATS
 from lowbit.formats.dialects import DIALECTS
-from lowbit.phrases import condensed, some
+from lowbit.models import Role, Survey
 from lowbit.plan.selection import Selection
-from lowbit.structure import Role, Survey
+from lowbit.reporting.wording import condensed, some
 
 # Servers join each of these sets into one matrix.
 FUSED = (

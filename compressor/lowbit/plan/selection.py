@@ -9,11 +9,11 @@ from lowbit.checkpoint.header import FLOATS, Spec
 from lowbit.formats import FORMATS
 from lowbit.formats.dialects.base import loaded_dtype
 from lowbit.methods import Treatment
-from lowbit.phrases import condensed, count, some, suggestion
+from lowbit.models import Module, Role, Survey
+from lowbit.quant.scheme import PRUNED, Layer, Scheme
 from lowbit.recipe import Override, Quantize, Recipe, matcher
-from lowbit.reports import Match
-from lowbit.scheme import PRUNED, Layer, Scheme
-from lowbit.structure import Module, Role, Survey
+from lowbit.reporting.reports import Match
+from lowbit.reporting.wording import condensed, count, some, suggestion
 
 AUTO_GROUPS = (128, 64, 32)
 IGNORED = "ignored by the recipe"

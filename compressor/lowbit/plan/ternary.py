@@ -7,10 +7,10 @@ import torch
 
 from lowbit.formats.stored import StoredModel
 from lowbit.methods.ternary import exact_scales
-from lowbit.phrases import condensed, some
+from lowbit.models import Survey
 from lowbit.plan.selection import Selection
-from lowbit.scheme import Layer
-from lowbit.structure import Survey
+from lowbit.quant.scheme import Layer
+from lowbit.reporting.wording import condensed, some
 
 NOT_TERNARY = "not ternary in the source"
 _SAMPLE = 1 << 16  # weights of each layer

@@ -1,8 +1,7 @@
 """Recipes: YAML in, a typed and frozen description of the job out."""
 
 from lowbit.recipe.load import RecipeSource, bundled_recipes, dump_recipe, load_recipe, short_name
-from lowbit.recipe.patterns import matcher
-from lowbit.recipe.schema import Calibration, Override, Quantize, Recipe
+from lowbit.recipe.schema import Calibration, Override, Quantize, Recipe, matcher
 
 __all__ = [
     "Calibration",

@@ -9,11 +9,11 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from lowbit.checkpoint.textfile import read_text
 from lowbit.errors import InputError
-from lowbit.phrases import suggestion
 from lowbit.recipe.schema import Recipe, advice_on_key
 from lowbit.recipe.syntax import parse_yaml
-from lowbit.textfile import read_text
+from lowbit.reporting.wording import suggestion
 
 LARGEST_RECIPE = 256_000
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe

@@ -1,5 +1,6 @@
 """What a recipe may say, and the defaults for what it leaves out."""
 
+import fnmatch
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -15,8 +16,14 @@ from pydantic import (
     model_validator,
 )
 
-from lowbit.phrases import suggestion
-from lowbit.recipe.patterns import matcher
+from lowbit.reporting.wording import suggestion
+
+
+def matcher(pattern: str) -> re.Pattern[str]:
+    """A glob covers the whole name. `re:` matches from the name's start, as in compressed-tensors."""
+    if pattern[:3].lower() == "re:":
+        return re.compile(pattern[3:])
+    return re.compile(fnmatch.translate(pattern))
 
 
 def _lower(value: Any) -> Any:

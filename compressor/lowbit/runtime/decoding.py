@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from lowbit.errors import InputError
+from lowbit.models.skeleton import quietly
 from lowbit.runtime.fused import can_fuse, fuse
-from lowbit.structure.skeleton import quietly
 from lowbit_kernels.attention import AttentionCache
 
 # Is given each step's tokens [batch], and returns whether to stop.

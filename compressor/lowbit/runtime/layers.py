@@ -1,10 +1,21 @@
-"""Which kernel serves which scheme."""
+"""Modules that stand in for transformers' own, and the kernel that serves each scheme."""
 
-from torch import Tensor
+from typing import Any
 
-from lowbit.scheme import Scheme
-from lowbit.weights import Weights
-from lowbit_kernels import PackedLinear, Sparse24Linear, UnsupportedError, W2A8Linear, W8A8Linear, WeightOnlyLinear
+import torch
+from torch import Tensor, nn
+
+from lowbit.quant.scheme import Scheme
+from lowbit.quant.weights import Weights
+from lowbit_kernels import (
+    PackedLinear,
+    Sparse24Linear,
+    UnsupportedError,
+    W2A8Linear,
+    W8A8Linear,
+    WeightOnlyLinear,
+    rounding_twin,
+)
 
 
 def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) -> PackedLinear:
@@ -21,3 +32,39 @@ def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) 
         return W8A8Linear(weights.codes, weights.factors, bias, input_scale=weights.input_scale)
     scales = weights.factors.expand(len(weights.codes), -1)
     return WeightOnlyLinear(weights.codes, scales, weights.zeros, bias, bits=scheme.bits)
+
+
+class RoundingLinear(nn.Module):
+    """Decoded weights, and inputs that are rounded to 8 bits as the layer's format says."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, code_dtype: torch.dtype, input_scale: Tensor | None):
+        super().__init__()
+        self.weight, self.bias, self.code_dtype, self.input_scale = weight, bias, code_dtype, input_scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes, scales = rounding_twin(x.reshape(-1, x.shape[-1]), self.code_dtype, self.input_scale)
+        return nn.functional.linear((codes.float() * scales[:, None]).to(x.dtype).view(x.shape), self.weight, self.bias)
+
+
+class SeparateExperts(nn.ModuleList):
+    """Each expert's projections as linear layers, where transformers stacks them in 3-D tensors."""
+
+    def __init__(self, stacked: Any, names: tuple[str, str, str]) -> None:
+        count, width, inner = stacked.down_proj.shape
+        gate, up, down = self.names = names
+        shapes = {gate: (width, inner), up: (width, inner), down: (inner, width)}
+        super().__init__(
+            nn.ModuleDict({name: nn.Linear(*shape, bias=False, device="meta") for name, shape in shapes.items()})
+            for _ in range(count)
+        )
+        self.apply_gate = stacked._apply_gate
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        output = torch.zeros_like(hidden)
+        for index in chosen[chosen < len(self)].unique().tolist():
+            tokens, ranks = torch.where(chosen == index)
+            gate, up, down = (self[index].get_submodule(name) for name in self.names)
+            x = hidden[tokens]
+            y = down(self.apply_gate(torch.cat([gate(x), up(x)], -1))) * shares[tokens, ranks, None]
+            output.index_add_(0, tokens, y.to(output.dtype))
+        return output

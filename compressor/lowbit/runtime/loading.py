@@ -6,20 +6,20 @@ from typing import Any, NoReturn
 import torch
 from transformers import GenerationConfig
 
+from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats.stored import StoredModel
-from lowbit.phrases import size
-from lowbit.progress import Progress
-from lowbit.runtime.assembly import Assembly
+from lowbit.models.skeleton import quietly
+from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import size
 from lowbit.runtime.layers import packed_linear
-from lowbit.scheme import Layer
-from lowbit.structure.skeleton import quietly
-from lowbit.textfile import read_json
-from lowbit.weights import Weights
+from lowbit.runtime.lazy_model import LazyModel
 from lowbit_kernels import UnsupportedError
 
 
-class _Packed(Assembly):
+class _Packed(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         if layer.scheme.type == "float" and not layer.scheme.sparse:  # another tool's, which no kernel serves
             super()._load_layer(name, layer, weights)
@@ -31,7 +31,7 @@ class _Packed(Assembly):
             raise ResourceError(f"{layer.name} cannot run here: {obstacle}. Use the CPU, or another GPU.") from None
 
 
-class _Dense(Assembly):
+class _Dense(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         self._set(name, weights.dense(self.dtype))
 
@@ -47,11 +47,11 @@ def load_model(stored: StoredModel, device: torch.device, progress: Progress, pa
         _check_memory(
             plain + packed * sum(p.spec.nbytes for parts in stored.parts.values() for p in parts.values()), device
         )
-    assembly = (_Packed if packed else _Dense)(stored, device, dtype)
-    progress.start("Loading", assembly.nbytes(assembly.homes))
-    assembly.load(assembly.homes, progress)
+    lazy = (_Packed if packed else _Dense)(stored, device, dtype)
+    progress.start("Loading", lazy.nbytes(lazy.homes))
+    lazy.load(lazy.homes, progress)
 
-    model, checkpoint = assembly.model, stored.checkpoint
+    model, checkpoint = lazy.model, stored.checkpoint
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)  # where other tools look for the tokenizer
     if model.can_generate() and (path := checkpoint.files.get("generation_config.json")):
         with quietly(), contextlib.suppress(ValueError):  # settings that contradict each other

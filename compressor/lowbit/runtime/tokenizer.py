@@ -9,8 +9,8 @@ import transformers
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.tokenizer import standard_tokenizer
 from lowbit.errors import InputError
-from lowbit.phrases import first_line
-from lowbit.structure.skeleton import quietly
+from lowbit.models.skeleton import quietly
+from lowbit.reporting.wording import first_line
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from lowbit.checkpoint.data import CPU, read
-from lowbit.engine.pool import choose_device
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats.bitblas import interleave
 from lowbit.formats.stored import StoredModel
+from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights
+from lowbit.run.pool import choose_device
 from lowbit.runtime.layers import packed_linear
-from lowbit.scheme import Layer
-from lowbit.weights import Weights
 from lowbit_kernels import KernelError, PackedLinear, UnsupportedError, check_gpu, rounding_twin
 from lowbit_kernels.bitblas_backend import BitBLASLinear, load_bitblas
 

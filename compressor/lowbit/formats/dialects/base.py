@@ -11,8 +11,8 @@ import torch
 
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location, Spec
-from lowbit.scheme import Layer
-from lowbit.structure import Survey
+from lowbit.models import Survey
+from lowbit.quant.scheme import Layer
 
 BLOCK = "quantization_config"
 _PARTS = (

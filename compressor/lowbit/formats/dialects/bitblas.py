@@ -7,13 +7,13 @@ from typing import Any
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import FLOATS, Location, Spec
 from lowbit.checkpoint.names import BITBLAS_CONFIG, CONFIG
+from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import InputError
 from lowbit.formats.dialects.base import BLOCK, Declared, Dialect, loaded_dtype, without_block
 from lowbit.formats.dialects.older_bitnet import OLDER_NAMES
-from lowbit.phrases import some
-from lowbit.scheme import Layer, Scheme
-from lowbit.structure import Survey
-from lowbit.textfile import read_json
+from lowbit.models import Survey
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.reporting.wording import some
 
 SCHEME = Scheme("ternary", 2, "channel", activations="token")
 DECLARATION = {"quant_method": "bitnet", "checkpoint_format": "bitblas", "bits": 2, "sym": True}

@@ -11,8 +11,8 @@ from lowbit.checkpoint.header import FLOATS, Location
 from lowbit.checkpoint.names import CONFIG
 from lowbit.errors import InputError
 from lowbit.formats.dialects.base import BLOCK, Declared, Dialect, Training, dense_names, loaded_dtype, without_block
-from lowbit.scheme import TERNARY, Layer
-from lowbit.structure import Role, Survey
+from lowbit.models import Role, Survey
+from lowbit.quant.scheme import TERNARY, Layer
 
 
 class Block(BaseModel):

@@ -16,8 +16,8 @@ from lowbit.formats.dialects.base import (
     without_cache_scales,
 )
 from lowbit.formats.foreign import ScaledFP8
-from lowbit.scheme import UNQUANTIZED, Layer
-from lowbit.structure import Survey
+from lowbit.models import Survey
+from lowbit.quant.scheme import UNQUANTIZED, Layer
 
 
 class FP8Dialect(Dialect):

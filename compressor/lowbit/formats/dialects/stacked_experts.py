@@ -15,7 +15,7 @@ def unstack(model: Declared) -> Declared:
     parents = [name.removesuffix(_GATE_UP) for name in model.tensors if name.endswith(_GATE_UP)]
     if not parents or not all(_is_plain_stack(parent, model) for parent in parents):
         return model
-    from lowbit.structure.skeleton import Skeleton, UnknownModel
+    from lowbit.models.skeleton import Skeleton, UnknownModel
 
     try:
         skeleton = Skeleton(model.config)

@@ -8,8 +8,8 @@ from lowbit.checkpoint.names import CONFIG
 from lowbit.formats.dialects.base import BLOCK, Declared, Dialect, without_block, without_cache_scales
 from lowbit.formats.dialects.compressed_tensors.reading import declared_layers
 from lowbit.formats.dialects.compressed_tensors.writing import declaration
-from lowbit.scheme import Layer
-from lowbit.structure import Survey
+from lowbit.models import Survey
+from lowbit.quant.scheme import Layer
 
 
 class CompressedTensors(Dialect):

@@ -17,8 +17,8 @@ from lowbit.formats import FORMATS
 from lowbit.formats.dialects.base import BLOCK, loaded_dtype, parts_of
 from lowbit.formats.dialects.compressed_tensors.schema import SPARSE, Block, Group, Sparsity
 from lowbit.formats.foreign import ByLibrary, ForeignLayer, ScaledFP8
-from lowbit.phrases import natural
-from lowbit.scheme import PRUNED, UNQUANTIZED, Layer, Scheme
+from lowbit.quant.scheme import PRUNED, UNQUANTIZED, Layer, Scheme
+from lowbit.reporting.wording import natural
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 

@@ -5,8 +5,8 @@ from typing import Any, Final, Literal
 
 from lowbit.formats.dialects.base import dense_names
 from lowbit.formats.dialects.compressed_tensors.schema import SPARSE, Block, Group, Numbers, Sparsity
-from lowbit.scheme import Layer, Scheme
-from lowbit.structure import Role, Survey
+from lowbit.models import Role, Survey
+from lowbit.quant.scheme import Layer, Scheme
 
 # transformers 5.27 skips `sparsity_config`, and would fill the sparse layers with random weights. The readers
 # of this format ignore the last key here. Later ones check it, if there is any group, and raise with its text.

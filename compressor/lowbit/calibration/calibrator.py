@@ -1,0 +1,153 @@
+"""Compress a model block by block, each on the outputs of the compressed blocks before it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit.calibration.blocks import Call, OutputCache, fast_products, record_calls
+from lowbit.calibration.inputs import Stage, advance_dense, collecting, compare_inputs
+from lowbit.calibration.refine import refine_
+from lowbit.errors import InputError
+from lowbit.methods import NEED_HESSIAN, NEED_INPUTS, Treatment
+from lowbit.methods.rtn import activation_scale
+from lowbit.methods.statistics import Statistics
+from lowbit.models import Role
+from lowbit.quant.scheme import Layer
+from lowbit.quant.sparsity import masked
+from lowbit.quant.weights import Weights
+from lowbit.runtime.lazy_model import LazyModel
+
+
+@dataclass
+class Streams:
+    """What enters the next block: in the compressed model, and in the dense one if a method aims at it."""
+
+    compressed: list[Tensor]
+    dense: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    weights: dict[str, Weights]
+    unreached: list[str]  # layers that no token went through
+
+
+class Calibrator:
+    def __init__(
+        self,
+        lazy: LazyModel,
+        tokens: Tensor,
+        layers: Mapping[str, Layer],
+        treatments: Mapping[str, Treatment],
+        seed: int,
+    ) -> None:
+        self.lazy, self.layers, self.treatments, self.seed = lazy, layers, treatments, seed
+        self.epochs = max(treatment.refine for treatment in treatments.values())
+        # A pruned layer has left the dense weights behind, so only refinement aims it at the dense model.
+        self.aims = any(t.quantize in NEED_INPUTS and not t.prune for t in treatments.values())
+        inputs, self.calls = record_calls(lazy, tokens)
+        self.streams = Streams(inputs, list(inputs) if self.epochs or self.aims else [])
+
+    def layers_in(self, index: int) -> list[str]:
+        names = (tensor.removesuffix(".weight") for tensor in self.lazy.contents[index])
+        return [name for name in names if name in self.layers]
+
+    @torch.no_grad()
+    def compress_block(self, index: int) -> BlockResult:
+        """Blocks must come in order. Only this one's weights are in memory meanwhile."""
+        self.lazy.load(self.lazy.contents[index])
+        linears: dict[str, Any] = {name: self.lazy.module_of(f"{name}.weight") for name in self.layers_in(index)}
+        calls, streams = self.calls[index], self.streams
+        stages = advance_dense(self._aimed(linears), calls, streams.dense) if self.aims else []
+        masks, unreached = self._prune(linears, calls, index)
+
+        static = {name: linears[name] for name in linears if self.layers[name].scheme.activations == "tensor"}
+        results = {}
+        with OutputCache(self.lazy.blocks[index]) as cache:
+            # Static scales need every layer to run once more, so nothing is remembered then.
+            for name, inputs in self._inputs_in_turn(linears, calls, stages, None if static else cache):
+                weight = linears[name].weight
+                matrix = masked(weight.data, masks[name]) if name in masks else weight.data
+                results[name] = self.treatments[name].finish(matrix, masks.get(name), self.layers[name], inputs)
+                weight.data = results[name].dense()
+                unreached += [name] * (inputs is None and self.treatments[name].quantize in NEED_INPUTS)
+            with collecting(static, hessians=()) as seen:
+                _advance(calls, streams.compressed)
+        if not all(hidden.isfinite().all() for hidden in streams.compressed):
+            raise InputError(f"Block {index} gives NaN or Inf on the calibration text. Check the source model.")
+        for name in static:
+            scale = activation_scale(_largest_input(name, seen), self.layers[name])
+            results[name] = replace(results[name], input_scale=scale)
+        self.lazy.unload(self.lazy.contents[index])
+        return BlockResult(results, sorted({*unreached, *(static.keys() - seen.keys())}))
+
+    def _prune(
+        self, linears: Mapping[str, Any], calls: Sequence[Call], index: int
+    ) -> tuple[dict[str, Tensor], list[str]]:
+        """Prune and refine in place. A layer that no token reaches is pruned by magnitude."""
+        if self.epochs:
+            _advance(calls, self.streams.dense)
+        methods = {name: self.treatments[name].prune for name in linears if self.treatments[name].prune in NEED_INPUTS}
+        inputs = self._collect(linears, methods, calls)
+        masks, unreached = {}, [name for name in methods if name not in inputs]
+        for name, linear in linears.items():
+            treatment = Treatment(prune="magnitude") if name in unreached else self.treatments[name]
+            linear.weight.data, mask = treatment.prune_matrix(linear.weight.data, inputs.pop(name, None))
+            if mask is not None:
+                masks[name] = mask
+        if trained := [(linears[name].weight, masks[name]) for name in masks if self.treatments[name].refine]:
+            samples = list(zip(calls, self.streams.compressed, self.streams.dense, strict=True))
+            refine_(trained, samples, self.epochs, torch.Generator().manual_seed(self.seed + index))
+        return masks, unreached
+
+    def _aimed(self, linears: Mapping[str, Any]) -> dict[str, Any]:
+        """The two models send different tokens to an expert, so its inputs cannot be compared."""
+        modules = self.lazy.survey.modules
+        wanted = (name for name in linears if self.treatments[name].quantize in NEED_INPUTS)
+        return {name: linears[name] for name in wanted if modules[f"{name}.weight"].role != Role.EXPERT}
+
+    def _inputs_in_turn(
+        self, linears: Mapping[str, Any], calls: Sequence[Call], stages: Sequence[Stage], cache: OutputCache | None
+    ) -> Iterator[tuple[str, Statistics | None]]:
+        """Each layer with the statistics that its quantizer needs. A stage's follow the rounding before it."""
+        waiting = {name: self.treatments[name].quantize for name in linears}
+        yield from ((name, None) for name, method in waiting.items() if method not in NEED_INPUTS)
+        waiting = {name: method for name, method in waiting.items() if method in NEED_INPUTS}
+        for stage in stages:
+            shared = compare_inputs(linears[stage.names[0]], stage, calls, self.streams.compressed)
+            yield from ((name, shared) for name in stage.names)
+            waiting = {name: method for name, method in waiting.items() if name not in stage.names}
+            if cache:
+                cache.remember([linears[name] for name in stage.names], [linears[name] for name in waiting])
+        inputs = self._collect(linears, waiting, calls)
+        yield from ((name, inputs.pop(name, None)) for name in waiting)
+
+    @fast_products()
+    def _collect(
+        self, linears: Mapping[str, Any], methods: Mapping[str, str | None], calls: Sequence[Call]
+    ) -> dict[str, Statistics]:
+        hessians = {name for name, method in methods.items() if method in NEED_HESSIAN}
+        with collecting({name: linears[name] for name in methods}, hessians) as inputs:
+            for call, hidden in zip(calls, self.streams.compressed if methods else (), strict=False):
+                call(hidden)
+        return inputs
+
+
+@fast_products()
+def _advance(calls: Sequence[Call], stream: list[Tensor]) -> None:
+    for i, hidden in enumerate(stream):
+        stream[i] = calls[i](hidden)
+
+
+def _largest_input(name: str, seen: Mapping[str, Statistics]) -> Tensor:
+    """An expert that no token reached takes the widest range among its fellows."""
+    if name in seen:
+        return seen[name].largest
+    leaf = name.rpartition(".")[2]
+    fellows = [statistics.largest for other, statistics in seen.items() if other.endswith(f".{leaf}")]
+    if not fellows:
+        raise InputError(f"No calibration text reaches {name}, so it has no input scale. Use activations: token.")
+    return torch.stack(fellows).max()

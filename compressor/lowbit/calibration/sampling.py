@@ -1,0 +1,99 @@
+"""Windows of tokens to run a model on: from a file, or else written by the model itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, DynamicLayer, GenerationConfig
+
+from lowbit.calibration.text import Text, start_tokens, windows
+from lowbit.errors import InputError
+from lowbit.models.skeleton import quietly
+from lowbit.reporting.progress import Progress
+from lowbit.runtime.lazy_model import LazyModel, streamed
+from lowbit.runtime.tokenizer import has_tokenizer, load_tokenizer
+
+CACHE_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # fixed, since the batch size changes the rounding
+
+
+def longest_context(lazy: LazyModel) -> int | None:
+    return getattr(lazy.model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def sample_windows(
+    lazy: LazyModel, text: Text | None, number: int, length: int, seed: int, progress: Progress
+) -> Tensor:
+    """[windows, length] on the CPU. A short file gives fewer windows."""
+    checkpoint, vocabulary = lazy.stored.checkpoint, lazy.model.config.get_text_config().vocab_size
+    if text is not None:
+        return windows(text, load_tokenizer(checkpoint), number, length, vocabulary)
+    tokenizer = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
+    generator = torch.Generator().manual_seed(seed)
+    # Each window opens with a random token, so that the windows are about different things.
+    openings = torch.randint(min(vocabulary, len(tokenizer or range(vocabulary))), (number, 1), generator=generator)
+    start = torch.tensor(start_tokens(tokenizer) if tokenizer else [], dtype=torch.long).expand(number, -1)
+    prompts = torch.cat([start, openings], 1)
+    draws = torch.rand(number, length - prompts.shape[1], generator=generator, dtype=torch.float64)
+    batch = max(1, CACHE_BYTES[lazy.device.type] // (_cache_bytes_per_token(lazy) * length))
+    progress.start("Writing text", draws.numel(), "tokens")
+    with streamed(lazy) as model:
+        parts = zip(prompts.to(lazy.device).split(batch), draws.to(lazy.device).split(batch), strict=True)
+        return torch.cat([_continue(model, *part, progress) for part in parts]).cpu()
+
+
+def _continue(model: Any, prompts: Tensor, draws: Tensor, progress: Progress) -> Tensor:
+    """Sample at temperature 1, with one uniform draw for each token."""
+    remaining = iter(draws.t().contiguous())
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        cumulative = logits.softmax(-1).double().cumsum(-1)
+        if not cumulative[:, -1].isfinite().all():
+            raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
+        chosen = torch.searchsorted(cumulative, next(remaining)[:, None] * cumulative[:, -1:])
+        progress.advance(len(logits))
+        return torch.zeros_like(logits).scatter_(1, chosen.clamp(max=logits.shape[1] - 1), 1)
+
+    model.generation_config = GenerationConfig()  # no end token, and no penalties
+    with quietly():
+        tokens: Tensor = model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=draws.shape[1],
+            logits_processor=[choose],
+            **_reserved_cache(model, prompts.shape[1] + draws.shape[1]),
+        )
+    return tokens
+
+
+class _ReservedLayer(DynamicLayer):
+    """Grows into room that it has from the start. transformers' own copies the whole cache for each token."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.length = length
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        used, new = self.get_seq_length(), (key_states, value_states)
+        if not self.is_initialized:
+            self.lazy_initialization(*new)
+            self.room = [x.new_empty(*x.shape[:2], self.length, x.shape[3]) for x in new]
+        end = used + key_states.shape[2]
+        for room, x in zip(self.room, new, strict=True):
+            room[:, :, used:end] = x
+        self.keys, self.values = (room[:, :, :end] for room in self.room)
+        return self.keys, self.values
+
+
+def _reserved_cache(model: Any, length: int) -> dict[str, Any]:
+    if model.config.is_encoder_decoder or not model._supports_default_dynamic_cache():
+        return {}
+    cache = DynamicCache(config=model.config)
+    cache.layers = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    return {"past_key_values": cache}
+
+
+def _cache_bytes_per_token(lazy: LazyModel) -> int:
+    config = lazy.model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    return int(2 * width * len(lazy.blocks) * lazy.dtype.itemsize)

@@ -1,0 +1,66 @@
+"""Read text and JSON as editors really save them, within stated limits."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from lowbit.errors import InputError
+from lowbit.reporting.wording import size
+
+LARGEST_JSON = 100_000_000
+DEEPEST_NESTING = 32
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, largest: int) -> str:
+    """UTF-8, UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252. Lines end in \\n."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(largest + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    if len(data) > largest:
+        raise InputError(f"{path} is larger than the limit of {size(largest)}. Check that it is the right file.")
+    marked = [encoding for mark, encoding in _MARKS if data.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_text(path, LARGEST_JSON), str(path))
+
+
+def parse_json(text: str | bytes, where: str, remedy: str = "Correct it, or fetch it again.") -> dict[str, Any]:
+    """A JSON object."""
+    too_deep = f"{where} nests deeper than the limit of {DEEPEST_NESTING} levels. {remedy}"
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise InputError(too_deep) from None
+    except ValueError as error:
+        raise InputError(f"{where} is not valid JSON ({error}). {remedy}") from error
+    if not isinstance(document, dict):
+        raise InputError(f"{where} must hold a JSON object, in braces. {remedy}")
+    level: list[Any] = [document]
+    for _ in range(DEEPEST_NESTING):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return document
+    raise InputError(too_deep)
+
+
+def json_bytes(document: Any) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()

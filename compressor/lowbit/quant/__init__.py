@@ -1,0 +1,1 @@
+"""The vocabulary of compression: grids, schemes and weights. It imports nothing else of lowbit."""

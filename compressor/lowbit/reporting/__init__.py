@@ -1,0 +1,1 @@
+"""What lowbit tells its user: reports, progress, plots and the wording of messages."""

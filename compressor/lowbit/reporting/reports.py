@@ -1,0 +1,193 @@
+"""What the library's functions return. `--json` prints the same fields."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from lowbit.reporting.wording import count
+
+Status = Literal["passed", "failed", "not checked"]
+
+
+class Report(BaseModel, frozen=True):
+    ok: bool = True
+    warnings: list[str] = []
+
+
+class Reader(BaseModel, frozen=True):
+    name: str
+    loads: bool
+    note: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.note})" if self.note else self.name
+
+
+class LayerReport(BaseModel, frozen=True):
+    name: str
+    shape: tuple[int, int]
+    format: str
+    scheme: str
+    error: float | None  # |compressed - source| / |source|
+
+
+class SchemeUse(BaseModel, frozen=True):
+    format: str
+    scheme: str
+    layers: int
+    bits_per_weight: float
+
+    def __str__(self) -> str:
+        return (
+            f"{count(self.layers, 'layer')}: {self.scheme}; {self.bits_per_weight:.2f} bits per weight ({self.format})"
+        )
+
+
+class DenseGroup(BaseModel, frozen=True):
+    reason: str
+    names: list[str]
+    bytes: int
+
+
+class InspectReport(Report, frozen=True):
+    """What a checkpoint holds. Sizes count the weight files, and bits count scales and zero points."""
+
+    bytes: int
+    parameters: int
+    bits_per_weight: float | None  # of the compressed layers
+    bits_per_parameter: float  # of the whole model
+    schemes: list[SchemeUse]
+    layers: list[LayerReport]
+    worst_layers: list[LayerReport]
+    dense: list[DenseGroup]
+    readers: list[Reader]
+    tensor_parallel: list[int]  # GPU counts, up to 8, that cut no group
+
+
+class Check(BaseModel, frozen=True):
+    status: Status
+    detail: str
+    problems: list[str] = []
+
+
+class KernelCheck(Check, frozen=True):
+    ran: bool = False  # whether any GPU kernel ran
+    backend: str | None = None
+    device: str | None = None
+    layers: int = 0
+    largest_deviation: float | None = None
+
+
+class SourceCheck(Check, frozen=True):
+    mean_error: float | None = None
+    errors: dict[str, float] = {}
+
+
+class VerifyReport(Report, frozen=True):
+    """Three separate facts: the files are whole, the kernels agree with them, the source is this close."""
+
+    files: Check
+    kernels: KernelCheck
+    source: SourceCheck
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.files.problems, *self.kernels.problems, *self.source.problems]
+
+
+class Quality(BaseModel, frozen=True):
+    perplexity: float
+    source_perplexity: float
+    kl: float  # the mean KL(source, model) of a prediction, in nats
+    top1_agreement: float
+    text: str
+    windows: int
+    context: int
+
+    def lines(self) -> list[str]:
+        return [
+            f"perplexity {self.source_perplexity:,.2f} -> {self.perplexity:,.2f}",
+            f"KL {self.kl:.4f}, top-1 agreement {self.top1_agreement:.1%}",
+            f"on {self.windows} x {self.context} tokens ({self.text})",
+        ]
+
+
+class EvaluateReport(Quality, Report, frozen=True):
+    max_kl: float | None
+    output_errors: dict[str, float] = {}  # by layer; measured for a plot
+
+
+class PushReport(Report, frozen=True):
+    repo: str
+    branch: str
+    url: str
+    commit: str
+    files: list[str]
+    removed: list[str]  # of an earlier model
+    verification: VerifyReport
+
+
+class Match(BaseModel, frozen=True):
+    key: str
+    pattern: str
+    names: list[str]
+
+
+class CompressReport(InspectReport, frozen=True):
+    output: str
+    dry_run: bool
+    damaging: bool  # the recipe is expected to make this model much worse; `warnings` says why
+    source_bytes: int
+    matches: list[Match]
+    left_out: list[str]  # files of the source that were not copied
+    verification: VerifyReport | None
+    quality: Quality | None
+    resumed: str | None  # what was reused from an unfinished run
+    pushed: PushReport | None = None
+
+
+class DecompressReport(Report, frozen=True):
+    output: str
+    dry_run: bool
+    source_bytes: int
+    bytes: int
+    layers: int
+
+
+class GenerateReport(Report, frozen=True):
+    text: str
+    token_ids: list[int]
+    prompt_tokens: int
+    seconds: float  # with any compiling of kernels
+    path: str  # "graph" or "plain"
+
+
+class Timing(BaseModel, frozen=True):
+    batch: int
+    seconds: float  # for a whole request
+    tokens_per_second: float  # generated ones
+    peak_bytes: int
+
+
+class Speed(BaseModel, frozen=True):
+    path: str
+    weight_bytes: int
+    timings: list[Timing]
+
+
+class BenchReport(Report, frozen=True):
+    device: str
+    input_len: int
+    output_len: int
+    compressed: Speed
+    dense: Speed | None
+
+
+class BundledRecipe(BaseModel, frozen=True):
+    name: str
+    description: str
+    text: str
+
+
+class RecipesReport(Report, frozen=True):
+    recipes: list[BundledRecipe]

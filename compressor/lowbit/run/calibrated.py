@@ -1,0 +1,159 @@
+"""Write an output that needs calibration: a block at a time, in order and on one device."""
+
+import contextlib
+import ctypes
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lowbit.calibration.calibrator import Calibrator, Streams
+from lowbit.calibration.sampling import longest_context, sample_windows
+from lowbit.calibration.text import Text
+from lowbit.checkpoint.staging import Staging
+from lowbit.errors import InputError
+from lowbit.formats.stored import StoredModel
+from lowbit.recipe import Calibration
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import condensed, count, some
+from lowbit.run.executors import Records, run_steps
+from lowbit.run.output import Output, records_from_json, records_to_json
+from lowbit.run.steps import Compress, require_finite, store
+from lowbit.runtime.lazy_model import LazyModel, writes_text
+
+_STATE = "calibration.safetensors"
+_WORK_PER_SAVE = 20  # times as long as the saving took
+
+
+@dataclass
+class _State:
+    """All that the next block needs. It is saved between blocks."""
+
+    tokens: Tensor
+    blocks_done: int = 0
+    streams: Streams | None = None
+    records: Records = field(default_factory=dict)
+    unreached: list[str] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        tensors = {"tokens": self.tokens}
+        for name, stream in vars(self.streams).items() if self.streams else ():
+            tensors |= {f"{name}.{i}": hidden.contiguous() for i, hidden in enumerate(stream)}
+        facts = json.dumps([self.blocks_done, records_to_json(self.records), self.unreached])
+        try:
+            save_file(tensors, path, {"facts": facts})
+        except SafetensorError as error:  # a full disk, which the caller reports
+            raise OSError(str(error)) from error
+
+    @classmethod
+    def load(cls, path: Path, device: torch.device) -> "_State":
+        with safe_open(path, "pt") as file:
+            done, records, unreached = json.loads(file.metadata()["facts"])
+            tokens, stored = file.get_tensor("tokens").clone(), set(file.keys())
+            compressed, dense = (
+                [
+                    file.get_tensor(key).to(device, copy=True)
+                    for i in range(len(tokens))
+                    if (key := f"{name}.{i}") in stored
+                ]
+                for name in ("compressed", "dense")
+            )
+        return cls(tokens, done, Streams(compressed, dense) if done else None, records_from_json(records), unreached)
+
+
+class CalibratedRun:
+    """Building it finds what would stop the run, and tokenizes the text. The heavy work is in `write`."""
+
+    def __init__(self, source: StoredModel, settings: Calibration, text: Text | None, device: torch.device) -> None:
+        self.lazy, self.settings, self.text = LazyModel(source, device), settings, text
+        self.lazy.check_blocks()
+        self.length = min(settings.length, longest_context(self.lazy) or settings.length)
+        self.warnings: list[str] = []
+        self.tokens = None if text is None else self._sample(Progress())
+        if text is None and not writes_text(self.lazy):
+            name = type(self.lazy.model).__name__
+            raise InputError(f"{name} cannot write its own calibration text. Give a file with --calibration.")
+        if text and self.tokens is not None and self.tokens.numel() < settings.samples * self.length:
+            self.warnings.append(
+                f"{text.path.name} gives {len(self.tokens)} x {self.tokens.shape[1]} tokens, and the recipe asks for "
+                f"{settings.samples} x {self.length}. More text gives a better model."
+            )
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Two saved states, each with two streams."""
+        width: int = self.lazy.model.config.get_text_config().hidden_size
+        return 4 * self.settings.samples * self.length * width * self.lazy.dtype.itemsize
+
+    def write(self, output: Output, staging: Staging, progress: Progress) -> tuple[Records, int]:
+        """The record of each compressed layer, and the number of blocks that were reused."""
+        steps = {step.name: step for step in output.steps if isinstance(step, Compress)}
+        state = self._resume(output, staging) or self._begin(output, staging, progress)
+        source, device, places, reused = (
+            output.source,
+            self.lazy.device,
+            output.places(staging.folder),
+            state.blocks_done,
+        )
+        progress.start("Calibrating", sum(steps[name].dense_spec().nbytes for name in steps.keys() - state.records))
+        layers, treatments = {n: s.layer for n, s in steps.items()}, {n: s.treatment for n, s in steps.items()}
+        calibrator = Calibrator(self.lazy, state.tokens, layers, treatments, self.settings.seed)
+        state.streams = calibrator.streams = state.streams or calibrator.streams
+        due = 0.0
+        for index in range(state.blocks_done, len(self.lazy.blocks)):
+            result = calibrator.compress_block(index)
+            for name, weights in result.weights.items():
+                state.records[name] = store(layers[name], weights, source.matrix(name, device), places)
+            state.unreached += result.unreached
+            state.blocks_done = index + 1
+            if (now := time.monotonic()) >= due:  # on a GPU, saving can take as long as a block
+                staging.journal.put_file(_STATE, state.save)
+                due = now + _WORK_PER_SAVE * (time.monotonic() - now) - 1
+            progress.advance(sum(steps[name].dense_spec().nbytes for name in result.weights))
+            result.weights.clear()
+            _return_free_memory()
+        for shard in output.shards:
+            shard.seal(staging.folder)
+        if state.unreached:
+            names = f"{count(len(state.unreached), 'layer')} ({some(condensed(state.unreached), 2)})"
+            self.warnings.append(
+                f"No calibration token reached {names}. They were treated from their weights and their fellow "
+                "experts alone. More text may reach them."
+            )
+        return state.records, reused
+
+    def _resume(self, output: Output, staging: Staging) -> _State | None:
+        with contextlib.suppress(OSError, SafetensorError):
+            if all((staging.folder / shard.name).stat().st_size == shard.nbytes for shard in output.shards):
+                return _State.load(staging.journal.folder / _STATE, self.lazy.device)
+        return None
+
+    def _begin(self, output: Output, staging: Staging, progress: Progress) -> _State:
+        source, device = output.source, self.lazy.device
+        (staging.journal.folder / _STATE).unlink(missing_ok=True)
+        for shard in output.shards:
+            shard.create(staging.folder)
+        progress.start("Copying and checking", sum(step.dense_spec().nbytes for step in output.steps))
+        dense = [step for step in output.steps if not isinstance(step, Compress)]
+        run_steps(dense, source, output.places(staging.folder), device, progress)
+        for step in output.steps:
+            if isinstance(step, Compress):  # now, and not after hours
+                require_finite(f"{step.name}.weight", source.matrix(step.name, device))
+                progress.advance(step.dense_spec().nbytes)
+        state = _State(self._sample(progress) if self.tokens is None else self.tokens)
+        staging.journal.put_file(_STATE, state.save)
+        return state
+
+    def _sample(self, progress: Progress) -> Tensor:
+        return sample_windows(self.lazy, self.text, self.settings.samples, self.length, self.settings.seed, progress)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps the holes that each block leaves in its heap, and would grow with the number of blocks."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)

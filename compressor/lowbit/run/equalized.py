@@ -1,0 +1,86 @@
+"""A source seen with its columns balanced. Only the factors are held, and are applied as tensors are read."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lowbit.formats.dialects.base import loaded_dtype
+from lowbit.formats.stored import StoredModel
+from lowbit.methods import equalize
+from lowbit.plan.folds import Fold
+from lowbit.quant.weights import Weights
+from lowbit.reporting.progress import Progress
+from lowbit.run.pool import Task, run_tasks
+from lowbit.run.steps import require_finite
+
+
+@dataclass(frozen=True)
+class EqualizedModel(StoredModel):
+    """It computes the same function as `original`. Call `balance` before reading any tensor."""
+
+    original: StoredModel
+    folds: dict[str, Fold]  # by producer
+    rows: dict[str, Tensor] = field(default_factory=dict)  # module -> what its last rows are multiplied by
+    columns: dict[str, Tensor] = field(default_factory=dict)  # module -> what its columns are divided by
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # the norms' weights and the biases that change
+
+    @classmethod
+    def of(cls, source: StoredModel, folds: list[Fold]) -> "EqualizedModel":
+        return cls(**vars(source), original=source, folds={fold.producer: fold for fold in folds})
+
+    def balance(self, device: torch.device, progress: Progress) -> None:
+        specs = self.specs()
+        sizes = {p: sum(specs[f"{name}.weight"].nbytes for name in fold.consumers) for p, fold in self.folds.items()}
+        tasks = [Task(partial(self._fold, self.folds[p], device), size, 2 * size) for p, size in sizes.items()]
+        progress.start("Balancing", sum(sizes.values()))
+        run_tasks(tasks, device, progress)
+
+    def is_verbatim(self, name: str) -> bool:
+        return name.rpartition(".")[0] not in self.folds and super().is_verbatim(name)
+
+    def weights(self, name: str, device: torch.device) -> Weights:
+        return Weights(self.matrix(name, device))
+
+    def matrix(self, name: str, device: torch.device) -> Tensor:
+        matrix = self.original.matrix(name, device)
+        if name in self.columns:
+            matrix = matrix.float().div_(self.columns[name].to(device))
+        if name in self.rows:
+            matrix = matrix.float()
+            matrix[-len(self.rows[name]) :] *= self.rows[name].to(device)[:, None]
+        return matrix
+
+    def tensor(self, name: str, device: torch.device) -> Tensor:
+        if name in self.vectors:
+            return self.vectors[name].to(device, copy=True)
+        module = name.removesuffix(".weight")
+        changed = module in self.rows or module in self.columns
+        return self.matrix(module, device) if changed else self.original.tensor(name, device)
+
+    def _fold(self, fold: Fold, device: torch.device) -> None:
+        def read(module: str) -> Tensor:
+            require_finite(f"{module}.weight", tensor := self.original.matrix(module, device))
+            return tensor
+
+        levels = equalize.column_levels([*map(read, fold.consumers)], fold.head, fold.repeats)
+        producer, width, feeders = read(fold.producer), len(levels), []
+        if producer.ndim == 2:
+            gain = read(fold.norm).double() + fold.offset if fold.norm else None
+            feeders = [equalize.row_levels(producer[-width:], gain)]
+            feeders += [equalize.row_levels(read(fold.gate)[:width], gain)] if fold.gate else []
+        half = torch.float16 in (producer.dtype, loaded_dtype(self.config, producer.dtype))
+        factors = equalize.factors(levels, feeders, narrow_range=half).cpu()
+
+        if producer.ndim == 2:
+            self.rows[fold.producer] = factors
+        else:
+            self.vectors[f"{fold.producer}.weight"], factors = equalize.fold_into_gain(
+                producer.cpu(), factors, fold.offset
+            )
+        if (name := f"{fold.producer}.bias") in self.plain:
+            self.vectors[name] = bias = self.original.tensor(name, factors.device)
+            bias[-width:] = bias[-width:].float() * factors
+        spread = factors.view(-1, 1, fold.head).expand(-1, fold.repeats, -1).flatten()
+        self.columns.update(dict.fromkeys(fold.consumers, spread))

@@ -1,0 +1,132 @@
+"""An output folder: the place of each tensor and file, and writing what an earlier run has not finished."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lowbit.checkpoint.folder import Checkpoint
+from lowbit.checkpoint.header import Location, Spec
+from lowbit.checkpoint.manifest import LayerRecord
+from lowbit.checkpoint.names import BITBLAS_CONFIG, CONFIG, INDEXES, MANIFEST, RECIPE, is_weights
+from lowbit.checkpoint.shards import Shard, index_file, lay_out
+from lowbit.checkpoint.staging import Staging
+from lowbit.errors import InputError
+from lowbit.formats.stored import StoredModel
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import natural
+from lowbit.run.executors import Executor, Records, ShardJob
+from lowbit.run.steps import Step
+
+
+@dataclass(frozen=True)
+class Output:
+    source: StoredModel
+    steps: list[Step]
+    shards: list[Shard]
+    parts: dict[str, tuple[str, int, Spec]]  # each step's tensors: the stored tensor, and the offset within it
+    files: dict[str, bytes | Path]  # all but the shards and the manifest
+    left_out: list[str]
+
+    def places(self, folder: Path) -> dict[str, Location]:
+        stored = {name: place for shard in self.shards for name, place in shard.locations(folder).items()}
+        return {name: stored[whole].part(spec, offset) for name, (whole, offset, spec) in self.parts.items()}
+
+    def jobs(self, folder: Path) -> list[ShardJob]:
+        places = self.places(folder)
+        jobs = {shard.name: ShardJob(shard, folder, [], {}) for shard in self.shards}
+        for step in self.steps:
+            own = {name: places[name] for name in step.specs()}
+            job = jobs[next(iter(own.values())).path.name]
+            job.steps.append(step)
+            job.places.update(own)
+        return list(jobs.values())
+
+    @property
+    def shard_bytes(self) -> int:
+        return sum(shard.nbytes for shard in self.shards)
+
+    @property
+    def nbytes(self) -> int:
+        return self.shard_bytes + sum(f.stat().st_size if isinstance(f, Path) else len(f) for f in self.files.values())
+
+
+Naming = Callable[[str], tuple[str, int]]
+
+
+def arrange(
+    source: StoredModel, steps: Sequence[Step], documents: Mapping[str, bytes], shard_size: int, stored_as: Naming
+) -> Output:
+    """Give each tensor its place. Steps that `stored_as` gives one name are joined by rows."""
+    steps = sorted(steps, key=lambda step: (natural(stored_as(step.name)[0]), stored_as(step.name)[1]))
+    groups: dict[str, dict[str, Spec]] = {}
+    parts = {}
+    for step in steps:
+        group = groups.setdefault(stored_as(step.name)[0], {})
+        for name, spec in step.specs().items():
+            stored = stored_as(name)[0]
+            before = group.get(stored)
+            parts[name] = stored, before.nbytes if before else 0, spec
+            group[stored] = Spec(spec.dtype, (before.shape[0] + spec.shape[0], *spec.shape[1:])) if before else spec
+    shards = lay_out(groups.values(), shard_size)
+    copied, left_out = _side_files(source.checkpoint)
+    return Output(source, steps, shards, parts, {**copied, **index_file(shards), **documents}, left_out)
+
+
+def _side_files(checkpoint: Checkpoint) -> tuple[dict[str, Path], list[str]]:
+    """The files to copy, and the names of those that would be stale or a second copy of the weights."""
+    rewritten = {CONFIG, BITBLAS_CONFIG, MANIFEST, *INDEXES, *checkpoint.shards}
+    names = [name for name in checkpoint.files if name not in rewritten]
+    left_out = [name for name in names if name == RECIPE or is_weights(name)]
+    copied = {name: checkpoint.files[name] for name in names if name not in left_out}
+    for name, path in copied.items():
+        if not path.exists():
+            raise InputError(f"In {checkpoint.folder}, {name} is a link to nothing. Fetch it again, or remove it.")
+        if not path.resolve().is_relative_to(checkpoint.folder.resolve()) and not _belongs_to_a_model(path.resolve()):
+            raise InputError(
+                f"In {checkpoint.folder}, {name} links to {path.resolve()}, outside any model. It could be private, "
+                "so it is not copied. Replace the link with the file, or remove it."
+            )
+    return copied, left_out
+
+
+def _belongs_to_a_model(path: Path) -> bool:
+    """The hub's cache keeps files in a folder named blobs, and links to them."""
+    return "blobs" in path.parts or any(path.parent.glob("*.safetensors"))
+
+
+def write_files(output: Output, staging: Staging) -> None:
+    for name, content in output.files.items():
+        staging.add(name, content)
+
+
+def write_shards(
+    output: Output, staging: Staging, stage: str, executor: Executor, progress: Progress
+) -> tuple[Records, int]:
+    """The record of each compressed layer, and the number of shards that were reused."""
+    records: Records = {}
+    jobs = []
+    for job in output.jobs(staging.folder):
+        receipt = staging.journal.get(job.shard.name)
+        if receipt and receipt["file"] == _identity(job):
+            records |= records_from_json(receipt["records"])
+        else:
+            jobs.append(job)
+    progress.start(stage, sum(job.size for job in jobs))
+    for job, written in executor(jobs, output.source, progress) if jobs else ():
+        staging.journal.put(job.shard.name, {"file": _identity(job), "records": records_to_json(written)})
+        records |= written
+    return records, len(output.shards) - len(jobs)
+
+
+def records_to_json(records: Mapping[str, LayerRecord]) -> dict[str, Any]:
+    return {name: record.model_dump() for name, record in records.items()}
+
+
+def records_from_json(document: Mapping[str, Any]) -> Records:
+    return {name: LayerRecord(**fields) for name, fields in document.items()}
+
+
+def _identity(job: ShardJob) -> list[int] | None:
+    path = job.folder / job.shard.name
+    return [path.stat().st_size, path.stat().st_mtime_ns] if path.exists() else None

@@ -1,0 +1,85 @@
+"""Run independent tasks on every core, within a memory budget.
+
+Each thread takes a whole task: it reads, computes and writes, and so overlaps with the others.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowbit.checkpoint.data import CPU
+from lowbit.errors import InputError, ResourceError
+from lowbit.reporting.progress import Progress
+
+HOST_BUDGET = 2 << 30
+MOST_GPU_THREADS = 12
+_GPU_TEMPORARIES = 512 << 20  # of one thread
+
+
+@dataclass(frozen=True)
+class Task:
+    run: Callable[[], Any]
+    size: int  # bytes that it adds to the progress
+    memory: int = 0  # bytes that it holds on the device
+
+
+def choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"Unknown device '{name}'. Use auto, cpu or cuda.")
+    if name != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == "cuda":
+        raise ResourceError(
+            "--device cuda needs a GPU, and torch finds none. Use --device cpu, or a CUDA build of torch."
+        )
+    return CPU
+
+
+def choose_devices(name: str) -> list[torch.device]:
+    """Every GPU that torch sees, or else the CPU."""
+    if choose_device(name) == CPU:
+        return [CPU]
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_tasks(tasks: Sequence[Task], device: torch.device, progress: Progress, cores: int = 0) -> list[Any]:
+    """The results, in the tasks' order. The first failure cancels what has not begun, and is raised."""
+    with _pool(max((task.memory for task in tasks), default=0), device, cores or usable_cores()) as pool:
+        sizes = {pool.submit(torch.inference_mode()(task.run)): task.size for task in tasks}
+        for future in as_completed(sizes):
+            future.result()
+            progress.advance(sizes[future])
+    return [future.result() for future in sizes]
+
+
+@contextmanager
+def _pool(task_memory: int, device: torch.device, cores: int) -> Iterator[ThreadPoolExecutor]:
+    if device == CPU:
+        workers = min(max(cores, 2), HOST_BUDGET // max(task_memory, 1))
+    else:
+        torch.cuda.empty_cache()  # what earlier threads' streams still hold
+        free, _ = torch.cuda.mem_get_info(device)
+        workers = min(cores + 1, MOST_GPU_THREADS, free // 2 // (task_memory + _GPU_TEMPORARIES))
+    workers = max(workers, 1)
+
+    def prepare_thread() -> None:
+        torch.set_num_threads(max(1, cores // workers) if device == CPU else 1)
+        if device != CPU:
+            torch.cuda.set_stream(torch.cuda.Stream(device))
+
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(workers, initializer=prepare_thread)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

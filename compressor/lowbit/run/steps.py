@@ -1,0 +1,110 @@
+"""The units of work. Each makes a few tensors of the output, and needs no other step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lowbit.checkpoint import data
+from lowbit.checkpoint.header import FLOATS, Location, Spec
+from lowbit.checkpoint.manifest import LayerRecord
+from lowbit.errors import InputError
+from lowbit.formats import FORMATS
+from lowbit.formats.stored import StoredModel, layer_specs
+from lowbit.methods import Treatment
+from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights, all_finite
+
+Places = Mapping[str, Location]
+
+
+class Step(ABC):
+    name: str
+
+    @abstractmethod
+    def specs(self) -> dict[str, Spec]: ...
+
+    @abstractmethod
+    def dense_spec(self) -> Spec:
+        """What it works on, as a dense tensor."""
+
+    @abstractmethod
+    def run(self, source: StoredModel, places: Places, device: torch.device) -> LayerRecord | None: ...
+
+    def memory(self) -> int:
+        spec = self.dense_spec()
+        return spec.nbytes + 2 * spec.size  # the matrix, its codes, and the packed codes
+
+
+@dataclass(frozen=True)
+class Dense(Step):
+    """A tensor that is written dense: copied, or else decoded."""
+
+    name: str
+    spec: Spec
+    copied: bool
+
+    @classmethod
+    def of(cls, source: StoredModel, name: str, spec: Spec) -> "Dense":
+        return cls(name, spec, copied=name in source.plain and source.is_verbatim(name))
+
+    def specs(self) -> dict[str, Spec]:
+        return {self.name: self.spec}
+
+    def dense_spec(self) -> Spec:
+        return self.spec
+
+    def memory(self) -> int:
+        return data.CHUNK_BYTES if self.copied else super().memory()
+
+    def run(self, source: StoredModel, places: Places, device: torch.device) -> None:
+        if self.copied:
+            for old, new in zip(data.chunks(source.plain[self.name]), data.chunks(places[self.name]), strict=True):
+                self._write(new, data.read(old))
+        else:
+            self._write(places[self.name], source.tensor(self.name, device))
+
+    def _write(self, place: Location, tensor: Tensor) -> None:
+        learned = self.name.endswith(("weight", ".bias")) or len(self.spec.shape) in (2, 3)
+        if learned and tensor.dtype in FLOATS and "mask" not in self.name:  # masks hold infinities on purpose
+            require_finite(self.name, tensor)
+        data.write(place, tensor)
+
+
+@dataclass(frozen=True)
+class Compress(Step):
+    name: str
+    layer: Layer
+    treatment: Treatment
+
+    def specs(self) -> dict[str, Spec]:
+        return layer_specs(self.layer)
+
+    def dense_spec(self) -> Spec:
+        return Spec(self.layer.dtype, (self.layer.rows, self.layer.columns))
+
+    def run(self, source: StoredModel, places: Places, device: torch.device) -> LayerRecord:
+        matrix = source.matrix(self.name, device)
+        require_finite(f"{self.name}.weight", matrix)
+        return store(
+            self.layer, self.treatment.finish(*self.treatment.prune_matrix(matrix), self.layer), matrix, places
+        )
+
+
+def store(layer: Layer, weights: Weights, source: Tensor, places: Places) -> LayerRecord:
+    """Pack and write a layer. Its record is taken before packing, for verification to compare with."""
+    if not weights.is_finite():
+        raise InputError(f"{layer.name}.weight is too large for {layer.scale_dtype}. Correct dtype in config.json.")
+    for suffix, tensor in FORMATS[layer.format].encode(weights, layer).items():
+        data.write(places[f"{layer.name}.{suffix}"], tensor)
+    return LayerRecord(
+        format=layer.format, scheme=str(layer.scheme), error=weights.error(source), fingerprint=weights.fingerprint()
+    )
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    if not all_finite(tensor):
+        kind = "NaN" if tensor.isnan().any() else "Inf"
+        raise InputError(f"{name} holds {kind}, so the model is damaged. Fetch or export it again.")

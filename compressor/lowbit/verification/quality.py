@@ -1,0 +1,117 @@
+"""How differently two models predict the same text."""
+
+import math
+from typing import Any
+
+import torch
+
+from lowbit.calibration.blocks import record_calls
+from lowbit.calibration.inputs import collecting
+from lowbit.calibration.sampling import longest_context, sample_windows
+from lowbit.calibration.text import Text
+from lowbit.checkpoint.data import CPU
+from lowbit.errors import InputError
+from lowbit.formats.stored import StoredModel
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import Quality
+from lowbit.runtime.lazy_model import LazyModel, require_language_model, streamed
+from lowbit.runtime.tokenizer import has_tokenizer, load_tokenizer
+
+# (windows, tokens in each). The model writes one token at a time, so its own text is short and wide.
+FILE_DEFAULT, OWN_DEFAULT = (8, 1024), (16, 128)
+SEED = 2**32  # past every calibration seed, so that the text is never one that was trained on
+_TOKENS_AT_ONCE = 1024
+
+
+def check_measurable(source: StoredModel) -> None:
+    """Raise what `measure` would raise about this kind of model."""
+    lazy = LazyModel(source, CPU)
+    require_language_model(lazy)
+    lazy.check_blocks()
+    if has_tokenizer(source.checkpoint):
+        load_tokenizer(source.checkpoint)
+
+
+def measure(
+    model: StoredModel,
+    source: StoredModel,
+    device: torch.device,
+    progress: Progress,
+    text: Text | None = None,
+    windows: int | None = None,
+    context: int | None = None,
+) -> Quality:
+    """Both run in float32, and activations are rounded where a layer's format says so."""
+    original, compressed = LazyModel(source, device), LazyModel(model, device)
+    require_language_model(original)
+    tokens = sample_text(original, text, windows, context, progress)
+    progress.start("Scoring", tokens.numel(), "tokens")
+    totals = torch.zeros(4, dtype=torch.float64)
+    with streamed(original, gpu_share=0.35) as reference, streamed(compressed) as candidate:
+        for batch in tokens.to(device).split(max(1, _TOKENS_AT_ONCE // tokens.shape[1])):
+            p, q = (m(input_ids=batch, use_cache=False).logits[:, :-1].flatten(0, 1) for m in (reference, candidate))
+            for part in zip(p.split(128), q.split(128), batch[:, 1:].flatten().split(128), strict=True):
+                totals += _sums(*part).cpu()
+            progress.advance(batch.numel())
+    predicted = tokens[:, 1:].numel()
+    source_loss, loss, kl, agreement = (totals / predicted).tolist()
+    if not totals.isfinite().all():
+        raise InputError(f"The {'model' if math.isfinite(source_loss) else 'source'} gives NaN or Inf. Verify it.")
+    return Quality(
+        perplexity=_rounded(math.exp(min(loss, 700))),
+        source_perplexity=_rounded(math.exp(min(source_loss, 700))),
+        kl=_rounded(max(kl, 0)),
+        top1_agreement=_rounded(agreement),
+        text=text.path.name if text else "written by the source model",
+        windows=len(tokens),
+        context=tokens.shape[1],
+    )
+
+
+def sample_text(
+    original: LazyModel, text: Text | None, windows: int | None, context: int | None, progress: Progress
+) -> torch.Tensor:
+    default_windows, default_context = FILE_DEFAULT if text else OWN_DEFAULT
+    longest = longest_context(original) or math.inf
+    if context and context > longest:
+        raise InputError(f"--context {context} is past the model's {longest} positions. Use a shorter one.")
+    length = context or int(min(default_context, longest))
+    return sample_windows(original, text, windows or default_windows, length, SEED, progress)
+
+
+def output_errors(
+    model: StoredModel, source: StoredModel, device: torch.device, progress: Progress, text: Text | None
+) -> dict[str, float]:
+    """Each layer's |change in output| / |output|, on the source's own inputs. An expert may be reached by none."""
+    original, errors = LazyModel(source, device), {}
+    tokens = sample_text(original, text, None, None, progress)
+    streams, calls = record_calls(original, tokens[: max(1, 2 * _TOKENS_AT_ONCE // tokens.shape[1])])
+    progress.start("Measuring layers", len(calls), "blocks")
+    for names, block in zip(original.contents, calls, strict=True):
+        original.load(names)
+        layers = [layer for name in names if (layer := name.removesuffix(".weight")) in model.layers]
+        linears: dict[str, Any] = {name: original.module_of(f"{name}.weight") for name in layers}
+        with collecting(linears, hessians=linears) as seen, torch.no_grad():
+            streams = [call(hidden) for call, hidden in zip(block, streams, strict=True)]
+        for name, inputs in seen.items():
+            exact = source.matrix(name, device).float()
+            lost, total = (inputs.output_energy(x) for x in (model.matrix(name, device) - exact, exact))
+            errors[name] = _rounded(math.sqrt(lost / total if total else 0))
+        original.unload(names)
+        progress.advance(1)
+    return errors
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.5g}")
+
+
+def _sums(source_logits: torch.Tensor, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    p, q = source_logits.float().log_softmax(-1), logits.float().log_softmax(-1)
+    by_token = [
+        -p.gather(1, targets[:, None]),
+        -q.gather(1, targets[:, None]),
+        torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(1),
+        p.argmax(1) == q.argmax(1),
+    ]
+    return torch.stack([values.double().sum() for values in by_token])

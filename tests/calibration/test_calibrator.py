@@ -1,0 +1,160 @@
+"""The calibration engine, judged by the whole model in stock transformers."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import lowbit
+import tiny
+from lowbit.calibration import sampling
+from lowbit.calibration.blocks import record_calls
+from lowbit.calibration.text import read_documents, windows
+from lowbit.checkpoint.data import CPU
+from lowbit.checkpoint.folder import open_checkpoint
+from lowbit.formats.stored import open_model
+from lowbit.runtime import lazy_model
+from lowbit.runtime.lazy_model import LazyModel
+
+SMALL = {"samples": 8, "length": 32}
+
+
+def assemble(folder, device=CPU):
+    return LazyModel(open_model(open_checkpoint(folder)), torch.device(device))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in tiny.FAMILIES if kind != "bert"])
+def test_a_block_at_a_time_equals_the_whole_model(tmp_path, kind, monkeypatch):
+    source = tiny.save_family(tmp_path, kind)
+    model = tiny.load(source, tiny.auto_class(kind), dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(input_ids=tiny.IDS[:1], output_hidden_states=True)
+    lazy = assemble(source)
+    (hidden,), calls = record_calls(lazy, tiny.IDS[:1])
+    lazy.load(lazy.contents[0])
+    torch.testing.assert_close(calls[0][0](hidden), expected.hidden_states[1])
+    lazy.unload(lazy.contents[0])
+    monkeypatch.setattr(lazy_model, "HOST_RESIDENT_BYTES", 0)
+    with lazy_model.streamed(lazy) as streamed:
+        torch.testing.assert_close(streamed(input_ids=tiny.IDS[:1]).logits, expected.logits)
+
+
+def test_only_one_block_is_ever_loaded(tmp_path, out, monkeypatch):
+    source, loaded, load = tiny.save(tmp_path / "source", num_hidden_layers=5), [], LazyModel.load
+
+    def counting(lazy, names):
+        load(lazy, names)
+        loaded.append(sum(any(not p.is_meta for p in block.parameters()) for block in lazy.blocks))
+
+    monkeypatch.setattr(LazyModel, "load", counting)
+    monkeypatch.setattr(lazy_model, "HOST_RESIDENT_BYTES", 0)
+    lowbit.compress(source, {"prune": {"refine": 1}, "calibration": SMALL}, out, device="cpu", verify=False)
+    assert max(loaded) == 1
+
+
+def test_self_written_text_is_seeded_and_follows_the_model_whatever_fits(talker, monkeypatch, device):
+    def write(seed):
+        return sampling.sample_windows(assemble(talker, device), None, 16, 40, seed, lowbit.Progress())
+
+    first = write(0)
+    assert first.shape == (16, 40) and not torch.equal(first, write(1))
+    with torch.no_grad():
+        predicted = tiny.load(talker, dtype=torch.float32)(first).logits[:, :-1].log_softmax(-1)
+    surprise, entropy = -predicted.gather(2, first[:, 1:, None]).mean(), -(predicted.exp() * predicted).sum(2).mean()
+    assert float(surprise) == pytest.approx(float(entropy), abs=0.1)
+    monkeypatch.setattr(lazy_model, "HOST_RESIDENT_BYTES", 0)
+    monkeypatch.setitem(sampling.CACHE_BYTES, device, 100_000)
+    assert torch.equal(write(0), first)
+
+
+def test_a_calibrated_run_gives_the_same_bytes_twice(talker, tmp_path, device):
+    for name in "ab":
+        lowbit.compress(talker, {"prune": {"refine": 1}, "calibration": SMALL}, tmp_path / name, device=device)
+    assert tiny.contents(tmp_path / "a") == tiny.contents(tmp_path / "b")
+
+
+@pytest.mark.parametrize(("kind", "largest"), [("int", 127), ("fp8", 448)])
+def test_static_scales_cover_the_inputs_that_transformers_sees(talker, text, tmp_path, out, kind, largest):
+    recipe = {"quantize": {"type": kind, "activations": "tensor"}, "calibration": SMALL | {"text": str(text)}}
+    lowbit.compress(talker, recipe, out)
+    assert str(text.parent) not in (out / "recipe.yaml").read_text()
+    lowbit.decompress(out, tmp_path / "dense")
+    model, seen = tiny.load(tmp_path / "dense", dtype=torch.float32), []
+    model.get_submodule(tiny.DOWN_PROJ).register_forward_pre_hook(lambda _, x: seen.append(float(x[0].abs().max())))
+    with torch.no_grad():
+        model(tiny.random_ids(3000)[:256].view(8, 32))
+    assert float(tiny.tensors(out)[f"{tiny.DOWN_PROJ}.input_scale"]) * largest == pytest.approx(seen[0], rel=0.03)
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(model)) < 0.2
+
+
+def test_an_expert_that_no_token_reaches(tmp_path, out):
+    source = tiny.save(tmp_path / "source", "mixtral", num_local_experts=16, num_experts_per_tok=1)
+    recipe = {"prune": {"refine": 1}, "quantize": {"type": "fp8", "activations": "tensor"}}
+    report = lowbit.compress(source, recipe | {"calibration": {"samples": 2, "length": 4}}, out)
+    assert "No calibration token reached" in report.warnings[-1] and ".experts." in report.warnings[-1]
+    assert max(layer.error for layer in report.layers) < 0.7
+    assert all(1e-6 < scale < 1 for name, scale in tiny.tensors(out).items() if name.endswith("input_scale"))
+
+
+def test_an_encoder_needs_a_text_file(text, tmp_path, out):
+    source = tiny.add_tokenizer(tiny.save_family(tmp_path / "source", "bert"))
+    recipe = {"prune": {}, "format": "dense", "calibration": SMALL}
+    with pytest.raises(lowbit.InputError, match="--calibration"):
+        lowbit.compress(source, recipe, out, dry_run=True)
+    report = lowbit.compress(source, recipe, out, calibration=text)
+    assert len(report.layers) == 12 and "cannot be measured" in report.warnings[0]
+
+
+def test_refinement_that_does_harm_is_undone(talker, tmp_path, monkeypatch):
+    monkeypatch.setattr("lowbit.calibration.refine.RATE", 50.0)
+    for epochs in (0, 1):
+        lowbit.compress(
+            talker, {"prune": {"refine": epochs}, "calibration": SMALL}, tmp_path / str(epochs), verify=False
+        )
+    assert tiny.contents(tmp_path / "0")["model.safetensors"] == tiny.contents(tmp_path / "1")["model.safetensors"]
+
+
+WORDS = tiny.as_words(tiny.random_ids(40))
+RECORD, IDS = json.dumps({"text": WORDS}), tiny.random_ids(40).tolist()
+CHAT = json.dumps({"messages": [{"role": "user", "content": WORDS}]})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", WORDS.encode("utf-8-sig"), IDS),
+        ("a.txt", WORDS.replace(" ", "\r\n").encode("utf-16"), IDS),
+        ("a.jsonl", f"{RECORD}\r\n\r\n{RECORD}".encode("utf-8-sig"), [*IDS, 2, *IDS]),
+        ("a.txt", f"{RECORD}\n{RECORD.replace('text', 'Text')}\n".encode(), [*IDS, 2, *IDS]),
+        ("a.json", f"[\n{RECORD},\n{RECORD}]".encode(), [*IDS, 2, *IDS]),
+        ("a.jsonl", CHAT.encode(), [3, *IDS, 4]),
+    ],
+    ids=range(6),
+)
+def test_text_as_people_save_it(talker, tmp_path, name, content, expected):
+    (tmp_path / name).write_bytes(content)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(talker)
+    assert windows(read_documents(tmp_path / name), tokenizer, 4, 128, 96).tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (" \n", "is empty"),
+        ('{"text": "w5 w6"}', "only 2 tokens"),
+        (f'{RECORD}\n{{"prompt": "w5"}}', "line 2 has neither 'text' nor 'messages'"),
+        (f"{RECORD}\n{{oops", "line 2 is not valid JSON"),
+        ('{"messages": [{"from": "human"}]}', "without 'role' or 'content'"),
+    ],
+    ids=range(5),
+)
+def test_bad_text_is_refused_in_the_plan(cli, talker, tmp_path, out, content, message):
+    (tmp_path / "a.jsonl").write_text(content)
+    result = cli("compress", talker, "-r", "sparse24", "-o", out, "--calibration", tmp_path / "a.jsonl", "--dry-run")
+    assert result.status == 2 and message in result.err
+
+
+def test_too_little_text_is_used_with_a_warning(talker, tmp_path, out):
+    (tmp_path / "a.txt").write_text(WORDS)
+    assert "gives 1 x 40 tokens" in lowbit.compress(talker, "sparse24", out, calibration=tmp_path / "a.txt").warnings[1]

@@ -1,0 +1,115 @@
+"""A run that is killed, and started again, ends with the bytes of one that was not."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import lowbit
+import tiny
+from lowbit.checkpoint import data
+from lowbit.checkpoint.shards import Shard
+
+# For each of `points` moments at which a run opens, renames or removes one of its files, a forked child is
+# killed there, and another finishes the job. Forking spares each child the imports.
+KILLER = """
+import json, os, shutil, signal, sys
+from pathlib import Path
+import lowbit, lowbit.api.compress
+source, recipe, folder, points, overwrite = json.loads(sys.argv[1])
+if "prune" in recipe:
+    import lowbit.run.calibrated, lowbit.verification.quality, transformers.models.llama.modeling_llama, torch._dynamo
+
+def run(place, kill_at=None):
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    events = []
+    def watch(event, arguments):
+        if event in ("open", "os.rename", "os.remove", "os.rmdir") and ".lowbit-partial" in str(arguments[0]):
+            events.append(event)
+            if len(events) == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+    sys.addaudithook(watch)
+    options = {"max_shard_size": "30kB", "device": "cpu", "overwrite": True, "verify": "prune" not in recipe}
+    report = lowbit.compress(source, recipe, place / "out", **options)
+    place.with_suffix(".json").write_text(json.dumps({"events": events, "resumed": report.resumed}))
+    os._exit(0)
+
+def prepare(name):
+    place = Path(folder, name)
+    shutil.copytree(overwrite, place / "out") if overwrite else place.mkdir()
+    return place
+
+assert run(prepare("whole")) == 0
+events = json.loads(Path(folder, "whole.json").read_text())["events"]
+moments = {1 + i * len(events) // points for i in range(points)}
+moments |= {i + 1 for i, event in enumerate(events) if event != "open" and i > len(events) - 25}
+for moment in moments:
+    assert run(place := prepare(f"resumed-{moment}"), moment) == -signal.SIGKILL
+    shutil.copytree(place, Path(folder, f"killed-{moment}"))
+    assert run(place) == 0
+"""
+CALIBRATED = {"prune": {"refine": 1}, "calibration": {"samples": 4, "length": 16}}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize(
+    ("recipe", "replacing"),
+    [("rtn4", False), ("rtn4", True), (CALIBRATED, False)],
+    ids=["rtn", "overwrite", "calibrated"],
+)
+def test_kills_at_twenty_points(tmp_path, environment, recipe, replacing):
+    source, earlier = tiny.save(tmp_path / "source", num_hidden_layers=3), tmp_path / "earlier"
+    lowbit.compress(source, "rtn8", earlier)
+    job = json.dumps([str(source), recipe, str(tmp_path), 20, replacing and str(earlier)])
+    subprocess.run([sys.executable, "-c", KILLER, job], env=environment | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+
+    expected, places = tiny.contents(tmp_path / "whole"), [p for p in tmp_path.glob("resumed-*") if p.is_dir()]
+    assert len(places) >= 20 and all(tiny.contents(place) == expected for place in places)
+    assert sum(bool(json.loads(place.with_suffix(".json").read_text())["resumed"]) for place in places) >= 5
+    whole = tiny.contents(tmp_path / "whole" / "out"), tiny.contents(earlier)
+    for place in tmp_path.glob("killed-*"):
+        loadable = [tiny.contents(config.parent) for config in place.rglob("config.json")]
+        assert all(contents in whole for contents in loadable) and (loadable or not replacing)
+
+
+@pytest.fixture
+def interrupted(source, out, monkeypatch):
+    """Leaves a run that has finished two of its shards."""
+    seal, sealed = Shard.seal, []
+
+    def stop_at_third(shard, folder):
+        sealed.append(shard)
+        if len(sealed) == 3:
+            raise KeyboardInterrupt
+        seal(shard, folder)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Shard, "seal", stop_at_third)
+        lowbit.compress(source, "rtn4", out, max_shard_size="20kB")
+    return out.with_name(".out.lowbit-partial") / "new"
+
+
+def test_finished_shards_are_not_written_again(source, out, interrupted, monkeypatch):
+    write, written = data.write, set()
+    monkeypatch.setattr(data, "write", lambda place, tensor: (written.add(place.path.name[:11]), write(place, tensor)))
+    assert lowbit.compress(source, "rtn4", out, max_shard_size="20kB").resumed == "2 finished shards"
+    assert min(written) == "model-00003"
+
+
+@pytest.mark.parametrize("change", ["recipe", "source", "shard"])
+def test_whatever_changed_is_done_afresh(source, tmp_path, out, interrupted, change):
+    recipe, weights = "rtn8" if change == "recipe" else "rtn4", source / "model.safetensors"
+    if change == "source":  # to the same size, and with its old time
+        before = weights.stat()
+        tiny.edit_tensors(source, lambda tensors: tensors["lm_head.weight"].neg_())
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    if change == "shard":
+        first = min(interrupted.glob("*.safetensors"))
+        first.write_bytes(first.read_bytes()[:-4] + b"oops")
+    resumed = lowbit.compress(source, recipe, out, max_shard_size="20kB").resumed
+    assert resumed == ("1 finished shard" if change == "shard" else None)
+    lowbit.compress(source, recipe, tmp_path / "whole", max_shard_size="20kB")
+    assert tiny.contents(out) == tiny.contents(tmp_path / "whole")
