@@ -101,15 +101,23 @@ def test_the_old_output_comes_back_if_the_last_rename_fails(llama, out, monkeypa
     assert tiny.contents(out) == before
 
 
-def test_two_runs_on_one_output_cannot_mix(llama, out):
+def test_two_runs_on_one_output_cannot_mix(llama, tmp_path, out, environment):
+    """A second process is started while the first has its shards staged. It must leave them alone."""
+    work, rivals = tmp_path / ".out.lowbit-partial", []
+
     class Rival(lowbit.Progress):
         def start(self, stage, total=None, unit="bytes"):
-            if stage == "Verifying":
-                with pytest.raises(lowbit.InputError, match="Another lowbit is writing"):
-                    lowbit.compress(llama, "rtn8", out)
+            if (work / "new/model.safetensors").exists() and not rivals:
+                before = tiny.contents(work / "new")
+                command = [sys.executable, "-m", "lowbit", "compress", llama, "-r", "rtn8", "-o", out, "--overwrite"]
+                rivals.append(subprocess.run(command, env=environment, capture_output=True, text=True))
+                assert tiny.contents(work / "new") == before and not out.exists()
 
     lowbit.compress(llama, "rtn4", out, progress=Rival())
-    assert lowbit.verify(out, source=llama).ok and lowbit.inspect(out).bits_per_weight < 5
+    (rival,) = rivals
+    assert rival.returncode == 2 and "Another lowbit is writing" in rival.stderr
+    lowbit.compress(llama, "rtn4", tmp_path / "alone")
+    assert tiny.contents(out) == tiny.contents(tmp_path / "alone")
 
 
 def test_an_empty_folder_may_be_the_output(llama, out):

@@ -29,7 +29,9 @@ def test_every_command_prints_one_json_document_with_ok_first(cli, llama, tmp_pa
     ):
         result = cli(*command, "--json")
         assert (result.status, next(iter(result.json.items()))) == (0, ("ok", True))
-        assert cli(*command, *["--overwrite"] * (command[0] == "compress")).out
+        if command[0] == "compress":
+            command.append("--overwrite")
+        assert cli(*command).out
 
 
 @pytest.mark.parametrize("arguments", [["compress"], ["frobnicate"], ["recipes", "rtn5"], ["decompress", "x"]])

@@ -2,14 +2,15 @@
 
 import json
 import re
+import time
 
 import pytest
+import yaml
 from huggingface_hub import ModelCard, constants
 
 import lowbit
 import tiny
 from fake_hub import READER, WRITER, Hub
-from lowbit.hub import upload
 
 CARD = b"---\nlicense: apache-2.0\nlanguage: [en]\nmodel-index: []\n---\n# Base\n\nCite us.\n"
 
@@ -35,7 +36,7 @@ def hub(server, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_TOKEN", WRITER)
-    monkeypatch.setattr(upload.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     return server
 
 
@@ -186,3 +187,43 @@ def test_the_card_is_checked_before_any_weights_are_sent(cli, hub, source, out):
     (source / "README.md").write_text("---\nlicense: nonsense\n---\n")
     lowbit.compress(source, "rtn4", out)
     assert cli("push", out, "me/small").status == 2 and not hub.objects
+
+
+def pushed_metadata(hub, source, out, card):
+    (source / "README.md").write_bytes(card.encode())
+    lowbit.compress(source, "rtn4", out)
+    lowbit.push(out, "me/small")
+    return ModelCard(hub.repos["me/small"].files()["README.md"].decode()).data.to_dict()
+
+
+def test_the_values_of_the_cards_metadata_are_unchanged(hub, source, out):
+    gate = {
+        "license": "other",
+        "license_name": "1.10",
+        "extra_gated_eu_disallowed": True,
+        "extra_gated_auto": False,
+        "extra_gated_heading": " “Accès”\u00a0",
+        "extra_gated_fields": {"I Agree": "checkbox", "Size": {"type": "select", "options": [1, "2", 2.5, "true"]}},
+    }
+    more = "language: [no, en]\nextra_gated_prompt: |\n  1.\tRead\n  2.\tAgree\n"
+    found = pushed_metadata(
+        hub, source, out, f"---\n{yaml.safe_dump(gate, allow_unicode=True, sort_keys=False)}{more}---\n"
+    )
+    expected = gate | {"language": ["no", "en"], "extra_gated_prompt": "1.\tRead\n2.\tAgree\n"}
+    assert repr({key: found[key] for key in expected}) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        "\ufeff---\r\nlicense: mit\r\nlanguage: [en]\r\n---\r\n",
+        "\n--- \nlicense:\tmit\nlanguage:\n\t- en\n---",
+        "---\nlicense: gpl\nlicense: mit\nlanguage: [en]\nlicense_name:\n---\n",
+    ],
+)
+def test_a_card_as_people_save_it(hub, source, out, card):
+    assert pushed_metadata(hub, source, out, card) == {
+        "license": "mit",
+        "language": ["en"],
+        "tags": ["lowbit", "pack-quantized"],
+    }

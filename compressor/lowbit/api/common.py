@@ -6,8 +6,10 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from pydantic import ByteSize, Field, TypeAdapter
 
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
@@ -52,12 +54,18 @@ def resource_failures() -> Iterator[None]:
         raise ResourceError("The machine ran out of memory. Free some, or use a larger one.") from error
 
 
+class _Size(ByteSize):
+    byte_string_pattern = rf"{ByteSize.byte_string_pattern}\s*$"  # pydantic's own would read 2,5GB as 2 bytes
+    byte_string_re = re.compile(byte_string_pattern)
+    byte_sizes = ByteSize.byte_sizes | {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
 def parse_size(size: int | str) -> int:
     """Bytes, from a number or from text such as `500MB` or `2 GiB`."""
-    found = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
-    if found and (nbytes := int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))):
-        return nbytes
-    raise InputError(f"--max-shard-size '{size}' is no size. Write it like 2GB or 500MB.")
+    try:
+        return int(TypeAdapter[int](Annotated[_Size, Field(gt=0, lt=2**63)]).validate_python(str(size)))
+    except (ValueError, OverflowError):
+        raise InputError(f"--max-shard-size '{size}' is no size. Write it like 2GB or 500MB.") from None
 
 
 def check_max_kl(max_kl: float | None) -> None:

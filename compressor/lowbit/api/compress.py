@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from lowbit.api.common import DEFAULT_SHARD_SIZE, check_max_kl, parse_size, resource_failures
 from lowbit.api.job import Job, Settings
+from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.locate import PathLike, absolute, look_up, model_name
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
 from lowbit.checkpoint.staging import check_apart, check_destination
-from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import InputError
 from lowbit.formats.dialects.base import BLOCK
 from lowbit.recipe import Recipe, RecipeSource, load_recipe

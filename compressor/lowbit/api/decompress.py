@@ -1,11 +1,11 @@
 """`lowbit.decompress`."""
 
 from lowbit.api.common import DEFAULT_SHARD_SIZE, manifest_in, open_output, parse_size, resource_failures
+from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.locate import PathLike, absolute, locate
 from lowbit.checkpoint.manifest import Manifest, SourceRecord
 from lowbit.checkpoint.names import CONFIG, MANIFEST
 from lowbit.checkpoint.staging import check_apart, check_destination, check_space, stage
-from lowbit.checkpoint.textfile import json_bytes
 from lowbit.errors import CheckError, InputError
 from lowbit.formats.stored import StoredModel
 from lowbit.reporting.progress import Progress

@@ -5,13 +5,13 @@ from pathlib import Path
 from lowbit.api.common import manifest_in, resource_failures
 from lowbit.api.inspect import inspect
 from lowbit.api.verify import verify
+from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.locate import PathLike, absolute
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
-from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import CheckError, InputError, ResourceError
 from lowbit.hub.card import write_card
-from lowbit.hub.upload import Target, check_access, check_card, check_repo_id, upload
+from lowbit.hub.upload import Repository, check_access, check_card, check_repo_id, upload
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import PushReport, VerifyReport
 
@@ -33,39 +33,44 @@ def push(
     manifest = manifest_in(folder)
     if manifest is None or not manifest.layers:
         raise InputError(f"{folder} is no output of 'lowbit compress'. Give such a folder, or use 'hf upload'.")
-    target = prepare_push(repo, private, branch, base_model or manifest.source.id, progress)
+    repository = prepare_push(repo, private, branch, base_model or manifest.source.id, progress)
     verification = verify(folder, require_gpu=require_gpu, progress=progress)
     if not verification.ok:
         raise CheckError("Verification failed, so nothing was uploaded.", *verification.problems, report=verification)
-    return push_verified(folder, manifest, target, base_model, verification, progress)
+    return push_verified(folder, manifest, repository, base_model, verification, progress)
 
 
-def prepare_push(repo: str, private: bool, branch: str | None, base: str | None, progress: Progress) -> Target:
+def prepare_push(repo: str, private: bool, branch: str | None, base: str | None, progress: Progress) -> Repository:
     if base:
         check_repo_id(base, "The base model")
-    target = check_access(repo, private, branch, progress)
-    if base and target.repo.lower() == base.lower() and branch in (None, "main"):
-        raise InputError(f"Uploading to {target.repo} would replace the base model. Use another name, or --branch.")
-    return target
+    repository = check_access(repo, private, branch, progress)
+    if base and repository.id.lower() == base.lower() and branch in (None, "main"):
+        raise InputError(f"Uploading to {repository.id} would replace the base model. Use another name, or --branch.")
+    return repository
 
 
 def push_verified(
-    folder: Path, manifest: Manifest, target: Target, base: str | None, verification: VerifyReport, progress: Progress
+    folder: Path,
+    manifest: Manifest,
+    repository: Repository,
+    base: str | None,
+    verification: VerifyReport,
+    progress: Progress,
 ) -> PushReport:
     base = base or manifest.source.id
-    card, warnings = write_card(folder, target.repo, base, manifest, inspect(folder), read_json(folder / CONFIG))
+    card, warnings = write_card(folder, repository.id, base, manifest, inspect(folder), read_json(folder / CONFIG))
     # Only what lowbit wrote and has just verified is sent. The hub keeps a .gitattributes of its own.
     files: dict[str, Path | bytes] = {n: folder / n for n in (*manifest.files, MANIFEST) if n != ".gitattributes"}
     files[CARD] = card.encode()
     try:
         check_card(card, progress)
-        url, commit, removed = upload(target, files, progress)
+        url, commit, removed = upload(repository, files, progress)
     except ResourceError as error:
         advice = f"The model is in {folder}. Run 'lowbit push' on it to send only what is missing."
         raise ResourceError(f"{error} {advice}") from None
     return PushReport(
-        repo=target.repo,
-        branch=target.branch or "main",
+        repo=repository.id,
+        branch=repository.branch or "main",
         url=url,
         commit=commit,
         files=sorted(files),

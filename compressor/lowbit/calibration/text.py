@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.textfile import parse_json, read_text
+from lowbit.checkpoint.files import parse_json, read_text
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.wording import count, first_line
@@ -82,9 +82,7 @@ def _as_text(document: Document, tokenizer: Any, path: Path) -> str:
         try:
             text = tokenizer.apply_chat_template(document, tokenize=False)
         except Exception as error:  # templates raise what they like
-            raise InputError(
-                f"The chat template refuses messages in {path} ({first_line(error)}). Mend them."
-            ) from error
+            raise InputError(f"The chat template refuses {path} ({first_line(error)}). Mend its messages.") from error
     if start_tokens(tokenizer):  # each window gets its own
         text = text.removeprefix(tokenizer.bos_token or "")
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
@@ -121,8 +119,6 @@ def _message(message: Any, where: str) -> dict[str, Any]:
         case {"role": str(role), "content": str() | None as content}:
             return {"role": role.lower(), "content": content or ""}
         case {"role": str(role), "content": [*parts]}:
-            return {
-                "role": role.lower(),
-                "content": "".join(str(p.get("text", "")) for p in parts if isinstance(p, dict)),
-            }
+            content = "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+            return {"role": role.lower(), "content": content}
     raise InputError(f"{where} has a message without 'role' or 'content'. {_SHAPE}")

@@ -1,31 +1,72 @@
-"""Read `config.json`, with the slips of hand editing mended. transformers would refuse them in our output."""
+"""Read `config.json`, and mend the slips of hand editing that transformers would refuse, such as quoted numbers."""
 
+import dataclasses
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lowbit.checkpoint.textfile import read_json
+from lowbit.checkpoint.files import read_json
 
-_WHOLE = re.compile(r"num_.*|.*_(size|layers|heads|dim|rank|experts|embeddings|token_id|tp|window)")
-_REAL = re.compile(r".*_(eps|theta|range|dropout|factor)")
-_WORDS = ("dtype", "torch_dtype", "hidden_act")
+_INTEGER_KEYS = re.compile(r"num_.*|.*_(size|layers|heads|dim|rank|experts|embeddings|token_id|tp|window)")
+_FLOAT_KEYS = re.compile(r"factor|.*_(eps|theta|range|dropout|factor)")
+_NAME_KEYS = ("dtype", "torch_dtype", "hidden_act")
+# Sections and keys that transformers reads without declaring their types.
+_UNTYPED_SECTIONS = ("rope_parameters", "rope_scaling", "quantization_config")
+_UNTYPED_KEYS = {"rope_theta": float, "partial_rotary_factor": float, "num_labels": int}
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    return _mended("", read_json(path))  # type: ignore[no-any-return]
+    config = read_json(path)
+    for sections, key, meant in _suspects(config, {"": config}):
+        section = [*sections.values()][-1]
+        section[key] = _mended(sections, key, section[key], meant)
+    return config
 
 
-def _mended(key: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _mended(name, child) for name, child in value.items()}
-    if isinstance(value, str | float):
-        word = str(value).strip().lower()
-        if _WHOLE.fullmatch(key) and (whole := re.fullmatch(r"(-?[0-9]{1,18})(\.0*)?", word)):
-            return int(whole[1])
-        if _REAL.fullmatch(key) and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]*)?(e-?[0-9]{1,2})?", word):
-            return int(word) if word.isdigit() else float(word)
-        if key.startswith(("tie_", "use_")) and word in ("true", "false"):
-            return word == "true"
-        if key in _WORDS:
-            return word
+def _suspects(section: dict[str, Any], sections: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """Values that look like slips: the sections that lead to each, its key, and what was probably meant."""
+    for key, value in section.items():
+        if isinstance(value, dict) and key not in sections:
+            yield from _suspects(value, sections | {key: value})
+        elif isinstance(value, str | float):
+            word = str(value).strip().lower()
+            if _INTEGER_KEYS.fullmatch(key) and re.fullmatch(r"-?[0-9]{1,18}(\.0*)?", word):
+                yield sections, key, int(word.partition(".")[0])
+            elif isinstance(value, float):
+                continue
+            elif _FLOAT_KEYS.fullmatch(key) and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]*)?(e[-+]?[0-9]{1,2})?", word):
+                yield sections, key, float(word)
+            elif key.startswith(("tie_", "use_")) and word in ("true", "false"):
+                yield sections, key, word == "true"
+            elif key in _NAME_KEYS and word != value:
+                yield sections, key, word
+
+
+def _mended(sections: dict[str, Any], key: str, value: Any, meant: Any) -> Any:
+    """`meant` if transformers refuses `value` in this place. It is slow to import, so only suspects get here."""
+    import torch
+    import transformers
+    from huggingface_hub.dataclasses import type_validator
+
+    kind: Any = transformers.LlamaConfig  # stands in for a model with code of its own, which uses the usual keys
+    for name, section in sections.items():
+        if name in _UNTYPED_SECTIONS:
+            return meant if isinstance(value, str) else value
+        if known := str(section.get("model_type")) in transformers.CONFIG_MAPPING:
+            kind = transformers.CONFIG_MAPPING[section["model_type"]]
+        elif name in kind.sub_configs:
+            usual = transformers.SiglipVisionConfig if "vision" in name else transformers.LlamaConfig
+            kind, known = kind.sub_configs[name] if dataclasses.is_dataclass(kind.sub_configs[name]) else usual, True
+        elif name and "model_type" not in section:
+            return value  # free-form data, such as id2label or task_specific_params
+    if key == "hidden_act":
+        return meant if known and meant in transformers.activations.ACT2CLS else value
+    if key in _NAME_KEYS:
+        return meant if meant == "auto" or isinstance(getattr(torch, meant, None), torch.dtype) else value
+    types = {field.name: field.type for each in (transformers.LlamaConfig, kind) for field in dataclasses.fields(each)}
+    try:
+        type_validator(key, value, (_UNTYPED_KEYS | types).get(kind.attribute_map.get(key, key), Any))
+    except TypeError:
+        return meant
     return value

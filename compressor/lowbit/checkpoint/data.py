@@ -24,7 +24,7 @@ _thread = threading.local()
 
 
 def empty(spec: Spec, device: torch.device) -> Tensor:
-    """An uninitialised tensor. numpy asks Linux for huge pages, which are far cheaper to touch first."""
+    """An uninitialised tensor. numpy allocates it, since its huge pages cause far fewer page faults on Linux."""
     if device != CPU or spec.size == 0:
         return torch.empty(spec.shape, dtype=spec.dtype, device=device)
     return torch.from_numpy(np.empty(spec.nbytes, np.uint8)).view(spec.dtype).view(spec.shape)

@@ -10,24 +10,23 @@ from typing import Any
 from huggingface_hub import HfApi, errors, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
+from lowbit.checkpoint.files import LARGEST_JSON
 from lowbit.checkpoint.folder import find_shards
 from lowbit.checkpoint.names import CONFIG, INDEXES, is_clutter, is_weights
-from lowbit.checkpoint.textfile import LARGEST_JSON
 from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, without_tokens
 
 
 class Snapshot:
-    """A model on the hub. Making one fetches all but the weights. `folder` is named after the commit."""
+    """A model on the hub. Creating it downloads every file but the weights. `folder` is named after the commit."""
 
     def __init__(self, hub_id: str, revision: str | None, progress: Progress) -> None:
         self.hub_id, self.progress = hub_id, progress
         progress.start(f"Looking up {hub_id}")
         with _explained(hub_id, revision):
-            self.folder = Path(
-                str(hf_hub_download(hub_id, CONFIG, revision=revision, tqdm_class=_bar(Progress())))
-            ).parent
+            config = hf_hub_download(hub_id, CONFIG, revision=revision, tqdm_class=_bar(Progress()))
+            self.folder = Path(str(config)).parent
             self.sizes = self._list_files()
             self._fetch([name for name in self.sizes if name in INDEXES or not is_weights(name)], Progress())
         shards = find_shards(self.folder, {name: self.folder / name for name in self.sizes})[0] if self.sizes else []

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from lowbit.checkpoint.config import read_config
+from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, read_header
 from lowbit.checkpoint.names import CONFIG, INDEX, INDEXES, MANIFEST, SINGLE_PICKLE, SINGLE_SHARD, is_clutter, is_inside
 from lowbit.checkpoint.pickled import read_pickle_header
-from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import InputError
 from lowbit.reporting.wording import natural, some
 
@@ -29,7 +29,7 @@ class Checkpoint:
         return sum(self.files[name].stat().st_size for name in self.shards)
 
     def identity(self) -> list[tuple[str, int, int, int]]:
-        """Changes whenever a file does. The change time is one that no tool can set back."""
+        """Each file's size and times. ctime is included because a copying tool can preserve mtime, but not ctime."""
         stats = {name: path.stat() for name, path in self.files.items() if path.exists()}
         return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
 
@@ -106,6 +106,4 @@ def _shards_without_index(folder: Path, files: Mapping[str, Path]) -> list[str]:
         return found
     if found:
         raise InputError(f"{folder} has several weight files ({some(found)}) and no {INDEX}. Add the index.")
-    raise InputError(
-        f"{folder} has no {SINGLE_SHARD}, {SINGLE_PICKLE} or index. Download the weights, or save them as safetensors."
-    )
+    raise InputError(f"{folder} has no {SINGLE_SHARD}, {SINGLE_PICKLE} or index. Download the weights.")

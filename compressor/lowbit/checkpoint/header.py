@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lowbit.checkpoint.textfile import LARGEST_JSON, parse_json
+from lowbit.checkpoint.files import LARGEST_JSON, parse_json
 from lowbit.errors import InputError
 from lowbit.reporting.wording import size
 
@@ -59,7 +59,7 @@ class Location:
     spec: Spec
     path: Path
     offset: int
-    key: str | None = None  # the offset is then within this entry of a pickle, and not within the file
+    key: str | None = None  # for a pickle that cannot be streamed: the entry that `offset` counts from
 
     def part(self, spec: Spec, start: int = 0) -> "Location":
         """The bytes from `start` on, as another tensor."""
@@ -95,9 +95,8 @@ def _check_prefix(path: Path, prefix: bytes, start: int, length: int) -> None:
     if prefix == b"version ":
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run 'git lfs pull' in its folder.")
     if start - 8 > LARGEST_JSON:
-        raise InputError(
-            f"{path} is no safetensors file, or its header is past the limit of {size(LARGEST_JSON)}. {FETCH_AGAIN}"
-        )
+        limit = size(LARGEST_JSON)
+        raise InputError(f"{path} is no safetensors file, or its header is past the limit of {limit}. {FETCH_AGAIN}")
     if start > length:
         raise InputError(f"{path} is truncated: it ends inside its header, after {length:,} bytes. {FETCH_AGAIN}")
 

@@ -6,8 +6,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
+from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.checkpoint.names import is_inside
-from lowbit.checkpoint.textfile import json_bytes, read_json
 from lowbit.errors import InputError
 from lowbit.reporting.reports import Quality
 from lowbit.version import __version__
@@ -42,7 +42,7 @@ class Manifest(BaseModel, frozen=True):
     files: dict[Annotated[str, AfterValidator(_inside)], str]  # name -> SHA-256
     layers: dict[str, LayerRecord]
     dense: dict[str, str]  # matrix -> why it was not compressed
-    equalized: bool = False  # the layers' errors are then from the source with its columns balanced
+    equalized: bool = False  # if so, the layers' errors are measured against the equalized source
     quality: Quality | None = None
 
     @property

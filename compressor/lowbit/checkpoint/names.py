@@ -57,7 +57,7 @@ def is_clutter(name: str) -> bool:
 
 
 def is_loaded(name: str) -> bool:
-    """Whether a loader could take a file for the model's weights, or for a guide to them."""
+    """Whether a loader could read a file as the model's weights, their index or an adapter."""
     return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _LOADED)
 
 

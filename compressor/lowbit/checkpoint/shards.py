@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.header import DTYPE_NAMES, Location, Spec
 from lowbit.checkpoint.names import INDEX, SINGLE_SHARD
-from lowbit.checkpoint.textfile import json_bytes
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Shard:
         return locations
 
     def create(self, folder: Path) -> None:
-        """Make the file, with no header: until it is sealed, nothing can load it."""
+        """Make the file at its full size. `seal` writes the header last, so an unfinished shard cannot be loaded."""
         with (folder / self.name).open("wb") as file:
             file.truncate(self.nbytes)
 

@@ -18,7 +18,7 @@ from lowbit.reporting.wording import size, some
 
 
 class Journal:
-    """Each entry appears by a rename, so a kill leaves it whole or absent."""
+    """Records finished work, for resuming. Each entry is written by a rename, so a kill leaves it whole or absent."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

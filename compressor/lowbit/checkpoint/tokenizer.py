@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lowbit.checkpoint.textfile import json_bytes, read_json
+from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.errors import InputError
 
 SETTINGS, MODEL = "tokenizer_config.json", "tokenizer.model"

@@ -25,13 +25,8 @@ def run(arguments: Sequence[str]) -> int:
     except typer.Exit as done:
         return done.exit_code
     except KeyboardInterrupt:
-        print_failure(
-            "interrupted",
-            INTERRUPTED,
-            ["Interrupted. Nothing unfinished was published; the same command resumes."],
-            None,
-            as_json,
-        )
+        message = "Interrupted. Nothing unfinished was published; the same command resumes."
+        print_failure("interrupted", INTERRUPTED, [message], None, as_json)
         return INTERRUPTED
     except Exception as error:
         failure = error if isinstance(error, LowbitError) else _usage_error(error)
@@ -41,7 +36,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _usage_error(error: Exception) -> InputError:
-    """Typer's releases take their usage errors from different modules, so they are known by their shape."""
+    """A usage error is recognised by its method, since typer's releases define the class in different modules."""
     if not hasattr(error, "format_message"):
         raise error
     context = getattr(error, "ctx", None)
@@ -58,5 +53,5 @@ def main() -> None:
     except BrokenPipeError:  # as in `lowbit inspect model | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 128 + signal.SIGPIPE
-    gc.freeze()  # spares the interpreter a last collection of them
+    gc.freeze()  # skips the garbage collection at exit, which is slow with torch loaded
     sys.exit(status)

@@ -1,6 +1,7 @@
 """Each command parses its options, calls the library once, and renders the report."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -8,7 +9,7 @@ import typer
 import lowbit
 from lowbit.cli import options as o
 from lowbit.cli import render
-from lowbit.cli.page import Page, summary_file
+from lowbit.cli.render import Page, summary_file
 from lowbit.cli.terminal import print_json, print_result, progress_display
 
 app = typer.Typer(
@@ -19,12 +20,10 @@ app = typer.Typer(
 )
 
 
-def _run(
-    call: Callable[[lowbit.Progress], Any], page_of: Callable[[Any], Page], as_json: bool, summary: str | None = None
-) -> None:
+def _run(call: Callable[..., Any], page_of: Callable[[Any], Page], as_json: bool, summary: str | None = None) -> None:
     with summary_file(summary) as append:
         with progress_display() as progress:
-            report = call(progress)
+            report = call(progress=progress)
         append(page_of(report))
     if as_json:
         print_json(report.model_dump(mode="json"))
@@ -70,31 +69,27 @@ def compress(
     as_json: o.Json = False,
 ) -> None:
     """Compress a model, verify the result, and write it to a folder."""
-    _run(
-        lambda progress: lowbit.compress(
-            model,
-            recipe,
-            output,
-            revision=revision,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            device=device,
-            verify=not no_verify,
-            require_gpu=require_gpu,
-            max_shard_size=max_shard_size,
-            calibration=calibration,
-            max_kl=max_kl,
-            push_to_hub=push_to_hub,
-            private=private,
-            branch=branch,
-            base_model=base_model,
-            ray=ray,
-            progress=progress,
-        ),
-        render.compress,
-        as_json,
-        summary,
+    call = partial(
+        lowbit.compress,
+        model,
+        recipe,
+        output,
+        revision=revision,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        device=device,
+        verify=not no_verify,
+        require_gpu=require_gpu,
+        max_shard_size=max_shard_size,
+        calibration=calibration,
+        max_kl=max_kl,
+        push_to_hub=push_to_hub,
+        private=private,
+        branch=branch,
+        base_model=base_model,
+        ray=ray,
     )
+    _run(call, render.compress, as_json, summary)
 
 
 @app.command()
@@ -108,20 +103,14 @@ def verify(
     as_json: o.Json = False,
 ) -> None:
     """Check the files, and run every compressed layer through its GPU kernel."""
-    _run(
-        lambda progress: lowbit.verify(
-            model, source=source, revision=revision, require_gpu=require_gpu, backend=backend, progress=progress
-        ),
-        render.verify,
-        as_json,
-        summary,
-    )
+    call = partial(lowbit.verify, model, source=source, revision=revision, require_gpu=require_gpu, backend=backend)
+    _run(call, render.verify, as_json, summary)
 
 
 @app.command()
 def inspect(model: o.Model, revision: o.Revision = None, as_json: o.Json = False) -> None:
     """Show a model's formats and size, what is dense, and what loads it."""
-    _run(lambda progress: lowbit.inspect(model, revision=revision, progress=progress), render.inspect, as_json)
+    _run(partial(lowbit.inspect, model, revision=revision), render.inspect, as_json)
 
 
 @app.command()
@@ -136,20 +125,17 @@ def decompress(
     as_json: o.Json = False,
 ) -> None:
     """Write an ordinary dense checkpoint that anything loads."""
-    _run(
-        lambda progress: lowbit.decompress(
-            model,
-            output,
-            revision=revision,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            device=device,
-            max_shard_size=max_shard_size,
-            progress=progress,
-        ),
-        render.decompress,
-        as_json,
+    call = partial(
+        lowbit.decompress,
+        model,
+        output,
+        revision=revision,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        device=device,
+        max_shard_size=max_shard_size,
     )
+    _run(call, render.decompress, as_json)
 
 
 @app.command("eval")
@@ -167,23 +153,19 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Measure perplexity, KL and top-1 agreement against the source."""
-    _run(
-        lambda progress: lowbit.evaluate(
-            model,
-            source,
-            text=text,
-            context=context,
-            windows=windows,
-            plot=plot,
-            max_kl=max_kl,
-            revision=revision,
-            device=device,
-            progress=progress,
-        ),
-        render.evaluate,
-        as_json,
-        summary,
+    call = partial(
+        lowbit.evaluate,
+        model,
+        source,
+        text=text,
+        context=context,
+        windows=windows,
+        plot=plot,
+        max_kl=max_kl,
+        revision=revision,
+        device=device,
     )
+    _run(call, render.evaluate, as_json, summary)
 
 
 @app.command()
@@ -227,20 +209,16 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Time generation on this GPU, beside the dense model."""
-    _run(
-        lambda progress: lowbit.bench(
-            model,
-            batch=batch or 1,
-            input_len=input_len,
-            output_len=output_len,
-            dense=not no_dense,
-            revision=revision,
-            progress=progress,
-        ),
-        render.bench,
-        as_json,
-        summary,
+    call = partial(
+        lowbit.bench,
+        model,
+        batch=batch or 1,
+        input_len=input_len,
+        output_len=output_len,
+        dense=not no_dense,
+        revision=revision,
     )
+    _run(call, render.bench, as_json, summary)
 
 
 @app.command()
@@ -255,20 +233,10 @@ def push(
     as_json: o.Json = False,
 ) -> None:
     """Verify a compressed folder, and upload it to the hub with a model card."""
-    _run(
-        lambda progress: lowbit.push(
-            model,
-            repo,
-            private=private,
-            branch=branch,
-            base_model=base_model,
-            require_gpu=require_gpu,
-            progress=progress,
-        ),
-        render.push,
-        as_json,
-        summary,
+    call = partial(
+        lowbit.push, model, repo, private=private, branch=branch, base_model=base_model, require_gpu=require_gpu
     )
+    _run(call, render.push, as_json, summary)
 
 
 @app.command()

@@ -22,12 +22,12 @@ _UNWRAPPED = 10_000
 
 
 def text(words: str, style: str = "") -> Text:
-    """Words that may come from a user's files: never markup, and never control codes."""
+    """Plain text for rich. It may come from a user's files, so markup is not parsed and control codes are escaped."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in words), style)
 
 
 def _console(stream: Any) -> Console:
-    """Logs and pipes get whole lines, which can be searched."""
+    """Lines are wrapped only on a terminal, so that logs can be searched."""
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
     return Console(file=stream, width=None if stream.isatty() else _UNWRAPPED, highlight=False)
@@ -98,7 +98,7 @@ class _Lines(Progress):
 
 
 class _Bar(_Lines):
-    """One live bar, which leaves no trace."""
+    """One live bar, which is erased at the end."""
 
     def __init__(self, console: Console) -> None:
         super().__init__(console)

@@ -6,34 +6,47 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from lowbit.checkpoint.data import sha256
+from lowbit.checkpoint.files import read_text
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, RECIPE
-from lowbit.checkpoint.textfile import read_text
 from lowbit.errors import InputError
-from lowbit.recipe.syntax import parse_yaml
+from lowbit.recipe.syntax import compose_yaml, without_tabs
 from lowbit.reporting import markdown
 from lowbit.reporting.reports import InspectReport
 from lowbit.reporting.wording import count, size
 
 LARGEST_CARD = 5_000_000
 # The rest, such as benchmark results, describes the source and not this model.
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name")
+_INHERITED = re.compile(r"license(_name|_link)?|language|pipeline_tag|library_name|extra_gated.*")
 
 
-def read_card(path: Path) -> tuple[dict[str, Any], str]:
-    """A card's inheritable metadata, and its text."""
+class _HubLoader(yaml.SafeLoader):
+    """The hub reads YAML 1.2, in which `no` is Norwegian and not false."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        is_word = str(value).lower() in ("yes", "no", "on", "off")
+        return self.DEFAULT_SCALAR_TAG if is_word else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+
+
+def read_card(path: Path) -> tuple[dict[str, yaml.Node], str]:
+    """A card's inheritable metadata, and its text. Values stay YAML nodes, so that they are written back unchanged."""
     text = read_text(path, LARGEST_CARD) if path.is_file() else ""
-    found = re.match(r"\s*---[ \t]*\n(.*?\n)?---[ \t]*(\n|\Z)", text, re.DOTALL)
+    found = REGEX_YAML_BLOCK.match(re.sub(r"\A\s*---[ \t]*\n", "---\n\n", text))  # the block may be empty
     if not found:
         return {}, text
-    metadata = parse_yaml(found[1] or "", f"The metadata of {path}", lenient=True)
-    if not isinstance(metadata, dict):
-        raise InputError(f"The metadata of {path} is not lines of 'key: value'. Correct it.")
-    return {
-        key: value for key, value in metadata.items() if value and (key in _INHERITED or key.startswith("extra_gated"))
-    }, text[found.end() :]
+    where = f"The metadata of {path}"
+    try:
+        roots = compose_yaml(found[2] + "\n", where, _HubLoader)
+    except InputError:  # only invalid YAML is mended, since a valid value may hold tabs
+        roots = compose_yaml(without_tabs(found[2]) + "\n", where, _HubLoader)
+    if not all(isinstance(root, yaml.MappingNode) for root in roots):
+        raise InputError(f"{where} is not lines of 'key: value'. Correct it.")
+    entries = {str(key.value): node for root in roots for key, node in root.value if isinstance(key, yaml.ScalarNode)}
+    inherited = {key: node for key, node in entries.items() if _INHERITED.fullmatch(key) and node.value}
+    return {key: node for key, node in inherited.items() if not node.tag.endswith(":null")}, found.string[found.end() :]
 
 
 def write_card(
@@ -43,18 +56,21 @@ def write_card(
     path = folder / CARD
     if path.is_file() and sha256(path) != manifest.files.get(CARD):
         return read_text(path, LARGEST_CARD), [f"{CARD} was edited, so it is sent as it is."]
-    metadata, original = read_card(path)
+    inherited, original = read_card(path)
+    metadata: dict[str, Any] = {}
     warnings = []
     if base:
         metadata |= {"base_model": base, "base_model_relation": "quantized"}
     else:
         warnings.append("The card names no base model, since the source was a local folder. Give --base-model.")
-    if "license" not in metadata:
+    if "license" not in inherited:
         warnings.append("The card has no licence, since the source's card states none.")
     metadata["tags"] = ["lowbit", *dict.fromkeys(use.format for use in contents.schemes)]
+    pairs = [(yaml.ScalarNode(_HubLoader.DEFAULT_SCALAR_TAG, key), node) for key, node in inherited.items()]
+    kept = yaml.serialize(yaml.MappingNode(_HubLoader.DEFAULT_MAPPING_TAG, pairs), allow_unicode=True) if pairs else ""
     origin = f"[{markdown.escaped(base)}](https://huggingface.co/{base})" if base else "A model"
     sections = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"---\n{kept}{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {markdown.escaped(repo.rpartition('/')[2])}",
         f"{origin}, compressed with lowbit {markdown.escaped(manifest.lowbit_version)}.",
         markdown.table(_facts(manifest, contents)),
@@ -64,11 +80,8 @@ def write_card(
         markdown.fenced(read_text(folder / RECIPE, LARGEST_CARD), "yaml"),
     ]
     if original.strip():
-        sections += [
-            "## The base model's card",
-            "What follows describes the model before compression.",
-            original.strip(),
-        ]
+        sections += ["## The base model's card", "What follows describes the model before compression."]
+        sections.append(original.strip())
     return "\n\n".join(sections) + "\n", warnings
 
 
@@ -88,11 +101,12 @@ def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[
 def _loading(repo: str, contents: InspectReport, config: Mapping[str, Any]) -> str:
     loads = {reader.name for reader in contents.readers if reader.loads}
     if "transformers" not in loads:
-        return "Expand it into a checkpoint that anything loads:\n\n" + markdown.fenced(
-            f"lowbit decompress {repo} -o model", "sh"
-        )
+        command = markdown.fenced(f"lowbit decompress {repo} -o model", "sh")
+        return f"Expand it into a checkpoint that anything loads:\n\n{command}"
     named = str(config.get("architectures") or "")
     known = re.fullmatch(r"\['(\w+)'\]", named, re.ASCII) if "auto_map" not in config else None
     loader = "AutoModelForCausalLM" if "ForCausalLM" in named else known[1] if known else "AutoModel"
     code = markdown.fenced(f'from transformers import {loader}\n\nmodel = {loader}.from_pretrained("{repo}")', "python")
-    return code + ("\n\n" + markdown.fenced(f"vllm serve {repo}", "sh")) * ("vLLM" in loads and "ForCausalLM" in named)
+    if "vLLM" in loads and "ForCausalLM" in named:
+        code += "\n\n" + markdown.fenced(f"vllm serve {repo}", "sh")
+    return code

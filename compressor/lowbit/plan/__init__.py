@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from lowbit.checkpoint.data import same_bytes
+from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.header import Spec
 from lowbit.checkpoint.names import RECIPE
-from lowbit.checkpoint.textfile import json_bytes
 from lowbit.checkpoint.tokenizer import standard_tokenizer
 from lowbit.errors import InputError
 from lowbit.formats import FORMATS

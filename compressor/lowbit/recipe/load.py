@@ -9,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from lowbit.checkpoint.textfile import read_text
+from lowbit.checkpoint.files import read_text
 from lowbit.errors import InputError
 from lowbit.recipe.schema import Recipe, advice_on_key
 from lowbit.recipe.syntax import parse_yaml
@@ -39,10 +39,8 @@ def find_recipe(name: str | os.PathLike[str]) -> Path:
     short = short_name(os.fspath(name))
     if short in bundled:
         return bundled[short]
-    raise InputError(
-        f"The recipe '{name}' is neither a file nor a bundled recipe ({', '.join(bundled)})."
-        + (suggestion(short, bundled) or " Check the path.")
-    )
+    advice = suggestion(short, bundled) or " Check the path."
+    raise InputError(f"The recipe '{name}' is neither a file nor a bundled recipe ({', '.join(bundled)}).{advice}")
 
 
 def load_recipe(source: RecipeSource) -> tuple[str, Recipe]:

@@ -14,17 +14,27 @@ from lowbit.errors import InputError
 DEEPEST_NESTING = 16
 MOST_VALUES = 20_000  # after aliases are expanded
 
+# Web pages and word processors put in no-break spaces, curly quotes and invisible marks.
 _AS_PASTED = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b\ufeff")
 
 
-def parse_yaml(text: str, where: str, lenient: bool = False) -> Any:
-    """With `lenient`, for YAML that is not ours, keys keep their spelling and may be repeated."""
-    text = text if lenient else text.translate(_AS_PASTED)
-    text = re.sub(r"(?m)^ *\t[ \t]*", lambda indent: indent[0].expandtabs(4), text)
-    text = text.replace("\t", " ")
+def parse_yaml(text: str, where: str) -> Any:
+    roots = compose_yaml(without_tabs(text.translate(_AS_PASTED)), where)
+    documents = [document for root in roots if (document := _Reader(where).read(root)) is not None]
+    if len(documents) > 1:
+        raise InputError(f"{where} holds {len(documents)} YAML documents. Keep one recipe in a file.")
+    return documents[0] if documents else {}
+
+
+def without_tabs(text: str) -> str:
+    return re.sub(r"(?m)^ *\t[ \t]*", lambda indent: indent[0].expandtabs(4), text).replace("\t", " ")
+
+
+def compose_yaml(text: str, where: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> list[yaml.Node]:
+    """Each document as a tree of nodes, in which aliases are not yet expanded."""
     try:
         _refuse_deep_nesting(text, where)
-        roots = [_Reader(where, lenient).read(node) for node in yaml.compose_all(text, yaml.SafeLoader)]
+        return list(yaml.compose_all(text, loader))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = f", line {mark.line + 1}" if mark else ""
@@ -33,10 +43,6 @@ def parse_yaml(text: str, where: str, lenient: bool = False) -> Any:
         raise InputError(f"{where}{line}: not valid YAML ({error.problem}). {remedy}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{where} holds characters that YAML forbids. Save it as plain text.") from error
-    documents = [root for root in roots if root is not None]
-    if len(documents) > 1:
-        raise InputError(f"{where} holds {len(documents)} YAML documents. Keep one recipe in a file.")
-    return documents[0] if documents else {}
 
 
 def _refuse_deep_nesting(text: str, where: str) -> None:
@@ -48,9 +54,8 @@ def _refuse_deep_nesting(text: str, where: str) -> None:
 
 
 class _Reader:
-    def __init__(self, where: str, lenient: bool) -> None:
-        self.where, self.lenient = where, lenient
-        self.values = 0
+    def __init__(self, where: str) -> None:
+        self.where, self.values = where, 0
 
     def read(self, node: yaml.Node, depth: int = 0) -> Any:
         self.values += 1
@@ -72,9 +77,9 @@ class _Reader:
             place = f"{self.where}, line {key_node.start_mark.line + 1}"
             if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"{place}: a key must be a plain word. Check the braces.")
-            key = key_node.value if self.lenient else re.sub(r"[- ]", "_", key_node.value.strip().lower())
+            key = re.sub(r"[- ]", "_", key_node.value.strip().lower())
             value = self.read(value_node, depth + 1)
-            if key in own and not self.lenient:
+            if key in own:
                 raise InputError(f"{place}: the key '{key}' is repeated. Keep one of the two.")
             parents = value if isinstance(value, list) else [value]
             if key == "<<" and all(isinstance(parent, dict) for parent in parents):

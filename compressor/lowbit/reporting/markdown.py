@@ -1,4 +1,4 @@
-"""Markdown in which other people's words stay words."""
+"""Markdown output, in which text from users' files is escaped."""
 
 import re
 from collections.abc import Iterable, Sequence

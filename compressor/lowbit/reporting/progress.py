@@ -1,4 +1,4 @@
-"""How long work tells its caller what it is doing."""
+"""The callbacks through which a long job reports its progress and warnings."""
 
 
 class Progress:

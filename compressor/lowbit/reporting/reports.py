@@ -38,9 +38,8 @@ class SchemeUse(BaseModel, frozen=True):
     bits_per_weight: float
 
     def __str__(self) -> str:
-        return (
-            f"{count(self.layers, 'layer')}: {self.scheme}; {self.bits_per_weight:.2f} bits per weight ({self.format})"
-        )
+        layers = count(self.layers, "layer")
+        return f"{layers}: {self.scheme}; {self.bits_per_weight:.2f} bits per weight ({self.format})"
 
 
 class DenseGroup(BaseModel, frozen=True):

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import GenerationConfig
 
-from lowbit.checkpoint.textfile import read_json
+from lowbit.checkpoint.files import read_json
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats.stored import StoredModel
 from lowbit.models.skeleton import quietly

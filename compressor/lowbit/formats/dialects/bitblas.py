@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import FLOATS, Location, Spec
 from lowbit.checkpoint.names import BITBLAS_CONFIG, CONFIG
-from lowbit.checkpoint.textfile import read_json
 from lowbit.errors import InputError
 from lowbit.formats.dialects.base import BLOCK, Declared, Dialect, loaded_dtype, without_block
 from lowbit.formats.dialects.older_bitnet import OLDER_NAMES

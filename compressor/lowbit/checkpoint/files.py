@@ -1,4 +1,4 @@
-"""Read text and JSON as editors really save them, within stated limits."""
+"""Read text and JSON files within stated limits."""
 
 import codecs
 import json
@@ -11,16 +11,8 @@ from lowbit.reporting.wording import size
 LARGEST_JSON = 100_000_000
 DEEPEST_NESTING = 32
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def read_text(path: Path, largest: int) -> str:
-    """UTF-8, UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252. Lines end in \\n."""
     try:
         with path.open("rb") as file:
             data = file.read(largest + 1)
@@ -28,15 +20,23 @@ def read_text(path: Path, largest: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     if len(data) > largest:
         raise InputError(f"{path} is larger than the limit of {size(largest)}. Check that it is the right file.")
-    marked = [encoding for mark, encoding in _MARKS if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return decode(data, str(path))
+
+
+def decode(data: bytes, where: str) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, strictly. Lines end in \\n, and a cut last character is dropped."""
+    encoding: str = json.detect_encoding(data)
+    if encoding == "utf-8":
+        valid = data.decode(errors="ignore")
+        if len(data) - len(valid.encode()) > len(valid.encode()) - len(valid):  # more stray bytes than UTF-8 sequences
+            encoding = "cp1252"
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(data)
+    except UnicodeError as error:
+        raise InputError(f"{where} is damaged, or is not text ({error}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"{where} is not text: it holds zero bytes. Save it as UTF-8.")
+    return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
