@@ -33,11 +33,11 @@ def test_utf8_cut_anywhere_is_read_or_refused_but_never_garbled(start, end):
     try:
         assert decode((FRENCH * 5).encode()[start:end], "a.txt") in FRENCH * 5
     except InputError as error:
-        assert "position 0" in str(error)
+        assert "Save it as UTF-8" in str(error)
 
 
-def test_a_stray_byte_in_utf8_is_refused_with_its_position():
-    with pytest.raises(InputError, match=f"0xe9 in position {len(FRENCH.encode())}"):
+def test_a_stray_byte_in_utf8_is_refused():
+    with pytest.raises(InputError, match="UTF-8 with stray bytes"):
         decode(FRENCH.encode() + b"\xe9 " + FRENCH.encode(), "a.txt")
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from lowbit.reporting.wording import size
 
 LARGEST_JSON = 100_000_000
 DEEPEST_NESTING = 32
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+_MOJIBAKE = re.compile("[a-z ]Ã[\xa0-\xbf]|â€[™œ]")  # accents and quotes of UTF-8, as Windows-1252 shows them
 
 
 def read_text(path: Path, largest: int) -> str:
@@ -24,19 +27,23 @@ def read_text(path: Path, largest: int) -> str:
 
 
 def decode(data: bytes, where: str) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, strictly. Lines end in \\n, and a cut last character is dropped."""
-    encoding: str = json.detect_encoding(data)
-    if encoding == "utf-8":
-        valid = data.decode(errors="ignore")
-        if len(data) - len(valid.encode()) > len(valid.encode()) - len(valid):  # more stray bytes than UTF-8 sequences
-            encoding = "cp1252"
+    """Lines end in \\n, and a last character that was cut in half is dropped."""
+    encoding = "ascii" if data.isascii() else _encoding(data)
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(data)
     except UnicodeError as error:
         raise InputError(f"{where} is damaged, or is not text ({error}). Save it as UTF-8.") from error
+    if encoding == "Windows-1252" and _MOJIBAKE.search(text):
+        raise InputError(f"{where} is UTF-8 with stray bytes in it, so it would be garbled. Save it as UTF-8 again.")
     if "\0" in text:
         raise InputError(f"{where} is not text: it holds zero bytes. Save it as UTF-8.")
     return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    import chardet  # it takes 0.2 s to load, which the usual ASCII config and recipe need not wait for
+
+    return chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data))["encoding"] or "utf-8"
 
 
 def read_json(path: Path) -> dict[str, Any]:
