@@ -8,9 +8,10 @@ import torch
 import yaml
 
 from lowbit.formats import FORMATS
+from lowbit.quant.grid import TENSOR, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
-from lowbit.recipe import load_recipe
+from lowbit.recipe.load import load_recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,6 +39,7 @@ def test_links_lead_somewhere_and_recipes_parse(page):
 )
 def test_the_worked_examples_of_the_formats(format, codes, tensor, stored):
     codes = torch.tensor(codes, dtype=torch.int8)
-    layer = Layer("layer", *codes.shape, torch.float32, Scheme("int", 4, "tensor"), format, torch.float32)
-    tensors = FORMATS[format].encode(Weights(codes, torch.ones(1, 1), mask=codes != 0), layer)
+    grid = IntGrid(4, TENSOR)
+    layer = Layer("layer", *codes.shape, torch.float32, Scheme(grid), format)
+    tensors = FORMATS[format].encode(Weights(codes, grid, torch.ones(1, 1), mask=codes != 0), layer)
     assert tensors[tensor].numpy().tobytes().hex(" ") == stored

@@ -19,9 +19,9 @@ def test_the_wheel_runs_the_main_job_away_from_the_checkout(llama, tmp_path):
     zipfile.ZipFile(next(tmp_path.glob("lowbit-*.whl"))).extractall(site)
     assert {path.name for path in site.iterdir() if "-" not in path.name} == {"lowbit", "lowbit_kernels"}
     script = f"""
-import lowbit, lowbit.recipe, lowbit_kernels.compiler
+import lowbit, lowbit.recipe.bundled, lowbit_kernels.compiler
 assert lowbit.compress({str(llama)!r}, "rtn4.yaml").ok
-print(*lowbit.recipe.bundled_recipes().values(), *lowbit_kernels.compiler.SOURCE_FOLDER.iterdir(), sep="\\n")
+print(*lowbit.recipe.bundled.bundled_recipes().values(), *lowbit_kernels.compiler.SOURCE_FOLDER.iterdir(), sep="\\n")
 """
     paths = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     printed = subprocess.check_output(

@@ -28,7 +28,7 @@ def main() -> None:
         slot += tokens * (tokens > 1)
     cache.attend(queries, 0.1)
     ones = torch.ones(3, 100, 70, device="cuda")
-    feedback.round_in_turn(ones[0].clone(), ones, torch.eye(100, device="cuda"), fp8=False)
+    feedback.round_in_turn(ones[0].clone(), ones, torch.eye(100, device="cuda"))
     torch.cuda.synchronize()
     print("Every kernel ran.")
 

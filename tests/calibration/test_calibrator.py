@@ -10,12 +10,16 @@ import lowbit
 import tiny
 from lowbit.calibration import sampling
 from lowbit.calibration.blocks import record_calls
+from lowbit.calibration.calibrator import Calibrator
 from lowbit.calibration.text import read_documents, windows
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.formats.stored import open_model
+from lowbit.methods import Treatment
+from lowbit.quant.grid import Block, IntGrid
+from lowbit.quant.scheme import Layer, Scheme
 from lowbit.runtime import lazy_model
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.sources.model import open_model
 
 SMALL = {"samples": 8, "length": 32}
 
@@ -158,3 +162,17 @@ def test_bad_text_is_refused_in_the_plan(cli, talker, tmp_path, out, content, me
 def test_too_little_text_is_used_with_a_warning(talker, tmp_path, out):
     (tmp_path / "a.txt").write_text(WORDS)
     assert "gives 1 x 40 tokens" in lowbit.compress(talker, "sparse24", out, calibration=tmp_path / "a.txt").warnings[1]
+
+
+def test_the_dense_stream_goes_through_each_block_once_when_two_methods_need_it(talker):
+    lazy, scheme = assemble(talker), Scheme(IntGrid(4, Block(1, 32)))
+    treatments = {
+        tiny.Q_PROJ: Treatment(quantize="gptq"),
+        "model.layers.0.mlp.up_proj": Treatment("magnitude", 1, "rtn"),
+    }
+    layers = {name: Layer(name, *lazy.specs[f"{name}.weight"].shape, torch.float32, scheme, "") for name in treatments}
+    calibrator = Calibrator(lazy, tiny.IDS, layers, treatments, seed=0)
+    calibrator.compress_block(0)
+    with torch.no_grad():
+        expected = tiny.load(talker, dtype=torch.float32)(tiny.IDS, output_hidden_states=True).hidden_states[1]
+    assert tiny.distance(torch.cat(calibrator.streams.dense), expected) < 0.02

@@ -15,8 +15,9 @@ from transformers.integrations.bitnet import pack_weights, replace_with_bitnet_l
 import lowbit
 import tiny
 from lowbit.formats import FORMATS
-from lowbit.formats.bitblas import interleave
-from lowbit.quant.scheme import Layer, Scheme
+from lowbit.formats.ternary import interleave
+from lowbit.quant.grid import CHANNEL, TENSOR
+from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.quant.weights import Weights
 from lowbit_kernels import KernelError, bitblas_backend
 from tiny import DOWN_PROJ, Q_PROJ
@@ -229,9 +230,9 @@ def test_bitblas_known_bytes():
 def test_packing_round_trips(format, rows, columns, seed):
     rows, columns = rows * 4, columns * 16
     codes = torch.randint(-1, 2, (rows, columns), dtype=torch.int8, generator=torch.Generator().manual_seed(seed))
-    scheme = Scheme("ternary", 2, "tensor" if format == "bitnet" else "channel", True, "token")
-    layer = Layer("layer", rows, columns, torch.float32, scheme, format, torch.float32, True)
-    weights = Weights(codes, torch.full(layer.scale_shape, 0.25))
+    scheme = ternary_scheme(TENSOR if format == "bitnet" else CHANNEL, torch.float32, inverse_scales=True)
+    layer = Layer("layer", rows, columns, torch.float32, scheme, format)
+    weights = Weights(codes, layer.grid, torch.full(layer.scale_shape, 0.25))
     tensors = FORMATS[format].encode(weights, layer)
     assert FORMATS[format].decode(tensors, layer).fingerprint() == weights.fingerprint()
     if format == "bitnet":

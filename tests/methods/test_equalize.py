@@ -9,11 +9,13 @@ import lowbit
 import tiny
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.formats.stored import open_model
 from lowbit.methods import equalize
-from lowbit.plan import folds, make_plan
-from lowbit.recipe import load_recipe
+from lowbit.models.families import FAMILIES
+from lowbit.plan.measurements import Measurements
+from lowbit.plan.plan import make_plan
+from lowbit.recipe.load import load_recipe
 from lowbit.run.equalized import EqualizedModel
+from lowbit.sources.model import open_model
 
 VARIANTS = [
     *((kind, {}) for kind in tiny.FAMILIES),
@@ -36,13 +38,15 @@ def uneven(folder, kind="llama", **settings):
 
 def balanced(folder):
     source = open_model(open_checkpoint(folder))
-    model = EqualizedModel.of(source, make_plan(source, load_recipe("rtn4-hq")[1]).folds)
+    model = EqualizedModel.of(
+        source, make_plan(source, source.survey(), load_recipe("rtn4-hq")[1], Measurements()).folds
+    )
     model.balance(CPU, lowbit.Progress())
     return model
 
 
 def test_every_folded_family_is_proven_below():
-    assert folds.FAMILIES.keys() <= tiny.FAMILIES.keys()
+    assert {kind for kind, family in FAMILIES.items() if family.folds} <= tiny.FAMILIES.keys()
 
 
 @pytest.mark.parametrize(("kind", "settings"), VARIANTS, ids=str)

@@ -1,13 +1,18 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import lowbit
 import tiny
+from lowbit.calibration.blocks import OutputCache
 from lowbit.methods import solver
 from lowbit.methods.gptq import gptq
 from lowbit.methods.rtn import round_to_nearest
 from lowbit.methods.statistics import Statistics
-from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid
+from lowbit_kernels import KernelError, feedback
 
 SMALL = {"samples": 24, "length": 64}
 
@@ -16,10 +21,9 @@ def random(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def problem(scheme, device="cpu", columns=192):
+def problem(grid, device="cpu", columns=192):
     x = (random(900, 40) @ random(40, columns, seed=1) + random(900, columns, seed=2)) * random(columns, seed=3).exp()
-    layer = Layer("layer", 70, columns, torch.bfloat16, scheme, "", torch.bfloat16)
-    return x.to(device), random(70, columns, seed=4).to(device), layer
+    return x.to(device), random(70, columns, seed=4).to(device), replace(grid, scale_dtype=torch.bfloat16)
 
 
 def statistics(x, dense=None):
@@ -30,8 +34,8 @@ def statistics(x, dense=None):
 
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_it_is_the_papers_algorithm_in_float64(symmetric, device):
-    x, matrix, layer = problem(Scheme("int", 3, 32, symmetric), device)
-    found = gptq(matrix, layer, statistics(x), None, False)
+    x, matrix, grid = problem(IntGrid(3, Block(1, 32), zero_points=not symmetric), device)
+    found = gptq(matrix, grid, statistics(x), None, False)
     hessian, weights = x.double().t() @ x.double(), matrix.double()
     inverse = torch.linalg.inv(hessian + solver.DAMPING * hessian.diagonal().mean() * torch.eye(192, device=device))
     codes = torch.empty_like(found.codes)
@@ -44,28 +48,28 @@ def test_it_is_the_papers_algorithm_in_float64(symmetric, device):
 
 
 @pytest.mark.parametrize(
-    "scheme",
-    [Scheme("int", 4, 64), Scheme("int", 8, "tensor", activations="token"), Scheme("fp8", 8, "channel")],
-    ids=str,
+    "grid",
+    [IntGrid(4, Block(1, 64)), IntGrid(8, TENSOR), FP8Grid(8, CHANNEL)],
+    ids=lambda grid: grid.name,
 )
-def test_it_beats_rounding_to_nearest(scheme, device):
-    x, matrix, layer = problem(scheme, device, columns=1216)
-    results = gptq(matrix, layer, statistics(x), None, True), round_to_nearest(matrix, layer)
+def test_it_beats_rounding_to_nearest(grid, device):
+    x, matrix, grid = problem(grid, device, columns=1216)
+    results = gptq(matrix, grid, statistics(x), None, True), round_to_nearest(matrix, grid)
     ours, plain = ((x @ (weights.dense() - matrix).t()).norm() for weights in results)
     assert ours < 0.6 * plain
 
 
-def test_aiming_makes_up_for_inputs_that_have_drifted():
-    dense, matrix, layer = problem(Scheme("int", 8, 32))
+def test_it_makes_up_for_inputs_that_have_drifted():
+    dense, matrix, grid = problem(IntGrid(8, Block(1, 32)))
     x = dense * 0.8
-    aimed, plain = (gptq(matrix, layer, statistics(x, target), None, False).dense() for target in (dense, None))
+    aimed, plain = (gptq(matrix, grid, statistics(x, target), None, False).dense() for target in (dense, None))
     assert (x @ aimed.t() - dense @ matrix.t()).norm() < 0.6 * (x @ plain.t() - dense @ matrix.t()).norm()
 
 
 def test_singular_inputs():
-    _, matrix, layer = problem(Scheme("int", 4, 32))
+    _, matrix, grid = problem(IntGrid(4, Block(1, 32)))
     for x in (torch.zeros(9, 192), random(1, 192), random(50, 192) * (torch.arange(192) < 5)):
-        assert gptq(matrix, layer, statistics(x, x), None, False).error(matrix) < 0.2
+        assert gptq(matrix, grid, statistics(x, x), None, False).error(matrix) < 0.2
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi3", "opt", "qwen3_moe"])
@@ -88,15 +92,37 @@ def test_pruned_weights_stay_zero(talker, out, quantize, device):
     assert all((matrix.view(-1, 4) == 0).sum(1).min() >= 2 for matrix in tiny.decoded(out).values())
 
 
-def test_remembering_finished_parts_changes_nothing(talker, tmp_path, monkeypatch):
-    recipe = {"quantize": {"method": "gptq"}, "calibration": SMALL}
-    lowbit.compress(talker, recipe, tmp_path / "a")
-    monkeypatch.setattr("lowbit.calibration.blocks.OutputCache.remember", lambda *_: None)
-    lowbit.compress(talker, recipe, tmp_path / "b")
-    assert tiny.contents(tmp_path / "a") == tiny.contents(tmp_path / "b")
+def test_caching_finished_parts_saves_their_work_and_changes_nothing(talker, text, tmp_path, monkeypatch):
+    def attention_runs(name):
+        runs.clear()
+        recipe = {"quantize": {"method": "gptq"}, "calibration": SMALL}
+        lowbit.compress(talker, recipe, tmp_path / name, calibration=text)
+        return len(runs)
+
+    runs, forward = [], LlamaAttention.forward
+    monkeypatch.setattr(LlamaAttention, "forward", lambda *args, **kwargs: runs.append(1) or forward(*args, **kwargs))
+    cached = attention_runs("cached")
+    monkeypatch.setattr(OutputCache, "remember", lambda *_: None)
+    assert attention_runs("plain") - cached == 2 * SMALL["samples"] * 2  # two passes over the samples, in two blocks
+    assert tiny.contents(tmp_path / "cached") == tiny.contents(tmp_path / "plain")
+
+
+def test_a_failing_kernel_is_not_hidden(monkeypatch):
+    def fail(*_):
+        raise KernelError("it does not compile")
+
+    monkeypatch.setattr(feedback, "runs_on", lambda device: True)
+    monkeypatch.setattr(feedback, "launch", fail)
+    x, matrix, grid = problem(IntGrid(4, Block(1, 32)))
+    with pytest.raises(KernelError, match="does not compile"):
+        gptq(matrix, grid, statistics(x), None, False)
 
 
 def test_an_expert_that_no_token_reaches_is_rounded_to_nearest(tmp_path, out):
     source = tiny.save(tmp_path / "source", "mixtral", num_local_experts=16, num_experts_per_tok=1)
     report = lowbit.compress(source, {"quantize": {"method": "gptq"}, "calibration": {"samples": 2, "length": 4}}, out)
-    assert "No calibration token reached" in report.warnings[-1]
+    lowbit.compress(source, "rtn4", tmp_path / "rtn")
+    found, nearest = tiny.decoded(out), tiny.decoded(tmp_path / "rtn")
+    same = [name for name in found if torch.equal(found[name], nearest[name])]
+    assert len(same) >= 2 * 8 * 3 and all(".experts." in name for name in same)  # 8 tokens reach 8 experts at most
+    assert f"No calibration token reached {len(same)} layers" in report.warnings[-1]

@@ -32,8 +32,8 @@ def test_ties_go_to_the_earlier_column(scores):
 
 @given(st.integers(1, 5), st.integers(1, 9), st.sampled_from([torch.bfloat16, torch.float16, torch.float32]))
 def test_the_bitmask_is_lowest_bit_first_and_round_trips(rows, groups, dtype):
-    matrix, mask = PRUNERS["magnitude"](random(rows, 4 * groups, seed=groups).round().to(dtype), None)
-    format, layer = FORMATS["sparse-24-bitmask"], Layer("layer", *matrix.shape, dtype, PRUNED, "", dtype)
+    matrix, mask = PRUNERS["magnitude"].run(random(rows, 4 * groups, seed=groups).round().to(dtype), None)
+    format, layer = FORMATS["sparse-24-bitmask"], Layer("layer", *matrix.shape, dtype, PRUNED, "")
     tensors = format.encode(Weights(matrix, mask=mask), layer)
     for row, stored in zip(mask.tolist(), tensors["bitmask"], strict=True):
         assert int.from_bytes(stored.numpy().tobytes(), "little") == sum(bit << i for i, bit in enumerate(row))
@@ -46,7 +46,7 @@ def test_each_method_beats_the_simpler_one_on_output_error(device):
     x, matrix = x.to(device), random(24, 160, seed=4).to(device)
     errors = []
     for method in ("magnitude", "wanda", "sparsegpt"):
-        pruned, mask = PRUNERS[method](matrix, statistics(x))
+        pruned, mask = PRUNERS[method].run(matrix, statistics(x))
         assert (mask.view(-1, 4).sum(1) == 2).all() and not pruned[~mask].any()
         errors.append(float((x @ (pruned - matrix).t()).norm()))
     assert errors[0] > 1.5 * errors[1] > 2 * errors[2]
@@ -55,7 +55,7 @@ def test_each_method_beats_the_simpler_one_on_output_error(device):
 def test_sparsegpt_finds_the_best_pair_and_the_best_values_for_one_group(monkeypatch):
     monkeypatch.setattr(solver, "DAMPING", 1e-7)
     x, matrix = random(200, 4) @ random(4, 4, seed=1), random(30, 4, seed=2)
-    pruned, _ = PRUNERS["sparsegpt"](matrix, statistics(x))
+    pruned, _ = PRUNERS["sparsegpt"].run(matrix, statistics(x))
     x, wanted = x.double(), x.double() @ matrix.double().t()
     fits = (
         x[:, pair] @ torch.linalg.lstsq(x[:, pair], wanted).solution for pair in itertools.combinations(range(4), 2)
@@ -68,8 +68,8 @@ def test_sparsegpt_finds_the_best_pair_and_the_best_values_for_one_group(monkeyp
 def test_singular_inputs(method):
     matrix = random(8, 64)
     for x in (random(1, 64), random(50, 1).expand(50, 64), random(50, 64) * (torch.arange(64) < 5)):
-        pruned, mask = PRUNERS[method](matrix, statistics(x))
+        pruned, mask = PRUNERS[method].run(matrix, statistics(x))
         assert pruned.abs().max() < 100 and (mask.view(-1, 4).sum(1) == 2).all()
     assert torch.equal(
-        PRUNERS[method](matrix, statistics(torch.zeros(9, 64)))[0], PRUNERS["magnitude"](matrix, None)[0]
+        PRUNERS[method].run(matrix, statistics(torch.zeros(9, 64)))[0], PRUNERS["magnitude"].run(matrix, None)[0]
     )

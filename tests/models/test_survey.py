@@ -7,8 +7,9 @@ import torch
 
 import lowbit
 import tiny
-from lowbit.models import llama_like
-from lowbit.models.by_class import survey_by_class
+from lowbit.models.families import FAMILIES
+from lowbit.models.skeleton import Skeleton, survey_skeleton
+from lowbit.models.survey import survey_llama_like
 
 
 def dense_by_reason(report):
@@ -16,13 +17,13 @@ def dense_by_reason(report):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("kind", llama_like.CLASSES)
+@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if family.llama_like])
 def test_the_shortcut_agrees_with_transformers(tmp_path, kind, tied):
     source = tiny.save(tmp_path, kind, tie_word_embeddings=tied)
     config = json.loads((source / "config.json").read_text())
     shapes = {name: tuple(tensor.shape) for name, tensor in tiny.tensors(source).items()}
-    assert llama_like.survey_llama_like(config, shapes) == survey_by_class(config, shapes)
-    assert llama_like.survey_llama_like(config, shapes | {"extra.weight": (4, 4)}) is None
+    assert survey_llama_like(config, shapes) == survey_skeleton(Skeleton(config), config, shapes)
+    assert survey_llama_like(config, shapes | {"extra.weight": (4, 4)}) is None
 
 
 @pytest.mark.parametrize("kind", tiny.FAMILIES)

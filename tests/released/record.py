@@ -14,7 +14,7 @@ import typer
 import lowbit
 import lowbit_kernels
 from lowbit.cli.commands import app
-from lowbit.recipe import Recipe
+from lowbit.recipe.schema import Recipe
 
 MAGNITUDE = {"method": "magnitude"}
 CALIBRATION = {"samples": 2, "length": 16}

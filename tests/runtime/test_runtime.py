@@ -5,7 +5,7 @@ import torch
 
 import lowbit
 import tiny
-from lowbit.runtime import fused
+from lowbit.models.families import FAMILIES
 from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, decoder_for
 from lowbit_kernels import PackedLinear
 
@@ -58,7 +58,7 @@ def test_every_format_loads_packed_and_decodes_on_both_paths(talker, tmp_path, r
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kind", fused.FAMILIES)
+@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if family.llama_like])
 def test_the_fused_modules_compute_what_each_family_does(tmp_path, kind, dtype, device):
     source = tiny.save(tmp_path / "source", kind, dtype=dtype, initializer_range=0.1, tie_word_embeddings=True)
     packed, dense = compressed(source, "rtn8", tmp_path)

@@ -10,7 +10,7 @@ import lowbit
 import tiny
 from lowbit.checkpoint import data
 from lowbit.formats import pack_quantized
-from lowbit_kernels import weight_only
+from lowbit_kernels import PackedLinear, weight_only
 from tiny import DOWN_PROJ
 
 
@@ -193,3 +193,12 @@ def test_a_kernel_that_holds_other_weights_fails(packed, monkeypatch, fault, dev
     report = lowbit.verify(packed, backend="cuda" if device == "cuda" else "reference")
     assert (report.ok, report.files.status, report.kernels.status) == (False, "passed", "failed")
     assert len(report.kernels.problems) == 14
+
+
+@pytest.mark.parametrize("recipe", ["rtn4", "w8a8-fp8", "ternary", "sparse24-magnitude"])
+def test_a_kernel_that_drops_its_bias_fails(tmp_path, out, monkeypatch, recipe, device):
+    lowbit.compress(tiny.save(tmp_path / "source", "qwen2"), recipe, out, verify=False)
+    backend = "cuda" if device == "cuda" else "reference"
+    assert lowbit.verify(out, backend=backend).ok
+    monkeypatch.setattr(PackedLinear, "bias_as", lambda layer, dtype: None)
+    assert len(lowbit.verify(out, backend=backend).kernels.problems) == 6  # q, k and v in two blocks

@@ -13,13 +13,13 @@ from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats.stored import StoredModel, open_model
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import BenchReport, Speed, Timing
 from lowbit.run.pool import choose_device
 from lowbit.runtime.decoding import check_length, decoder_for
 from lowbit.runtime.lazy_model import LazyModel, require_language_model
 from lowbit.runtime.loading import load_model
+from lowbit.sources.model import StoredModel, open_model
 
 WARM_UPS, RUNS = 2, 3  # the first compiles the kernels, and the second records the graphs
 

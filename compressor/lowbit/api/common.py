@@ -16,11 +16,11 @@ from lowbit.checkpoint.locate import PathLike, locate
 from lowbit.checkpoint.manifest import Manifest, read_manifest
 from lowbit.checkpoint.names import MANIFEST
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats.stored import StoredModel, open_model
-from lowbit.plan.folds import find_folds
+from lowbit.models.folds import find_folds
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, some
 from lowbit.run.equalized import EqualizedModel
+from lowbit.sources.model import StoredModel, open_model
 from lowbit_kernels import KernelError
 
 DEFAULT_SHARD_SIZE = "2GB"
@@ -96,7 +96,7 @@ def as_compressed(
     """The source that `stored`'s layers can be compared with: balanced again, if it was balanced then."""
     if not (manifest and manifest.equalized):
         return original
-    balanced = EqualizedModel.of(original, find_folds(original.config, stored.layers, original.specs()))
+    balanced = EqualizedModel.of(original, find_folds(original.config, stored.layers.values(), original.specs()))
     balanced.balance(device, progress)
     return balanced
 

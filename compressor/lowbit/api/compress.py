@@ -12,13 +12,15 @@ from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
 from lowbit.checkpoint.staging import check_apart, check_destination
 from lowbit.errors import InputError
-from lowbit.formats.dialects.base import BLOCK
-from lowbit.recipe import Recipe, RecipeSource, load_recipe
+from lowbit.plan.measurements import needs_weights
+from lowbit.recipe.load import RecipeSource, load_recipe
+from lowbit.recipe.schema import Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import CompressReport
 from lowbit.run.executors import on_devices
 from lowbit.run.pool import choose_device, choose_devices
 from lowbit.run.ray_cluster import on_ray
+from lowbit.targets.base import QUANTIZATION_CONFIG
 from lowbit.verification.kernels import choose_backend
 
 if TYPE_CHECKING:
@@ -101,9 +103,8 @@ def compress(
 
 
 def _can_rehearse(snapshot: "Snapshot", recipe: Recipe) -> bool:
-    """Whether to plan from the headers before downloading. Pruning and ternary plans look at the weights."""
-    sections = [recipe.quantize, *(override.quantize for override in recipe.overrides)]
-    if recipe.prune or any(section and section.method == "ternary" for section in sections):
+    """Whether to plan from the headers before downloading."""
+    if needs_weights(recipe):
         return False
     suffixes = {Path(name).suffix for name in snapshot.absent_shards}
-    return suffixes == {".safetensors"} and BLOCK not in read_json(snapshot.folder / CONFIG)
+    return suffixes == {".safetensors"} and QUANTIZATION_CONFIG not in read_json(snapshot.folder / CONFIG)

@@ -7,13 +7,13 @@ from lowbit.checkpoint.manifest import Manifest, SourceRecord
 from lowbit.checkpoint.names import CONFIG, MANIFEST
 from lowbit.checkpoint.staging import check_apart, check_destination, check_space, stage
 from lowbit.errors import CheckError, InputError
-from lowbit.formats.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import DecompressReport
 from lowbit.run.executors import on_devices
 from lowbit.run.output import arrange, write_files, write_shards
 from lowbit.run.pool import choose_device
 from lowbit.run.steps import Dense
+from lowbit.sources.model import StoredModel
 from lowbit.verification.checks import checksum_files
 
 
@@ -38,7 +38,7 @@ def decompress(
         raise InputError(f"{origin.folder} is not compressed. Use it as it is.")
     check_apart(destination, [origin.folder, *source.checkpoint.files.values()])
     check_destination(destination, overwrite)
-    if source.declared.training.input_norm_eps is not None:
+    if source.bitnet.input_norm_eps is not None:
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
     steps = [Dense.of(source, name, spec) for name, spec in source.specs().items()]
     layout = arrange(source, steps, {CONFIG: json_bytes(source.config)}, shard_size, lambda name: (name, 0))
@@ -52,14 +52,16 @@ def decompress(
             manifest = Manifest(source=provenance, files={}, layers={}, dense={})
             staging.add(MANIFEST, manifest.with_files(checksum_files(staging.files(), progress)).to_bytes())
             staging.publish()
-    rounds_inputs = any(layer.scheme.activations != "none" for layer in source.layers.values())
+    warnings = []
+    if any(layer.scheme.activations for layer in source.layers.values()):
+        warnings.append("The dense model does not round its activations, so its outputs differ a little.")
     return DecompressReport(
         output=str(destination),
         dry_run=dry_run,
         source_bytes=source.checkpoint.shard_bytes,
         bytes=layout.shard_bytes,
         layers=len(source.layers),
-        warnings=["The dense model does not round its activations, so its outputs differ a little."] * rounds_inputs,
+        warnings=warnings,
     )
 
 

@@ -8,7 +8,7 @@ from lowbit.reporting.plot import check_plot_path, draw_errors
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import EvaluateReport
 from lowbit.run.pool import choose_device
-from lowbit.verification.quality import measure, output_errors
+from lowbit.verification.quality import measure_quality, output_errors
 
 
 @resource_failures()
@@ -40,18 +40,20 @@ def evaluate(
     original = open_source_of(stored, manifest, source, progress)
     if plot is not None and not stored.layers:
         raise InputError(f"{model} has no compressed layers to draw. Leave out --plot.")
-    quality = measure(stored, original, worker, progress, documents, windows, context)
+    quality = measure_quality(stored, original, worker, progress, documents, windows, context)
     errors = {}
     if plot is not None:
         errors = output_errors(
             stored, as_compressed(original, stored, manifest, worker, progress), worker, progress, documents
         )
         draw_errors(errors, absolute(plot))
-    short = windows is not None and quality.windows < windows
+    warnings = []
+    if windows is not None and quality.windows < windows:
+        warnings.append(f"The text has only {quality.windows} of the {windows} windows.")
     return EvaluateReport(
         **dict(quality),
         ok=max_kl is None or quality.kl <= max_kl,
         max_kl=max_kl,
         output_errors=errors,
-        warnings=[f"The text has only {quality.windows} of the {windows} windows."] * short,
+        warnings=warnings,
     )

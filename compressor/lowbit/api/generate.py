@@ -12,7 +12,6 @@ from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
 from lowbit.errors import InputError
-from lowbit.formats.stored import open_model
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import GenerateReport
@@ -22,6 +21,7 @@ from lowbit.runtime.decoding import check_length, decoder_for
 from lowbit.runtime.lazy_model import LazyModel, require_language_model
 from lowbit.runtime.loading import load_model
 from lowbit.runtime.tokenizer import load_tokenizer
+from lowbit.sources.model import open_model
 
 
 @resource_failures()

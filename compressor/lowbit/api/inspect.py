@@ -2,10 +2,10 @@
 
 from lowbit.api.common import open_output, resource_failures
 from lowbit.checkpoint.locate import PathLike, locate
-from lowbit.formats.stored import StoredModel
-from lowbit.models import survey
+from lowbit.models.families import family_of
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import InspectReport
+from lowbit.sources.model import StoredModel
 from lowbit.verification.inspection import describe
 
 
@@ -15,8 +15,9 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
     folder = locate(model, revision, progress or Progress()).folder
     stored, manifest = open_output(folder)
     return describe(
+        family_of(stored.config),
         list(stored.layers.values()),
-        {name: location.spec for name, location in stored.plain.items()},
+        stored.dense_specs(),
         stored.checkpoint.shard_bytes,
         reasons=manifest.dense if manifest and manifest.layers else _roles(stored),
         errors={name: record.error for name, record in manifest.layers.items()} if manifest else {},
@@ -24,5 +25,5 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
 
 
 def _roles(stored: StoredModel) -> dict[str, str]:
-    modules = survey(stored.config, {name: spec.shape for name, spec in stored.specs().items()}).modules
+    modules = stored.survey().modules
     return {name: f"{m.role}, not compressed" if m.role.compressible else m.role.value for name, m in modules.items()}

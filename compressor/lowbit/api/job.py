@@ -14,9 +14,9 @@ from lowbit.checkpoint.manifest import LayerRecord, Manifest, SourceRecord
 from lowbit.checkpoint.names import MANIFEST
 from lowbit.checkpoint.staging import Staging, check_apart, check_space, stage
 from lowbit.errors import CheckError, InputError
-from lowbit.formats.stored import StoredModel, open_model
-from lowbit.plan import make_plan
-from lowbit.recipe import Recipe
+from lowbit.plan.measurements import measure
+from lowbit.plan.plan import make_plan, survey_for
+from lowbit.recipe.schema import Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import CompressReport, Quality, VerifyReport
 from lowbit.reporting.wording import count, natural
@@ -24,6 +24,8 @@ from lowbit.run.equalized import EqualizedModel
 from lowbit.run.executors import Executor
 from lowbit.run.output import arrange, write_files, write_shards
 from lowbit.run.steps import Compress, Dense, Step
+from lowbit.sources.model import StoredModel, open_model
+from lowbit.targets import TARGETS
 from lowbit.verification import checks
 from lowbit.verification.checks import checksum_files, examine
 from lowbit.verification.inspection import describe
@@ -59,14 +61,14 @@ class Job:
         progress.start("Planning")
         self.source = self.original = open_model(open_checkpoint(origin.folder))
         check_apart(settings.destination, [origin.folder, *self.source.checkpoint.files.values()])
-        self.plan = plan = make_plan(self.source, recipe)
+        self.survey = survey_for(self.source, recipe)
+        self.plan = plan = make_plan(self.source, self.survey, recipe, measure(self.source, self.survey, recipe))
         self.warnings = list(plan.warnings)
         if plan.folds:
             self.source = EqualizedModel.of(self.original, plan.folds)
-        layers, treatments = plan.selection.layers, plan.selection.treatments
-        steps: list[Step] = [Compress(name, layer, treatments[name]) for name, layer in layers.items()]
+        steps: list[Step] = [Compress(name, layer, plan.treatments[name]) for name, layer in plan.layers.items()]
         steps += [Dense.of(self.source, name, spec) for name, spec in plan.plain.items()]
-        self.output = arrange(self.source, steps, plan.documents, settings.shard_size, plan.dialect.stored_as)
+        self.output = arrange(self.source, steps, plan.documents, settings.shard_size, TARGETS[plan.target].stored_as)
         self.calibrated = self._plan_calibration()
         self.measures_quality = self._plan_quality()
         check_space(
@@ -90,7 +92,7 @@ class Job:
                 source=provenance,
                 files={},
                 layers=dict(self.records),
-                dense=self.plan.selection.dense,
+                dense=self.plan.dense,
                 equalized=bool(self.plan.folds),
             )
             manifest = manifest.with_files(self._verify(staging, manifest))
@@ -101,17 +103,16 @@ class Job:
         return self.report()
 
     def report(self) -> CompressReport:
-        selection, errors = self.plan.selection, {name: record.error for name, record in self.records.items()}
-        contents = describe(
-            [*selection.layers.values()], self.plan.plain, self.output.shard_bytes, selection.dense, errors
-        )
+        plan, errors = self.plan, {name: record.error for name, record in self.records.items()}
+        layers = list(plan.layers.values())
+        contents = describe(self.survey.family, layers, plan.plain, self.output.shard_bytes, plan.dense, errors)
         return CompressReport(
             **dict(contents.model_copy(update={"warnings": self.warnings})),
             output=str(self.settings.destination),
             dry_run=not self.records,
             damaging=self.plan.damaging,
             source_bytes=self.source.checkpoint.shard_bytes,
-            matches=selection.matches,
+            matches=plan.matches,
             left_out=self.output.left_out,
             verification=self.verification,
             quality=self.quality,
@@ -137,7 +138,7 @@ class Job:
     def _plan_quality(self) -> bool:
         """It is measured for --max-kl, and to tell the user what pruning cost."""
         gated = self.settings.max_kl is not None
-        if not (gated or (self.plan.selection.removes_weights and self.settings.backend)):
+        if not (gated or (self.plan.removes_weights and self.settings.backend)):
             return False
         from lowbit.verification.quality import check_measurable
 
@@ -196,9 +197,9 @@ class Job:
         return findings.checksums
 
     def _measure_quality(self, written: StoredModel) -> None:
-        from lowbit.verification.quality import measure
+        from lowbit.verification.quality import measure_quality
 
-        self.quality = measure(written, self.original, self.settings.device, self.progress)
+        self.quality = measure_quality(written, self.original, self.settings.device, self.progress)
         if (limit := self.settings.max_kl) is not None and self.quality.kl > limit:
             raise CheckError(
                 f"KL is {self.quality.kl:.4g}, past --max-kl {limit:g}, so nothing was written. "

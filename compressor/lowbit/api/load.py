@@ -5,10 +5,10 @@ from typing import Any
 from lowbit.api.common import resource_failures
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
-from lowbit.formats.stored import open_model
 from lowbit.reporting.progress import Progress
 from lowbit.run.pool import choose_device
 from lowbit.runtime.loading import load_model
+from lowbit.sources.model import open_model
 
 
 @resource_failures()

@@ -1,7 +1,7 @@
 """`lowbit.recipes`."""
 
 from lowbit.errors import InputError
-from lowbit.recipe import bundled_recipes, short_name
+from lowbit.recipe.bundled import bundled_recipes, short_name
 from lowbit.reporting.reports import BundledRecipe, RecipesReport
 from lowbit.reporting.wording import suggestion
 

@@ -34,7 +34,7 @@ def verify(
     if not stored.layers and manifest is None:
         raise InputError(f"{folder} is not compressed, so there is nothing to verify. Give the output of 'compress'.")
 
-    if backend == "bitblas" and not any(layer.scheme.type == "ternary" for layer in stored.layers.values()):
+    if backend == "bitblas" and not any(layer.scheme.is_ternary for layer in stored.layers.values()):
         raise InputError(f"BitBLAS runs only ternary layers, and {folder} has none. Leave out --backend.")
 
     original = None if source is None else open_source_of(stored, manifest, source, progress)

@@ -32,8 +32,11 @@ class Call:
 @contextlib.contextmanager
 def fast_products() -> Iterator[None]:
     """Multiply in bf16 where the hardware can, with sums and the residual stream in float32."""
-    kinds = ["cpu"] * getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-    kinds += ["cuda"] * (torch.cuda.is_initialized() and torch.cuda.is_bf16_supported(including_emulation=False))
+    kinds = []
+    if getattr(torch.cpu, "_is_avx512_bf16_supported", bool)():
+        kinds.append("cpu")
+    if torch.cuda.is_initialized() and torch.cuda.is_bf16_supported(including_emulation=False):
+        kinds.append("cuda")
     backends: dict[str, Any] = {"cpu": torch.backends.mkldnn, "cuda": torch.backends.cuda}
     with contextlib.ExitStack() as stack:
         for kind in kinds:
@@ -84,7 +87,10 @@ def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[li
 
 
 class OutputCache(ExitStack):
-    """Within it, a sample is known by the tensor that enters the block."""
+    """Caches the outputs of a block's finished parts, such as its attention, so that later passes skip them.
+
+    Samples are told apart by the identity of the block's input, so the same tensors must be passed each time.
+    """
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
@@ -96,7 +102,9 @@ class OutputCache(ExitStack):
 
     def remember(self, finished: Collection[nn.Module], waiting: Collection[nn.Module]) -> None:
         """From now on, keep the output of each part that has finished layers, and none that are waiting."""
-        for part in self.block.children() if waiting else ():
+        if not waiting:
+            return
+        for part in self.block.children():
             inside = set(part.modules()) - {part}  # a lone layer's output can be far wider than the stream
             if inside.intersection(finished) and inside.isdisjoint(waiting) and "forward" not in vars(part):
                 part.forward = partial(self._recall, part, part.forward)

@@ -11,10 +11,9 @@ from lowbit.calibration.blocks import Call, OutputCache, fast_products, record_c
 from lowbit.calibration.inputs import Stage, advance_dense, collecting, compare_inputs
 from lowbit.calibration.refine import refine_
 from lowbit.errors import InputError
-from lowbit.methods import NEED_HESSIAN, NEED_INPUTS, Treatment
-from lowbit.methods.rtn import activation_scale
+from lowbit.methods import Needs, Treatment
 from lowbit.methods.statistics import Statistics
-from lowbit.models import Role
+from lowbit.models.roles import Role
 from lowbit.quant.scheme import Layer
 from lowbit.quant.sparsity import masked
 from lowbit.quant.weights import Weights
@@ -23,7 +22,7 @@ from lowbit.runtime.lazy_model import LazyModel
 
 @dataclass
 class Streams:
-    """What enters the next block: in the compressed model, and in the dense one if a method aims at it."""
+    """What enters the next block: in the compressed model, and in the dense one if a method is fitted to it."""
 
     compressed: list[Tensor]
     dense: list[Tensor] = field(default_factory=list)
@@ -46,10 +45,9 @@ class Calibrator:
     ) -> None:
         self.lazy, self.layers, self.treatments, self.seed = lazy, layers, treatments, seed
         self.epochs = max(treatment.refine for treatment in treatments.values())
-        # A pruned layer has left the dense weights behind, so only refinement aims it at the dense model.
-        self.aims = any(t.quantize in NEED_INPUTS and not t.prune for t in treatments.values())
         inputs, self.calls = record_calls(lazy, tokens)
-        self.streams = Streams(inputs, list(inputs) if self.epochs or self.aims else [])
+        follows_dense = self.epochs or any(map(self._corrects_drift, layers))
+        self.streams = Streams(inputs, list(inputs) if follows_dense else [])
 
     def layers_in(self, index: int) -> list[str]:
         names = (tensor.removesuffix(".weight") for tensor in self.lazy.contents[index])
@@ -61,25 +59,31 @@ class Calibrator:
         self.lazy.load(self.lazy.contents[index])
         linears: dict[str, Any] = {name: self.lazy.module_of(f"{name}.weight") for name in self.layers_in(index)}
         calls, streams = self.calls[index], self.streams
-        stages = advance_dense(self._aimed(linears), calls, streams.dense) if self.aims else []
+        stages = []
+        if streams.dense:
+            stages = advance_dense({n: linears[n] for n in linears if self._corrects_drift(n)}, calls, streams.dense)
         masks, unreached = self._prune(linears, calls, index)
 
-        static = {name: linears[name] for name in linears if self.layers[name].scheme.activations == "tensor"}
+        static = {name: linears[name] for name in linears if self.layers[name].scheme.is_static}
         results = {}
         with OutputCache(self.lazy.blocks[index]) as cache:
             # Static scales need every layer to run once more, so nothing is remembered then.
             for name, inputs in self._inputs_in_turn(linears, calls, stages, None if static else cache):
                 weight = linears[name].weight
                 matrix = masked(weight.data, masks[name]) if name in masks else weight.data
-                results[name] = self.treatments[name].finish(matrix, masks.get(name), self.layers[name], inputs)
+                results[name] = self.treatments[name].quantize_matrix(
+                    matrix, masks.get(name), self.layers[name], inputs
+                )
                 weight.data = results[name].dense()
-                unreached += [name] * (inputs is None and self.treatments[name].quantize in NEED_INPUTS)
+                if inputs is None and self.treatments[name].quantizer_needs:
+                    unreached.append(name)
             with collecting(static, hessians=()) as seen:
                 _advance(calls, streams.compressed)
         if not all(hidden.isfinite().all() for hidden in streams.compressed):
             raise InputError(f"Block {index} gives NaN or Inf on the calibration text. Check the source model.")
         for name in static:
-            scale = activation_scale(_largest_input(name, seen), self.layers[name])
+            grid = self.layers[name].grid
+            scale = grid.stored_scales(_largest_input(name, seen).reshape(1) / grid.limits[1])
             results[name] = replace(results[name], input_scale=scale)
         self.lazy.unload(self.lazy.contents[index])
         return BlockResult(results, sorted({*unreached, *(static.keys() - seen.keys())}))
@@ -88,11 +92,9 @@ class Calibrator:
         self, linears: Mapping[str, Any], calls: Sequence[Call], index: int
     ) -> tuple[dict[str, Tensor], list[str]]:
         """Prune and refine in place. A layer that no token reaches is pruned by magnitude."""
-        if self.epochs:
-            _advance(calls, self.streams.dense)
-        methods = {name: self.treatments[name].prune for name in linears if self.treatments[name].prune in NEED_INPUTS}
-        inputs = self._collect(linears, methods, calls)
-        masks, unreached = {}, [name for name in methods if name not in inputs]
+        needs = {name: self.treatments[name].pruner_needs for name in linears if self.treatments[name].pruner_needs}
+        inputs = self._collect(linears, needs, calls)
+        masks, unreached = {}, [name for name in needs if name not in inputs]
         for name, linear in linears.items():
             treatment = Treatment(prune="magnitude") if name in unreached else self.treatments[name]
             linear.weight.data, mask = treatment.prune_matrix(linear.weight.data, inputs.pop(name, None))
@@ -103,23 +105,26 @@ class Calibrator:
             refine_(trained, samples, self.epochs, torch.Generator().manual_seed(self.seed + index))
         return masks, unreached
 
-    def _aimed(self, linears: Mapping[str, Any]) -> dict[str, Any]:
-        """The two models send different tokens to an expert, so its inputs cannot be compared."""
-        modules = self.lazy.survey.modules
-        wanted = (name for name in linears if self.treatments[name].quantize in NEED_INPUTS)
-        return {name: linears[name] for name in wanted if modules[f"{name}.weight"].role != Role.EXPERT}
+    def _corrects_drift(self, name: str) -> bool:
+        """Whether a layer's quantizer compares its inputs with the dense model's.
+
+        A pruned layer is too far from the dense one, and the two models send different tokens to an expert.
+        """
+        treatment = self.treatments[name]
+        is_expert = self.lazy.survey.module(name).role == Role.EXPERT
+        return bool(treatment.quantizer_needs) and not treatment.prune and not is_expert
 
     def _inputs_in_turn(
         self, linears: Mapping[str, Any], calls: Sequence[Call], stages: Sequence[Stage], cache: OutputCache | None
     ) -> Iterator[tuple[str, Statistics | None]]:
-        """Each layer with the statistics that its quantizer needs. A stage's follow the rounding before it."""
-        waiting = {name: self.treatments[name].quantize for name in linears}
-        yield from ((name, None) for name, method in waiting.items() if method not in NEED_INPUTS)
-        waiting = {name: method for name, method in waiting.items() if method in NEED_INPUTS}
+        """Each layer with the statistics that its quantizer needs, gathered once the stage before is rounded."""
+        needs = {name: self.treatments[name].quantizer_needs for name in linears}
+        yield from ((name, None) for name in needs if not needs[name])
+        waiting = {name: need for name, need in needs.items() if need}
         for stage in stages:
             shared = compare_inputs(linears[stage.names[0]], stage, calls, self.streams.compressed)
             yield from ((name, shared) for name in stage.names)
-            waiting = {name: method for name, method in waiting.items() if name not in stage.names}
+            waiting = {name: need for name, need in waiting.items() if name not in stage.names}
             if cache:
                 cache.remember([linears[name] for name in stage.names], [linears[name] for name in waiting])
         inputs = self._collect(linears, waiting, calls)
@@ -127,11 +132,13 @@ class Calibrator:
 
     @fast_products()
     def _collect(
-        self, linears: Mapping[str, Any], methods: Mapping[str, str | None], calls: Sequence[Call]
+        self, linears: Mapping[str, Any], needs: Mapping[str, Needs], calls: Sequence[Call]
     ) -> dict[str, Statistics]:
-        hessians = {name for name, method in methods.items() if method in NEED_HESSIAN}
-        with collecting({name: linears[name] for name in methods}, hessians) as inputs:
-            for call, hidden in zip(calls, self.streams.compressed if methods else (), strict=False):
+        if not needs:
+            return {}
+        hessians = {name for name in needs if needs[name] == Needs.HESSIAN}
+        with collecting({name: linears[name] for name in needs}, hessians) as inputs:
+            for call, hidden in zip(calls, self.streams.compressed, strict=True):
                 call(hidden)
         return inputs
 

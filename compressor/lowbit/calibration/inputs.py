@@ -65,8 +65,9 @@ def advance_dense(linears: Mapping[str, nn.Module], calls: Sequence[Call], strea
         for i, call in enumerate(calls):
             inputs.clear()
             stream[i] = call(stream[i])
-            for name, x in inputs.items() if i == 0 else ():
-                stages.setdefault(id(x), Stage([], [])).names.append(name)
+            if i == 0:
+                for name, x in inputs.items():
+                    stages.setdefault(id(x), Stage([], [])).names.append(name)
             for stage in stages.values():
                 stage.dense_inputs.append(inputs[stage.names[0]].bfloat16())
     return list(stages.values())

@@ -8,8 +8,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lowbit.calibration.blocks import Call, fast_products
 
-RATE = 5e-3  # of each matrix's root mean square, falling to zero; models differ tenfold in that
-_JUDGED_ON = 4  # samples
+RATE = 5e-3  # the first learning rate, as a share of each matrix's root mean square, in which models differ tenfold
+_VALIDATION_SAMPLES = 4
 
 
 @fast_products()
@@ -21,12 +21,12 @@ def refine_(
 ) -> None:
     """`masked` has (weight, mask) pairs, and `samples` (call, input, target). A worse result is undone."""
     weights = [weight for weight, _ in masked]
-    originals, before = [weight.clone() for weight in weights], _judge(samples)
+    originals, before = [weight.clone() for weight in weights], _validation_loss(samples)
     rates = [RATE * float(weight.square().mean().mul(2).sqrt()) for weight in weights]
     optimizer = torch.optim.Adam([{"params": [weight]} for weight in weights], eps=1e-12, fused=True)
     order = torch.cat([torch.randperm(len(samples), generator=generator) for _ in range(epochs)]).tolist()
     # A GPU's fused attention adds its gradients in no fixed order.
-    backends = [SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (not weights[0].is_cuda)
+    backends = [SDPBackend.MATH] if weights[0].is_cuda else [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
     for weight in weights:
         weight.requires_grad_(True)
     for step, index in enumerate(order):
@@ -42,7 +42,7 @@ def refine_(
         optimizer.zero_grad()
     for weight in weights:
         weight.requires_grad_(False)
-    if not _judge(samples) < before:
+    if not _validation_loss(samples) < before:
         for weight, original in zip(weights, originals, strict=True):
             weight.copy_(original)
 
@@ -52,5 +52,5 @@ def _loss(call: Call, hidden: Tensor, target: Tensor) -> Tensor:
     return ((call(hidden) - target).square().mean(-1) / target.square().mean(-1).clamp(min=1e-12)).mean()
 
 
-def _judge(samples: Sequence[tuple[Call, Tensor, Tensor]]) -> float:
-    return sum(float(_loss(*sample)) for sample in samples[:_JUDGED_ON])
+def _validation_loss(samples: Sequence[tuple[Call, Tensor, Tensor]]) -> float:
+    return sum(float(_loss(*sample)) for sample in samples[:_VALIDATION_SAMPLES])

@@ -1,36 +1,37 @@
 """compressed-tensors' `int-quantized` and `float-quantized`: a byte for each weight."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from lowbit.checkpoint.header import Spec
 from lowbit.formats.base import Format
+from lowbit.quant.grid import TENSOR, FP8Grid, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
-from lowbit.reporting.reports import Reader
 
 
 def scale_specs(layer: Layer) -> dict[str, Spec]:
-    specs = {"weight_scale": Spec(layer.scale_dtype, (1,) if layer.scheme.group == "tensor" else layer.scale_shape)}
-    if layer.scheme.activations == "tensor":
-        specs["input_scale"] = Spec(layer.scale_dtype, (1,))
+    grid = layer.grid
+    specs = {"weight_scale": Spec(grid.scale_dtype, (1,) if grid.block == TENSOR else layer.scale_shape)}
+    if layer.scheme.is_static:
+        specs["input_scale"] = Spec(grid.scale_dtype, (1,))
     return specs
 
 
 def scale_tensors(weights: Weights, layer: Layer) -> dict[str, Tensor]:
-    tensors = {"weight_scale": weights.factors, "input_scale": weights.input_scale}
+    tensors = {"weight_scale": weights.block_scales, "input_scale": weights.input_scale}
     return {name: t.view(spec.shape) for name, spec in scale_specs(layer).items() if (t := tensors[name]) is not None}
 
 
 def scaled_weights(codes: Tensor, tensors: Mapping[str, Tensor], layer: Layer, mask: Tensor | None = None) -> Weights:
     scales = tensors["weight_scale"].view(layer.scale_shape)
-    return Weights(codes, scales, mask=mask, input_scale=tensors.get("input_scale"))
+    return Weights(codes, layer.grid, scales, mask=mask, input_scale=tensors.get("input_scale"))
 
 
 class EightBit(Format):
     def specs(self, layer: Layer) -> dict[str, Spec]:
-        return {"weight": Spec(layer.code_dtype, (layer.rows, layer.columns))} | scale_specs(layer)
+        return {"weight": Spec(layer.grid.code_dtype, layer.shape)} | scale_specs(layer)
 
     def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
         return {"weight": weights.codes} | scale_tensors(weights, layer)
@@ -38,22 +39,17 @@ class EightBit(Format):
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
         return scaled_weights(tensors["weight"], tensors, layer)
 
-    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
-        return [
-            Reader(name="transformers", loads=True, note="with compressed-tensors"),
-            Reader(name="vLLM", loads=True),
-        ]
-
 
 class IntQuantized(EightBit):
     name = "int-quantized"
 
-    def holds(self, scheme: Scheme) -> bool:  # vLLM refuses this format without activations
-        return (scheme.type, scheme.bits, scheme.symmetric) == ("int", 8, True) and scheme.activations != "none"
+    def holds(self, scheme: Scheme) -> bool:
+        is_int8 = isinstance(scheme.weights, IntGrid) and scheme.weights.bits == 8 and not scheme.has_zero_points
+        return is_int8 and not scheme.is_weight_only  # vLLM refuses this format without activations
 
 
 class FloatQuantized(EightBit):
     name = "float-quantized"
 
     def holds(self, scheme: Scheme) -> bool:
-        return scheme.type == "fp8"
+        return isinstance(scheme.weights, FP8Grid)

@@ -1,64 +1,111 @@
-"""compressed-tensors' `pack-quantized`: integers of 2 to 8 bits in int32 words."""
+"""compressed-tensors' `pack-quantized`: each row is a little-endian stream of 2- to 8-bit integers, in int32 words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lowbit.checkpoint.header import Spec
 from lowbit.formats.base import Format
-from lowbit.formats.bits import pack_rows, unpack_rows, words_for
 from lowbit.formats.ternary import ternary_weights
+from lowbit.quant.grid import IntGrid
+from lowbit.quant.pieces import pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
-from lowbit.reporting.reports import Reader
 
 
 class PackQuantized(Format):
     name = "pack-quantized"
 
     def holds(self, scheme: Scheme) -> bool:
-        return (scheme.type, scheme.activations) in (("int", "none"), ("ternary", "token")) and scheme.group != "tensor"
+        if scheme.weights is None or scheme.weights.block.rows != 1:
+            return False
+        if scheme.is_ternary:
+            return not scheme.is_static
+        return isinstance(scheme.weights, IntGrid) and scheme.is_weight_only
 
     def specs(self, layer: Layer) -> dict[str, Spec]:
-        bits = layer.scheme.bits
+        grid = layer.grid
         specs = {
-            "weight_packed": Spec(torch.int32, (layer.rows, words_for(layer.columns, bits))),
-            "weight_scale": Spec(layer.scale_dtype, layer.scale_shape),
+            "weight_packed": Spec(torch.int32, (layer.rows, words_for(layer.columns, grid.bits))),
+            "weight_scale": Spec(grid.scale_dtype, layer.scale_shape),
             "weight_shape": Spec(torch.int64, (2,)),
         }
-        if not layer.scheme.symmetric:
-            specs["weight_zero_point"] = Spec(torch.int32, (words_for(layer.rows, bits), layer.scale_shape[1]))
+        if grid.zero_points:
+            specs["weight_zero_point"] = Spec(torch.int32, (words_for(layer.rows, grid.bits), layer.scale_shape[1]))
         return specs
 
     def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
         tensors = {
-            "weight_packed": pack_rows(weights.codes, layer.scheme.bits),
-            "weight_scale": weights.factors,
-            "weight_shape": torch.tensor([layer.rows, layer.columns]),
+            "weight_packed": pack_rows(weights.codes, layer.grid.bits),
+            "weight_scale": weights.block_scales,
+            "weight_shape": torch.tensor(layer.shape),
         }
         if weights.zeros is not None:  # packed down the columns
-            tensors["weight_zero_point"] = pack_rows(weights.zeros.t(), layer.scheme.bits).t()
+            tensors["weight_zero_point"] = pack_rows(weights.zeros.t(), layer.grid.bits).t()
         return tensors
 
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
-        bits, scales, zeros = layer.scheme.bits, tensors["weight_scale"], None
-        codes = unpack_rows(tensors["weight_packed"], bits, layer.columns)
-        if not layer.scheme.symmetric:
-            zeros = unpack_rows(tensors["weight_zero_point"].t(), bits, layer.rows).t().contiguous()
-        return (
-            ternary_weights(codes, scales, layer) if layer.scheme.type == "ternary" else Weights(codes, scales, zeros)
-        )
+        grid, scales, zeros = layer.grid, tensors["weight_scale"], None
+        codes = unpack_rows(tensors["weight_packed"], grid.bits, layer.columns)
+        if layer.scheme.is_ternary:
+            return ternary_weights(codes, scales, layer)
+        if grid.zero_points:
+            zeros = unpack_rows(tensors["weight_zero_point"].t(), grid.bits, layer.rows).t().contiguous()
+        return Weights(codes, grid, scales, zeros)
 
-    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
-        schemes = {layer.scheme for layer in layers}
-        needed = "compressed-tensors"
-        if not all(scheme.symmetric for scheme in schemes):
-            needed += " 0.21 or later"
-        elif any(32 % scheme.bits for scheme in schemes):
-            needed += " 0.18 or later"
-        if any(isinstance(scheme.group, int) and scheme.group < 16 for scheme in schemes):
-            vllm = Reader(name="vLLM", loads=False, note="its kernels need groups of 16 or more")
-        else:
-            vllm = Reader(name="vLLM", loads=True)
-        return [Reader(name="transformers", loads=True, note=f"with {needed}"), vllm]
+
+def words_for(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+def pack_rows(codes: Tensor, bits: int) -> Tensor:
+    """int8 [N, K] -> int32 [N, ceil(K * bits / 32)]. Each code is stored plus 2^(bits - 1); the tail is zero."""
+    count = codes.shape[1]
+    packed = codes.new_empty((len(codes), 4 * words_for(count, bits)), dtype=torch.uint8)
+    for rows in pieces(packed):
+        fields = reinterpret(codes[rows], torch.uint8) + (1 << bits - 1)
+        if count % 32:
+            fields = pad(fields, (0, -count % 32))
+        packed[rows] = _squeeze(fields, bits)[:, : packed.shape[1]]
+    return packed.view(torch.int32)
+
+
+def unpack_rows(packed: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes of each row, as int8."""
+    codes = packed.new_empty((len(packed), count), dtype=torch.uint8)
+    stream = reinterpret(packed, torch.uint8)
+    for rows in pieces(stream):
+        torch.sub(_spread(stream[rows], bits)[:, :count], 1 << bits - 1, out=codes[rows])
+    return codes.view(torch.int8)
+
+
+def _squeeze(fields: Tensor, bits: int) -> Tensor:
+    """A byte for each field -> the stream's bytes. Wide views do this with no strided access."""
+    if bits == 8:
+        return fields
+    if bits in (2, 4):
+        pairs = fields.view(torch.int16)
+        return _squeeze((pairs | pairs >> 8 - bits).to(torch.uint8), 2 * bits)
+    eights = fields.view(torch.int64)
+    joined = eights & 0xFF
+    for i in range(1, 8):
+        joined |= (eights >> 8 * i & 0xFF) << bits * i
+    return joined.view(torch.uint8).view(len(joined), -1, 8)[..., :bits].flatten(1)
+
+
+def _spread(stream: Tensor, bits: int) -> Tensor:
+    """The stream's bytes -> a byte for each field."""
+    if bits == 8:
+        return stream
+    mask = (1 << bits) - 1
+    if bits in (2, 4):
+        wide = _spread(stream, 2 * bits).to(torch.int16)
+        return ((wide | wide << 8 - bits) & mask * 0x0101).view(torch.uint8)
+    runs = pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))  # eight fields each
+    joined = reinterpret(pad(runs, (0, 8 - bits)).flatten(1), torch.int64)
+    eights = joined & mask
+    for i in range(1, 8):
+        eights |= (joined >> bits * i & mask) << 8 * i
+    return eights.view(torch.uint8)

@@ -1,6 +1,6 @@
-"""compressed-tensors' `sparse-24-bitmask`: the kept values in column order, and a bit for each column."""
+"""2:4 weights: in compressed-tensors' `sparse-24-bitmask`, or with their zeros stored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -10,29 +10,33 @@ from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
 from lowbit.formats.base import Format
 from lowbit.formats.eight_bit import scale_specs, scale_tensors, scaled_weights
+from lowbit.quant.pieces import INTEGERS, pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
-from lowbit.quant.sparsity import INTEGERS, kept_of_four
-from lowbit.quant.weights import Weights, pieces, reinterpret
-from lowbit.reporting.reports import Reader
+from lowbit.quant.sparsity import is_two_of_four, keep_largest, kept_of_four
+from lowbit.quant.weights import Weights
 
 _GATHER = 0x0102040810204080  # times eight bytes of 0 or 1, it puts them in the top byte, lowest first
 
 
 class Sparse24(Format):
+    """The kept values in column order, and a bit for each column."""
+
     name = "sparse-24-bitmask"
     multiples = (1, 4)
     sparse = True
 
     def holds(self, scheme: Scheme) -> bool:
-        return scheme.sparse and (scheme.type == "float" or (scheme.bits == 8 and scheme.activations != "none"))
+        is_w8a8 = scheme.weights is not None and scheme.weights.bits == 8 and not scheme.is_weight_only
+        return scheme.sparse and (scheme.weights is None or is_w8a8)
 
     def specs(self, layer: Layer) -> dict[str, Spec]:
+        grid = layer.scheme.weights
         specs = {
-            "compressed": Spec(layer.code_dtype, (layer.rows, layer.columns // 2)),
+            "compressed": Spec(grid.code_dtype if grid else layer.dtype, (layer.rows, layer.columns // 2)),
             "bitmask": Spec(torch.uint8, (layer.rows, -(-layer.columns // 8))),
             "shape": Spec(torch.int64, (2, 1)),
         }
-        return specs if layer.scheme.type == "float" else specs | scale_specs(layer)
+        return specs if grid is None else specs | scale_specs(layer)
 
     def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
         assert weights.mask is not None
@@ -48,7 +52,7 @@ class Sparse24(Format):
             "bitmask": torch.cat(bitmask),
             "shape": torch.tensor([[layer.rows], [layer.columns]]),
         }
-        return tensors if layer.scheme.type == "float" else tensors | scale_tensors(weights, layer)
+        return tensors if layer.scheme.weights is None else tensors | scale_tensors(weights, layer)
 
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
         kept, bitmask = tensors["compressed"], tensors["bitmask"]
@@ -63,14 +67,27 @@ class Sparse24(Format):
                     f"{4 * group} to {4 * group + 3}. Fetch it again, or compress again."
                 )
             codes[rows].masked_scatter_(mask[rows], kept[rows].view(codes.dtype))
-        if layer.scheme.type == "float":
+        if layer.scheme.weights is None:
             return Weights(codes.view(kept.dtype), mask=mask)
         return scaled_weights(codes.view(kept.dtype), tensors, layer, mask)
 
-    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
-        return [
-            Reader(name="transformers up to 5.9", loads=True, note="with compressed-tensors 0.14"),
-            Reader(name="vLLM up to 0.18", loads=True, note="on Hopper and later; from its source, not tried"),
-            Reader(name="transformers", loads=False, note="current releases have dropped the format"),
-            Reader(name="vLLM", loads=False, note="current releases refuse the format"),
-        ]
+
+class Dense(Format):
+    """A pruned matrix with its zeros stored. It needs no declaration, so anything loads it."""
+
+    name = "dense"
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme.weights is None
+
+    def specs(self, layer: Layer) -> dict[str, Spec]:
+        return {"weight": Spec(layer.dtype, layer.shape)}
+
+    def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
+        return {"weight": weights.codes}
+
+    def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
+        matrix = tensors["weight"]
+        if layer.columns % 4 or not is_two_of_four(matrix):
+            raise InputError(f"{layer.name} was pruned, but is not 2:4. Fetch it again, or compress again.")
+        return Weights(matrix, mask=keep_largest(matrix != 0))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from torch import Tensor
 
@@ -10,22 +11,42 @@ from lowbit.methods.gptq import gptq
 from lowbit.methods.rtn import round_to_nearest
 from lowbit.methods.statistics import Statistics
 from lowbit.methods.ternary import ternarize
+from lowbit.quant.grid import Grid
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 
-# A quantizer is given the matrix, the layer, its inputs if it needs them, the mask, and the recipe's `clip`.
-QUANTIZERS: dict[str, Callable[[Tensor, Layer, Statistics | None, Tensor | None, bool], Weights]] = {
-    "rtn": lambda matrix, layer, inputs, mask, clip: round_to_nearest(matrix, layer, clip),
-    "gptq": gptq,
-    "ternary": lambda matrix, layer, *_: ternarize(matrix, layer),
+
+class Needs(IntEnum):
+    """What calibration must gather for a method. Each level includes those below it."""
+
+    NOTHING = 0
+    INPUT_NORMS = 1
+    HESSIAN = 2
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    run: Callable[[Tensor, Grid, Statistics | None, Tensor | None, bool], Weights]  # matrix, grid, inputs, mask, clip
+    needs: Needs = Needs.NOTHING
+
+
+@dataclass(frozen=True)
+class Pruner:
+    run: Callable[[Tensor, Statistics | None], tuple[Tensor, Tensor]]  # returns the pruned matrix and its mask
+    needs: Needs = Needs.NOTHING
+
+
+# By the name that a recipe's `method` gives.
+QUANTIZERS = {
+    "rtn": Quantizer(lambda matrix, grid, inputs, mask, clip: round_to_nearest(matrix, grid, clip)),
+    "gptq": Quantizer(gptq, Needs.HESSIAN),
+    "ternary": Quantizer(lambda matrix, grid, *_: ternarize(matrix, grid)),
 }
-PRUNERS: dict[str, Callable[[Tensor, Statistics | None], tuple[Tensor, Tensor]]] = {
-    "magnitude": pruning.magnitude,
-    "wanda": pruning.wanda,
-    "sparsegpt": pruning.sparsegpt,
+PRUNERS = {
+    "magnitude": Pruner(pruning.magnitude),
+    "wanda": Pruner(pruning.wanda, Needs.INPUT_NORMS),
+    "sparsegpt": Pruner(pruning.sparsegpt, Needs.HESSIAN),
 }
-NEED_INPUTS = {"wanda", "sparsegpt", "gptq"}
-NEED_HESSIAN = {"sparsegpt", "gptq"}
 
 
 @dataclass(frozen=True)
@@ -37,11 +58,21 @@ class Treatment:
     quantize: str | None = None
     clip: bool = False
 
-    def prune_matrix(self, matrix: Tensor, inputs: Statistics | None = None) -> tuple[Tensor, Tensor | None]:
-        return PRUNERS[self.prune](matrix, inputs) if self.prune else (matrix, None)
+    @property
+    def pruner_needs(self) -> Needs:
+        return PRUNERS[self.prune].needs if self.prune else Needs.NOTHING
 
-    def finish(self, matrix: Tensor, mask: Tensor | None, layer: Layer, inputs: Statistics | None = None) -> Weights:
+    @property
+    def quantizer_needs(self) -> Needs:
+        return QUANTIZERS[self.quantize].needs if self.quantize else Needs.NOTHING
+
+    def prune_matrix(self, matrix: Tensor, inputs: Statistics | None = None) -> tuple[Tensor, Tensor | None]:
+        return PRUNERS[self.prune].run(matrix, inputs) if self.prune else (matrix, None)
+
+    def quantize_matrix(
+        self, matrix: Tensor, mask: Tensor | None, layer: Layer, inputs: Statistics | None = None
+    ) -> Weights:
         """Every grid has zero on it, so pruned weights stay exactly zero."""
         if self.quantize is None:
             return Weights(matrix.to(layer.dtype), mask=mask)
-        return replace(QUANTIZERS[self.quantize](matrix, layer, inputs, mask, self.clip), mask=mask)
+        return replace(QUANTIZERS[self.quantize].run(matrix, layer.grid, inputs, mask, self.clip), mask=mask)

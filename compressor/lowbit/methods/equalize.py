@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lowbit.quant.weights import copied_pieces
+from lowbit.quant.pieces import copied_pieces
 
 ROUNDS = 4
 # Training gives small weights to large inputs, so the columns are levelled, and then a little more.
 STRENGTH = 1.2
-LOUDNESS = 0.4  # how much a column gains from the size of the rows that feed it
+FEEDER_WEIGHT = 0.4  # how much the size of the rows that feed a column counts in its factor
 STEPS_PER_OCTAVE = 16
 OCTAVES = 5  # either way
 
@@ -44,7 +44,7 @@ def row_levels(matrix: Tensor, gain: Tensor | None) -> Tensor:
 
 def factors(columns: Tensor, feeders: Sequence[Tensor], narrow_range: bool) -> Tensor:
     """With `narrow_range`, for fp16, no factor is above 1, so that no activation grows."""
-    levels = STRENGTH * columns - LOUDNESS * sum(feeders, torch.zeros_like(columns))
+    levels = STRENGTH * columns - FEEDER_WEIGHT * sum(feeders, torch.zeros_like(columns))
     levels = (levels - levels.mean()).clamp(-OCTAVES, OCTAVES)
     if narrow_range:
         levels = levels.clamp(-3, 2) - 2

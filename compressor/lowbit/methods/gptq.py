@@ -7,47 +7,49 @@ order is the plain one, and no loader needs a `g_idx`.
 import torch
 from torch import Tensor
 
-from lowbit.methods.rtn import FP8_LARGEST, fit_grid, round_to_nearest, snap_
+from lowbit.methods.rtn import fit_scales, round_to_nearest
 from lowbit.methods.solver import Solver
 from lowbit.methods.statistics import Statistics
-from lowbit.quant.scheme import Layer
+from lowbit.quant.grid import Grid, IntGrid
 from lowbit.quant.weights import Weights
-from lowbit_kernels.feedback import round_in_turn
+from lowbit_kernels import feedback
 
 # How far the weights first move toward the least-squares fit of the dense model's outputs. All the way overfits.
-AIM = 0.5
+DRIFT_CORRECTION = 0.5
 
 
-def gptq(matrix: Tensor, layer: Layer, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
-    if inputs is None:  # no token reached it
-        return round_to_nearest(matrix, layer, clip)
-    solver = inputs.solver
+def gptq(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
+    if inputs is None:  # no token reached the layer
+        return round_to_nearest(matrix, grid, clip)
     target = matrix.float()
     if inputs.drift is not None:
-        target = target + AIM * solver.solve(target @ inputs.drift)
-    scales, zeros = fit_grid(target, layer, clip)
-    steps = scales.float().expand(len(matrix), -1)
+        target = target + DRIFT_CORRECTION * inputs.solver.solve(target @ inputs.drift)
+    scales, zeros = fit_scales(target, grid, clip)
+    steps = grid.block.by_row(scales.float(), matrix.shape)
     offsets = torch.zeros_like(steps) if zeros is None else zeros.float()
 
-    rounded = _round(target, solver, steps, offsets, mask, layer)
+    rounded = _round(target, grid, inputs.solver, steps, offsets, mask)
     groups = rounded.view(len(matrix), steps.shape[1], -1)
-    snap_(groups, steps[..., None], None if zeros is None else offsets[..., None], layer.scheme)
-    return Weights(rounded.add_(0).to(layer.code_dtype), scales, zeros)  # adding turns -0 into +0
+    grid.encode_(groups, steps[..., None], None if zeros is None else offsets[..., None])
+    return Weights(rounded.add_(0).to(grid.code_dtype), grid, scales, zeros)  # adding turns -0 into +0
 
 
-def _round(target: Tensor, solver: Solver, steps: Tensor, offsets: Tensor, mask: Tensor | None, layer: Layer) -> Tensor:
-    is_fp8, half = layer.scheme.type == "fp8", 1 << layer.scheme.bits - 1
-    least, most = (-FP8_LARGEST, FP8_LARGEST) if is_fp8 else (-half, half - 1)
-    grids = torch.stack([steps.t(), least - offsets.t(), most - offsets.t()])
-    group_width = layer.columns // steps.shape[1]
+def _round(target: Tensor, grid: Grid, solver: Solver, steps: Tensor, offsets: Tensor, mask: Tensor | None) -> Tensor:
+    least, most = grid.limits
+    ranges_by_group = torch.stack([steps.t(), least - offsets.t(), most - offsets.t()])
+    group_size = target.shape[1] // steps.shape[1]
+    has_kernel = isinstance(grid, IntGrid) and feedback.runs_on(target.device)
 
-    def settle(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
-        grid = grids[:, columns // group_width]
+    def round_batch(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
+        ranges = ranges_by_group[:, columns // group_size]
         if mask is not None:
-            grid[1:] *= mask[:, columns].t()  # a pruned weight's only code is zero
+            ranges[1:] *= mask[:, columns].t()  # a pruned weight's only code is zero
         values = batch.t().contiguous()
-        errors = round_in_turn(values, grid, factor.contiguous(), is_fp8)
+        if has_kernel:
+            errors = feedback.round_in_turn(values, ranges, factor.contiguous())
+        else:
+            errors = feedback.round_in_turn_twin(values, ranges, factor.contiguous(), grid.nearest_)
         batch.copy_(values.t())
         return errors.t()
 
-    return solver.sweep(target, settle)
+    return solver.sweep(target, round_batch)

@@ -29,7 +29,7 @@ def wanda(matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor]:
 def sparsegpt(matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor]:
     """Drop the pair of each four that costs the least output error, and adjust the rest (arXiv 2301.00774).
 
-    Groups go in order of falling input energy, so that the weightiest have most columns left to help them.
+    Groups go in order of falling input energy, so that the most important have the most columns left to correct them.
     All six pairs of a group are costed exactly, where the paper scores its columns one by one.
     """
     assert inputs is not None and inputs.hessian is not None
@@ -38,7 +38,7 @@ def sparsegpt(matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor
     dropped, mask = torch.tensor(_DROPPED, device=matrix.device), torch.empty_like(matrix, dtype=torch.bool)
     every_row = torch.arange(len(matrix), device=matrix.device)
 
-    def settle(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
+    def prune_batch(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
         errors, choices = [], []
         for i, maps in zip(range(0, len(factor), 4), _error_maps(factor, dropped), strict=True):
             candidates = (batch[:, i : i + 4] @ maps).view(-1, 6, 4)
@@ -48,7 +48,7 @@ def sparsegpt(matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor
         mask[:, columns] = ~dropped[torch.stack(choices, 1)].flatten(1)
         return torch.cat(errors, 1)
 
-    return masked(Solver(inputs.hessian, order).sweep(matrix, settle), mask), mask
+    return masked(Solver(inputs.hessian, order).sweep(matrix, prune_batch), mask), mask
 
 
 def _error_maps(factor: Tensor, dropped: Tensor) -> Tensor:

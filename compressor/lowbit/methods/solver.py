@@ -12,8 +12,8 @@ from torch import Tensor
 DAMPING = 0.01
 _BATCH = 128  # columns whose effect on the rest is applied in one product
 
-# Is given a batch of columns to compress in place, its block of U, and the columns' numbers. Returns their e.
-Settle = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Compresses a batch of columns in place, given its block of U and the columns' numbers. Returns their e.
+BatchUpdate = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Solver:
@@ -37,13 +37,13 @@ class Solver:
         """rows H^-1"""
         return (rows[:, self.order].div_(self.unit) @ self.factor.t() @ self.factor)[:, self.restore]
 
-    def sweep(self, matrix: Tensor, settle: Settle) -> Tensor:
-        """The matrix, in float32, once every column is settled."""
+    def sweep(self, matrix: Tensor, update: BatchUpdate) -> Tensor:
+        """The matrix, in float32, once every column is compressed."""
         matrix = matrix[:, self.order].float()
         for first in range(0, matrix.shape[1], _BATCH):
             batch, rest = slice(first, first + _BATCH), slice(first + _BATCH, None)
             columns = matrix[:, batch].contiguous()
-            errors = settle(columns, self.factor[batch, batch], self.order[batch])
+            errors = update(columns, self.factor[batch, batch], self.order[batch])
             matrix[:, batch] = columns
             matrix[:, rest].addmm_(errors, self.factor[batch, rest], alpha=-1)
         return matrix[:, self.restore]

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from lowbit.quant.scheme import Layer
-from lowbit.quant.weights import Weights, copied_pieces, pieces, portable_sum_
+from lowbit.quant.grid import CHANNEL, Grid
+from lowbit.quant.pieces import copied_pieces, pieces, portable_sum_
+from lowbit.quant.weights import Weights
 
 LEAST_SCALE = 1e-5  # as in training
 
 
-def ternarize(matrix: Tensor, layer: Layer) -> Weights:
-    scales = exact_scales(matrix, by_row=layer.scheme.group == "channel")
+def ternarize(matrix: Tensor, grid: Grid) -> Weights:
+    scales = exact_scales(matrix, by_row=grid.block == CHANNEL)
     if scales is None:
         total = torch.stack([portable_sum_(values.abs_()) for _, values in copied_pieces(matrix)]).sum()
         scales = matrix.new_full((1, 1), max(float(total) / matrix.numel(), LEAST_SCALE), dtype=torch.float32)
@@ -18,7 +19,7 @@ def ternarize(matrix: Tensor, layer: Layer) -> Weights:
     codes = torch.empty_like(matrix, dtype=torch.int8)
     for rows, values in copied_pieces(matrix):
         codes[rows] = values.mul_(factors[rows]).round_().clamp_(-1, 1)
-    return Weights(codes, _as_stored(scales, layer).expand(layer.scale_shape).contiguous())
+    return Weights(codes, grid, _as_stored(scales, grid).expand(grid.block.counts(matrix.shape)).contiguous())
 
 
 def exact_scales(matrix: Tensor, by_row: bool) -> Tensor | None:
@@ -36,9 +37,9 @@ def exact_scales(matrix: Tensor, by_row: bool) -> Tensor | None:
     return scales[:1] if (scales == scales[0]).all() else None
 
 
-def _as_stored(scales: Tensor, layer: Layer) -> Tensor:
+def _as_stored(scales: Tensor, grid: Grid) -> Tensor:
     """The scales as a reader will find them, after the format has rounded them or their inverses."""
-    if not layer.inverse_scales:
-        return scales.to(layer.scale_dtype)
-    inverses = scales.reciprocal().clamp(max=torch.finfo(layer.scale_dtype).max)
-    return inverses.to(layer.scale_dtype).float().reciprocal()
+    if not grid.inverse_scales:
+        return scales.to(grid.scale_dtype)
+    inverses = scales.reciprocal().clamp(max=torch.finfo(grid.scale_dtype).max)
+    return inverses.to(grid.scale_dtype).float().reciprocal()

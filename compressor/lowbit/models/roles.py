@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from lowbit.models.families import Family
+
 
 class Role(StrEnum):
     """The value is the reason given when such a matrix stays dense."""
@@ -33,22 +35,31 @@ class Module:
     loaded_as: str
 
     @property
-    def is_embedding(self) -> bool:
-        return self.role == Role.EMBEDDING
-
-    @property
     def names(self) -> list[str]:
         return list(dict.fromkeys((self.name, self.loaded_as)))
 
 
 @dataclass(frozen=True)
 class Survey:
+    """What each matrix of a checkpoint is in its model."""
+
+    family: Family
     modules: dict[str, Module]  # by the name of the tensor, for each with two or more dimensions
     ties: dict[str, str] = field(default_factory=dict)  # a stored tensor -> the stored one that the config ties it to
     guessed: bool = False  # from names and shapes alone
     unstored: list[str] = field(default_factory=list)  # linear modules with no tensor, such as a tied head
     problems: list[str] = field(default_factory=list)  # where the tensors disagree with the config
     warnings: list[str] = field(default_factory=list)
+
+    def module(self, name: str) -> Module:
+        return self.modules[f"{name}.weight"]
+
+    def names(self, *roles: Role) -> list[str]:
+        return [module.name for module in self.modules.values() if module.role in roles]
+
+    @property
+    def compressible(self) -> list[str]:
+        return self.names(Role.LINEAR, Role.EXPERT)
 
 
 _TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|speech|projector|connector|resampler)([._]|$)")

@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from lowbit.checkpoint.header import FLOATS, Spec
-from lowbit.formats import FORMATS
-from lowbit.formats.dialects.base import loaded_dtype
+from lowbit.formats import WRITABLE
 from lowbit.methods import Treatment
-from lowbit.models import Module, Role, Survey
-from lowbit.quant.scheme import PRUNED, Layer, Scheme
-from lowbit.recipe import Override, Quantize, Recipe, matcher
+from lowbit.models.roles import Module, Role, Survey
+from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block
+from lowbit.quant.scheme import PRUNED, Layer, Scheme, ternary_scheme
+from lowbit.recipe.schema import Override, Quantize, Recipe, matcher
 from lowbit.reporting.reports import Match
 from lowbit.reporting.wording import condensed, count, some, suggestion
+from lowbit.targets.base import loaded_dtype
 
 AUTO_GROUPS = (128, 64, 32)
 IGNORED = "ignored by the recipe"
@@ -24,10 +27,11 @@ INDIVISIBLE = "no group of 128, 64 or 32 divides its width"
 
 @dataclass
 class Selection:
+    """What `select` has found. It is filled in step by step, so that every problem is reported at once."""
+
     recipe: Recipe  # with every default filled in; it selects the same layers again
     layers: dict[str, Layer] = field(default_factory=dict)
     treatments: dict[str, Treatment] = field(default_factory=dict)  # by layer
-    removes_weights: bool = False  # whether pruning does, as it does not in a source that is 2:4
     dense: dict[str, str] = field(default_factory=dict)  # tensor -> why it is not compressed
     matches: list[Match] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -46,17 +50,18 @@ def select(
         if spec.dtype not in FLOATS or spec.size == 0:
             selection.problems.append(f"{tensor} is {spec}, not a bf16, fp16 or fp32 matrix. Use the original model.")
         elif tensor not in selection.dense:
-            scheme = _scheme(settings, group, recipe, survey.modules[tensor].role)
-            format = _format(recipe.format, scheme, selection.problems)
             (rows, columns), dtype = spec.shape, loaded_dtype(config, spec.dtype) if settings else spec.dtype
-            scheme = replace(scheme, sparse=FORMATS[format].sparse) if settings else scheme
-            selection.layers[name] = Layer(name, rows, columns, dtype, scheme, format, dtype)
+            scheme = _scheme(settings, group, dtype, recipe, survey.modules[tensor].role) if settings else PRUNED
+            format = _format(recipe.format, scheme, selection.problems)
+            if settings:  # a format may store the zeros of pruned weights
+                scheme = replace(scheme, sparse=WRITABLE[format].sparse)
+            selection.layers[name] = Layer(name, rows, columns, dtype, scheme, format)
             prune, refine = (recipe.prune.method, recipe.prune.refine) if recipe.prune else (None, 0)
             method, clip = (settings.method, bool(settings.clip)) if settings else (None, False)
             selection.treatments[name] = Treatment(prune, refine, method, clip)
     selection.recipe = _resolved(selection, group)
     selection.problems = list(dict.fromkeys(selection.problems))
-    _remark_on_dense(selection)
+    _report_dense(selection)
     return selection
 
 
@@ -120,30 +125,29 @@ def _choose_auto_group(selection: Selection, wanted: Mapping[str, Quantize | Non
     return next(group for group in AUTO_GROUPS if all(width % group == 0 for width in divisible))
 
 
-def _scheme(settings: Quantize | None, auto_group: int, recipe: Recipe, role: Role) -> Scheme:
-    if settings is None:
-        return PRUNED
-    if settings.method == "ternary":  # some formats repeat the scale for each row
-        return Scheme(
-            "ternary", 2, "channel" if recipe.format in ("pack-quantized", "bitblas") else "tensor", True, "token"
-        )
+def _scheme(settings: Quantize, auto_group: int, dtype: torch.dtype, recipe: Recipe, role: Role) -> Scheme:
+    """Scales have the model's dtype, since loaders cast them to it."""
+    if settings.method == "ternary":
+        return ternary_scheme(CHANNEL if recipe.ternary_by_row else TENSOR, dtype)
     assert settings.bits is not None
-    group = auto_group if settings.group_size == "auto" else settings.group_size
+    grid, size = GRIDS[settings.type], settings.group_size
+    named = {"auto": Block(1, auto_group), "channel": CHANNEL, "tensor": TENSOR, "token": TOKEN}
+    block = Block(1, size) if isinstance(size, int) else named[size]
     symmetric = role == Role.EXPERT if settings.symmetric == "auto" else settings.symmetric  # as transformers needs
-    return Scheme(settings.type, settings.bits, group, symmetric, settings.activations, bool(recipe.prune))
+    activations = None if settings.activations == "none" else grid(8, named[settings.activations], dtype)
+    return Scheme(grid(settings.bits, block, dtype, zero_points=not symmetric), activations, bool(recipe.prune))
 
 
 def _format(wanted: str, scheme: Scheme, problems: list[str]) -> str:
-    able = [name for name, format in FORMATS.items() if format.holds(scheme)]
+    able = [name for name, format in WRITABLE.items() if format.holds(scheme)]
     if wanted in able:
         return wanted
     if wanted == "dense" and scheme.sparse:  # quantized, with its zeros stored
-        return next(name for name in able if not FORMATS[name].sparse)
-    known = [name for name, format in FORMATS.items() if format.writable]
-    if wanted in known:
+        return next(name for name in able if not WRITABLE[name].sparse)
+    if wanted in WRITABLE:
         problems.append(f"The format {wanted} cannot hold {scheme}. Use format: {able[0]}, or auto.")
     elif wanted != "auto":
-        problems.append(f"Unknown format '{wanted}'.{suggestion(wanted, known)} Use auto, {', '.join(known)}.")
+        problems.append(f"Unknown format '{wanted}'.{suggestion(wanted, WRITABLE)} Use auto, {', '.join(WRITABLE)}.")
     return able[0]
 
 
@@ -166,7 +170,7 @@ def _resolved(selection: Selection, auto_group: int) -> Recipe:
     )
 
 
-def _remark_on_dense(selection: Selection) -> None:
+def _report_dense(selection: Selection) -> None:
     """Say so when what stays dense is not what the user would expect."""
     by_reason: dict[str, list[str]] = {}
     for tensor, reason in selection.dense.items():

@@ -1,41 +1,58 @@
 """How a layer is compressed, apart from any method or file format."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
-Group = int | Literal["channel", "tensor"]
-Activations = Literal["none", "token", "tensor"]
+from lowbit.quant.grid import TENSOR, TOKEN, Block, Grid, IntGrid, TernaryGrid
 
 
 @dataclass(frozen=True)
 class Scheme:
-    type: Literal["int", "fp8", "ternary", "float"]  # "float" is not quantized
-    bits: int
-    group: Group
-    symmetric: bool = True
-    activations: Activations = "none"
+    """A side that has no grid keeps the model's own floats."""
+
+    weights: Grid | None = None
+    activations: Grid | None = None
     sparse: bool = False  # stored as 2:4
 
+    @property
+    def is_ternary(self) -> bool:
+        return isinstance(self.weights, TernaryGrid)
+
+    @property
+    def is_weight_only(self) -> bool:
+        return self.weights is not None and self.activations is None
+
+    @property
+    def is_static(self) -> bool:
+        """Whether activations have one calibrated scale. Otherwise their scales are found at run time."""
+        return self.activations is not None and self.activations.block == TENSOR
+
+    @property
+    def group_size(self) -> int | None:
+        return self.weights.block.columns if self.weights else None
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.weights is not None and self.weights.zero_points
+
     def __str__(self) -> str:
-        if self.type == "float":
+        if self.weights is None:
             return "2:4" if self.sparse else "another tool's scheme"
-        number = f"int{self.bits}" if self.type == "int" else self.type
-        parts = [
-            f"2:4 {number}" if self.sparse else number,
-            f"group {self.group}" if isinstance(self.group, int) else f"per {self.group}",
-        ]
-        if not self.symmetric:
+        parts = [f"2:4 {self.weights.name}" if self.sparse else self.weights.name, str(self.weights.block)]
+        if self.has_zero_points:
             parts.append("asymmetric")
-        if self.activations != "none":
-            parts.append(f"8-bit activations per {self.activations}")
+        if self.activations:
+            parts.append(f"{self.activations.bits}-bit activations per {'tensor' if self.is_static else 'token'}")
         return ", ".join(parts)
 
 
-TERNARY = Scheme("ternary", 2, "tensor", activations="token")
-UNQUANTIZED = Scheme("float", 16, "tensor")
-PRUNED = Scheme("float", 16, "tensor", sparse=True)
+PRUNED = Scheme(sparse=True)
+
+
+def ternary_scheme(block: Block, scale_dtype: torch.dtype, inverse_scales: bool = False) -> Scheme:
+    """BitNet's: ternary weights, and each token's activations in int8."""
+    return Scheme(TernaryGrid(2, block, scale_dtype, inverse_scales=inverse_scales), IntGrid(8, TOKEN))
 
 
 @dataclass(frozen=True)
@@ -48,19 +65,21 @@ class Layer:
     dtype: torch.dtype
     scheme: Scheme
     format: str
-    scale_dtype: torch.dtype
-    inverse_scales: bool = False  # the file holds 1 / scale
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.columns
 
     @property
     def size(self) -> int:
         return self.rows * self.columns
 
     @property
-    def code_dtype(self) -> torch.dtype:
-        return {"float": self.dtype, "fp8": torch.float8_e4m3fn}.get(self.scheme.type, torch.int8)
+    def grid(self) -> Grid:
+        """The weights' grid, for callers that know them to be quantized."""
+        assert self.scheme.weights is not None
+        return self.scheme.weights
 
     @property
     def scale_shape(self) -> tuple[int, int]:
-        if isinstance(self.scheme.group, int):
-            return self.rows, self.columns // self.scheme.group
-        return (self.rows if self.scheme.group == "channel" else 1), 1
+        return self.grid.block.counts(self.shape)

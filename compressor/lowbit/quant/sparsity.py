@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from lowbit.quant.weights import pieces
-
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size, for moving values without reading them
+from lowbit.quant.pieces import INTEGERS, pieces
 
 
 def keep_largest(scores: Tensor) -> Tensor:

@@ -7,70 +7,54 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_PIECE = {"cpu": 1 << 18, "cuda": 1 << 24}  # elements: within a core's L2 cache, or enough to fill a GPU
+from lowbit.quant.grid import Grid
+from lowbit.quant.pieces import all_finite, copied_pieces, portable_sum_, reinterpret
+
 _GOLDEN = -0x61C8864680B583EB  # 2^64 over the golden ratio, as a signed number
-
-
-def pieces(matrix: Tensor) -> Iterator[slice]:
-    """Runs of rows to work on one at a time, so that temporaries stay small and in cache."""
-    threads = 1 if matrix.is_cuda else torch.get_num_threads()
-    step = max(1, _PIECE[matrix.device.type] * threads // max(1, matrix.shape[1]))
-    return (slice(start, start + step) for start in range(0, len(matrix), step))
-
-
-def copied_pieces(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Iterator[tuple[slice, Tensor]]:
-    """A copy of each piece in one reused buffer, which is twice as fast as a new one since it stays in cache."""
-    buffer = None
-    for rows in pieces(matrix):
-        piece = matrix[rows]
-        if buffer is None or buffer.shape != piece.shape:
-            buffer = torch.empty(piece.shape, dtype=dtype, device=piece.device)
-        yield rows, buffer.copy_(piece)
-
-
-def reinterpret(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each row's bytes as another type. `Tensor.view` alone trips on the stride of a side of length 1."""
-    return matrix.contiguous().view(-1).view(dtype).view(len(matrix), -1)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The matrix (codes - zeros) * scales.
+    """`codes` [N, K] on a grid, with `scales` and `zeros` for each of its blocks. With no grid, they are the values.
 
-    `codes` is [N, K]. `scales` is [N, groups], or [1, 1] for the whole matrix. `zeros` is like `scales`.
-    Codes are zero outside `mask`. `input_scale` is the fixed scale of 8-bit activations.
+    The matrix is zero outside `mask`. `input_scale` is the calibrated scale of the layer's activations.
     """
 
     codes: Tensor
+    grid: Grid | None = None
     scales: Tensor | None = None
     zeros: Tensor | None = None
     mask: Tensor | None = None
     input_scale: Tensor | None = None
 
     @property
-    def factors(self) -> Tensor:
+    def block_scales(self) -> Tensor:
         """The scales, for callers that know the weights to be quantized."""
         assert self.scales is not None
         return self.scales
 
+    @property
+    def row_scales(self) -> Tensor:
+        """[N, groups]: the scales of each row's equal runs of weights."""
+        assert self.grid is not None
+        return self.grid.block.by_row(self.block_scales, self.codes.shape)
+
     def decoded_pieces(self, dtype: torch.dtype = torch.float32) -> Iterator[tuple[slice, Tensor]]:
         """The matrix, a run of rows at a time, in a buffer that the next run overwrites."""
-        if self.scales is None:
+        if self.grid is None:
             yield from copied_pieces(self.codes, dtype)
             return
-        scales = self.scales.to(dtype).expand(len(self.codes), -1)[..., None]
+        scales = self.row_scales.to(dtype)[..., None]
         zeros = None if self.zeros is None else self.zeros.to(dtype)[..., None]
         for rows, values in copied_pieces(self.codes, dtype):
-            groups = values.view(values.shape[0], scales.shape[1], -1)
-            if zeros is not None:
-                groups.sub_(zeros[rows])
-            groups.mul_(scales[rows])
+            groups = values.view(len(values), scales.shape[1], -1)
+            self.grid.decode_(groups, scales[rows], None if zeros is None else zeros[rows])
             yield rows, values
 
     def is_finite(self) -> bool:
         if self.codes.dtype == torch.float8_e4m3fn and (self.codes.view(torch.uint8) | 0x80).max() == 0xFF:
             return False
-        floats = (self.scales, self.input_scale, self.codes if self.codes.itemsize > 1 else None)
+        floats = (self.scales, self.input_scale, self.codes if self.grid is None else None)
         return all(part is None or all_finite(part) for part in floats)
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -101,22 +85,6 @@ class Weights:
                 numbers = part.float() if part.itemsize > 1 and part is not self.codes else part
                 total = (total * _GOLDEN + _checksum(numbers)) % 2**64
         return f"{total:016x}"
-
-
-def all_finite(tensor: Tensor) -> bool:
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())  # the sum is quick, but can overflow
-
-
-def portable_sum_(matrix: Tensor) -> Tensor:
-    return folded_(matrix).sum(dtype=torch.float64)
-
-
-def folded_(values: Tensor) -> Tensor:
-    """Devices order a float32 sum differently, and float64 is slow. So first fold the rows, in a fixed order."""
-    if values.shape[-1] % 8 == 0:
-        for _ in range(3):
-            values = Tensor.add_(*values.chunk(2, -1))
-    return values
 
 
 def _checksum(matrix: Tensor) -> int:

@@ -11,23 +11,13 @@ from pydantic_core import ErrorDetails
 
 from lowbit.checkpoint.files import read_text
 from lowbit.errors import InputError
+from lowbit.recipe.bundled import bundled_recipes, short_name
 from lowbit.recipe.schema import Recipe, advice_on_key
 from lowbit.recipe.syntax import parse_yaml
 from lowbit.reporting.wording import suggestion
 
 LARGEST_RECIPE = 256_000
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
-
-
-def bundled_recipes() -> dict[str, Path]:
-    here = Path(__file__).parent
-    in_wheel = here / "builtin"
-    folder = in_wheel if in_wheel.is_dir() else here.parents[2] / "recipes"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"), key=lambda path: path.stem)}
-
-
-def short_name(name: str) -> str:
-    return name.lower().removesuffix(".yaml").removesuffix(".yml")
 
 
 def find_recipe(name: str | os.PathLike[str]) -> Path:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,11 +11,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     TypeAdapter,
     ValidationError,
     model_validator,
 )
+from pydantic_core import core_schema
 
+from lowbit.methods import PRUNERS, QUANTIZERS
+from lowbit.quant.grid import GRIDS
 from lowbit.reporting.wording import suggestion
 
 
@@ -58,6 +62,10 @@ def _pattern(pattern: str) -> str:
     return pattern
 
 
+def _one_of(names: Iterable[str]) -> GetPydanticSchema:
+    return GetPydanticSchema(lambda *_: core_schema.literal_schema(list(names)))
+
+
 Word = BeforeValidator(_lower)
 Patterns = Annotated[
     tuple[Annotated[str, Field(max_length=1000), AfterValidator(_pattern)], ...],
@@ -80,8 +88,8 @@ class Section(BaseModel):
 
 
 class Quantize(Section):
-    method: Annotated[Literal["rtn", "gptq", "ternary"], Word] = "rtn"
-    type: Annotated[Literal["int", "fp8"], Word] = "int"
+    method: Annotated[str, _one_of(QUANTIZERS), Word] = "rtn"
+    type: Annotated[str, _one_of(GRIDS), Word] = "int"
     bits: Annotated[int, Field(ge=2, le=8)] | None = None
     group_size: Annotated[int | Literal["auto", "channel", "tensor"], BeforeValidator(_group_size)] = "auto"
     symmetric: Annotated[bool | Literal["auto"], BeforeValidator(_symmetric)] = True
@@ -99,10 +107,12 @@ class Quantize(Section):
         """With the defaults that depend on other keys. `group_size: auto` may remain: it needs the model."""
         if self.method == "ternary":
             return self.model_copy(update=_TERNARY)
-        eight_bit = self.type == "fp8" or self.activations != "none"
-        group_size = "channel" if eight_bit and self.group_size == "auto" else self.group_size
-        symmetric = bool(self.symmetric) if eight_bit else self.symmetric
-        bits = self.bits or (8 if eight_bit else 4)
+        grid, is_w8a8 = GRIDS[self.type], self.activations != "none"
+        group_size: int | str = self.group_size
+        if group_size == "auto":
+            group_size = "channel" if is_w8a8 else grid.fixed_group or "auto"
+        symmetric = self.symmetric if grid.takes_zero_points and not is_w8a8 else bool(self.symmetric)
+        bits = self.bits or (8 if is_w8a8 else grid.default_bits)
         return self.model_copy(update={"bits": bits, "group_size": group_size, "symmetric": symmetric})
 
     def conflict(self) -> str | None:
@@ -111,23 +121,28 @@ class Quantize(Section):
             stated = self.model_dump(exclude_unset=True, exclude={"method"})
             clashing = [key for key, value in stated.items() if value not in (_TERNARY.get(key), "auto")]
             return f"'method: ternary' fixes {clashing[0]}. Remove that key." if clashing else None
-        full = self.resolved()
-        if full.type == "int" and full.activations == "none":
-            if full.group_size == "tensor":
-                return "vLLM cannot load integer weights with one scale a tensor. Use group_size: channel."
-            return None
-        what = "type: fp8" if full.type == "fp8" else f"activations: {full.activations}"
-        if full.bits != 8:
-            return f"'{what}' needs 8-bit weights, not {full.bits}. Set bits: 8."
-        if not full.symmetric:
-            return f"'{what}' has no zero points. Set symmetric: true."
-        if isinstance(full.group_size, int):
-            return f"'{what}' has no groups. Set group_size: channel."
+        full, grid = self.resolved(), GRIDS[self.type]
+        if full.bits not in grid.widths:
+            return f"'type: {full.type}' cannot have {full.bits} bits. Set bits: {grid.default_bits}."
+        if not full.symmetric and not grid.takes_zero_points:
+            return f"'type: {full.type}' has no zero points. Set symmetric: true."
+        if grid.fixed_group and full.group_size not in (grid.fixed_group, "tensor"):
+            return f"'type: {full.type}' cannot have groups of {full.group_size}. Set group_size: {grid.fixed_group}."
+        if full.activations != "none":
+            what = f"'activations: {full.activations}'"
+            if full.bits != 8:
+                return f"{what} needs 8-bit weights, not {full.bits}. Set bits: 8."
+            if not full.symmetric:
+                return f"{what} has no zero points. Set symmetric: true."
+            if isinstance(full.group_size, int):
+                return f"{what} has no groups. Set group_size: channel."
+        elif full.group_size == "tensor" and not grid.is_float:
+            return "vLLM cannot load integer weights with one scale a tensor. Use group_size: channel."
         return None
 
 
 class Prune(Section):
-    method: Annotated[Literal["magnitude", "wanda", "sparsegpt"], Word] = "sparsegpt"
+    method: Annotated[str, _one_of(PRUNERS), Word] = "sparsegpt"
     pattern: Annotated[Literal["2:4"], BeforeValidator(_two_of_four)] = "2:4"
     refine: Annotated[int, Field(ge=0, le=1000)] = 0
 
@@ -153,6 +168,16 @@ class Recipe(Section):
     ignore: Patterns = ()
     overrides: tuple[Override, ...] = ()
     calibration: Calibration | None = None
+
+    @property
+    def is_ternary(self) -> bool:
+        sections = (self.quantize, *(override.quantize for override in self.overrides))
+        return any(section and section.method == "ternary" for section in sections)
+
+    @property
+    def ternary_by_row(self) -> bool:
+        """Whether the format repeats a ternary matrix's scale for each row."""
+        return self.format in ("pack-quantized", "bitblas")
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -17,17 +17,17 @@ from lowbit.calibration.sampling import longest_context, sample_windows
 from lowbit.calibration.text import Text
 from lowbit.checkpoint.staging import Staging
 from lowbit.errors import InputError
-from lowbit.formats.stored import StoredModel
-from lowbit.recipe import Calibration
+from lowbit.recipe.schema import Calibration
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.run.executors import Records, run_steps
 from lowbit.run.output import Output, records_from_json, records_to_json
 from lowbit.run.steps import Compress, require_finite, store
 from lowbit.runtime.lazy_model import LazyModel, writes_text
+from lowbit.sources.model import StoredModel
 
 _STATE = "calibration.safetensors"
-_WORK_PER_SAVE = 20  # times as long as the saving took
+_WORK_PER_SAVE = 20  # the state is saved again after this many times as long as the last saving took
 
 
 @dataclass
@@ -42,28 +42,24 @@ class _State:
 
     def save(self, path: Path) -> None:
         tensors = {"tokens": self.tokens}
-        for name, stream in vars(self.streams).items() if self.streams else ():
-            tensors |= {f"{name}.{i}": hidden.contiguous() for i, hidden in enumerate(stream)}
-        facts = json.dumps([self.blocks_done, records_to_json(self.records), self.unreached])
+        if self.streams:
+            for name, stream in vars(self.streams).items():
+                tensors |= {f"{name}.{i}": hidden.contiguous() for i, hidden in enumerate(stream)}
+        progress = json.dumps([self.blocks_done, records_to_json(self.records), self.unreached])
         try:
-            save_file(tensors, path, {"facts": facts})
+            save_file(tensors, path, {"progress": progress})
         except SafetensorError as error:  # a full disk, which the caller reports
             raise OSError(str(error)) from error
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "_State":
         with safe_open(path, "pt") as file:
-            done, records, unreached = json.loads(file.metadata()["facts"])
-            tokens, stored = file.get_tensor("tokens").clone(), set(file.keys())
-            compressed, dense = (
-                [
-                    file.get_tensor(key).to(device, copy=True)
-                    for i in range(len(tokens))
-                    if (key := f"{name}.{i}") in stored
-                ]
-                for name in ("compressed", "dense")
-            )
-        return cls(tokens, done, Streams(compressed, dense) if done else None, records_from_json(records), unreached)
+            done, records, unreached = json.loads(file.metadata()["progress"])
+            tokens, stored, streams = file.get_tensor("tokens").clone(), set(file.keys()), Streams([])
+            for name, stream in vars(streams).items():
+                keys = (f"{name}.{i}" for i in range(len(tokens)))
+                stream += [file.get_tensor(key).to(device, copy=True) for key in keys if key in stored]
+        return cls(tokens, done, streams if done else None, records_from_json(records), unreached)
 
 
 class CalibratedRun:
@@ -94,12 +90,8 @@ class CalibratedRun:
         """The record of each compressed layer, and the number of blocks that were reused."""
         steps = {step.name: step for step in output.steps if isinstance(step, Compress)}
         state = self._resume(output, staging) or self._begin(output, staging, progress)
-        source, device, places, reused = (
-            output.source,
-            self.lazy.device,
-            output.places(staging.folder),
-            state.blocks_done,
-        )
+        source, device = output.source, self.lazy.device
+        places, reused = output.places(staging.folder), state.blocks_done
         progress.start("Calibrating", sum(steps[name].dense_spec().nbytes for name in steps.keys() - state.records))
         layers, treatments = {n: s.layer for n, s in steps.items()}, {n: s.treatment for n, s in steps.items()}
         calibrator = Calibrator(self.lazy, state.tokens, layers, treatments, self.settings.seed)
@@ -142,7 +134,7 @@ class CalibratedRun:
         dense = [step for step in output.steps if not isinstance(step, Compress)]
         run_steps(dense, source, output.places(staging.folder), device, progress)
         for step in output.steps:
-            if isinstance(step, Compress):  # now, and not after hours
+            if isinstance(step, Compress):  # a NaN is reported now, and not after hours of work
                 require_finite(f"{step.name}.weight", source.matrix(step.name, device))
                 progress.advance(step.dense_spec().nbytes)
         state = _State(self._sample(progress) if self.tokens is None else self.tokens)

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lowbit.formats.dialects.base import loaded_dtype
-from lowbit.formats.stored import StoredModel
 from lowbit.methods import equalize
-from lowbit.plan.folds import Fold
+from lowbit.models.families import Fold
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.run.pool import Task, run_tasks
 from lowbit.run.steps import require_finite
+from lowbit.sources.model import StoredModel
+from lowbit.targets.base import loaded_dtype
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class EqualizedModel(StoredModel):
 
     def _fold(self, fold: Fold, device: torch.device) -> None:
         def read(module: str) -> Tensor:
-            require_finite(f"{module}.weight", tensor := self.original.matrix(module, device))
+            name = f"{module}.weight"
+            tensor = self.original.tensor(name, device) if name in self.plain else self.original.matrix(module, device)
+            require_finite(name, tensor)
             return tensor
 
         levels = equalize.column_levels([*map(read, fold.consumers)], fold.head, fold.repeats)

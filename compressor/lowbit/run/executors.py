@@ -12,10 +12,10 @@ import torch
 from lowbit.checkpoint.header import Location
 from lowbit.checkpoint.manifest import LayerRecord
 from lowbit.checkpoint.shards import Shard
-from lowbit.formats.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.run.pool import Task, run_tasks
 from lowbit.run.steps import Places, Step
+from lowbit.sources.model import StoredModel
 
 Records = dict[str, LayerRecord]
 

@@ -12,11 +12,11 @@ from lowbit.checkpoint.names import BITBLAS_CONFIG, CONFIG, INDEXES, MANIFEST, R
 from lowbit.checkpoint.shards import Shard, index_file, lay_out
 from lowbit.checkpoint.staging import Staging
 from lowbit.errors import InputError
-from lowbit.formats.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import natural
 from lowbit.run.executors import Executor, Records, ShardJob
 from lowbit.run.steps import Step
+from lowbit.sources.model import StoredModel
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,9 @@ def write_shards(
         else:
             jobs.append(job)
     progress.start(stage, sum(job.size for job in jobs))
-    for job, written in executor(jobs, output.source, progress) if jobs else ():
+    if not jobs:
+        return records, len(output.shards)
+    for job, written in executor(jobs, output.source, progress):
         staging.journal.put(job.shard.name, {"file": _identity(job), "records": records_to_json(written)})
         records |= written
     return records, len(output.shards) - len(jobs)

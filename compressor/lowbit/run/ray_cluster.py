@@ -9,11 +9,11 @@ from typing import Any
 from unittest import mock
 
 from lowbit.errors import LowbitError, ResourceError
-from lowbit.formats.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line
 from lowbit.run.executors import Executor, Records, ShardJob, write_shard
 from lowbit.run.pool import choose_device, usable_cores
+from lowbit.sources.model import StoredModel
 from lowbit.version import __version__
 
 RETRIES = 3  # of a shard whose worker died

@@ -12,10 +12,11 @@ from lowbit.checkpoint.header import FLOATS, Location, Spec
 from lowbit.checkpoint.manifest import LayerRecord
 from lowbit.errors import InputError
 from lowbit.formats import FORMATS
-from lowbit.formats.stored import StoredModel, layer_specs
 from lowbit.methods import Treatment
+from lowbit.quant.pieces import all_finite
 from lowbit.quant.scheme import Layer
-from lowbit.quant.weights import Weights, all_finite
+from lowbit.quant.weights import Weights
+from lowbit.sources.model import StoredModel, layer_specs
 
 Places = Mapping[str, Location]
 
@@ -48,7 +49,7 @@ class Dense(Step):
 
     @classmethod
     def of(cls, source: StoredModel, name: str, spec: Spec) -> "Dense":
-        return cls(name, spec, copied=name in source.plain and source.is_verbatim(name))
+        return cls(name, spec, copied=source.is_verbatim(name))
 
     def specs(self) -> dict[str, Spec]:
         return {self.name: self.spec}
@@ -83,20 +84,19 @@ class Compress(Step):
         return layer_specs(self.layer)
 
     def dense_spec(self) -> Spec:
-        return Spec(self.layer.dtype, (self.layer.rows, self.layer.columns))
+        return Spec(self.layer.dtype, self.layer.shape)
 
     def run(self, source: StoredModel, places: Places, device: torch.device) -> LayerRecord:
         matrix = source.matrix(self.name, device)
         require_finite(f"{self.name}.weight", matrix)
-        return store(
-            self.layer, self.treatment.finish(*self.treatment.prune_matrix(matrix), self.layer), matrix, places
-        )
+        pruned, mask = self.treatment.prune_matrix(matrix)
+        return store(self.layer, self.treatment.quantize_matrix(pruned, mask, self.layer), matrix, places)
 
 
 def store(layer: Layer, weights: Weights, source: Tensor, places: Places) -> LayerRecord:
     """Pack and write a layer. Its record is taken before packing, for verification to compare with."""
     if not weights.is_finite():
-        raise InputError(f"{layer.name}.weight is too large for {layer.scale_dtype}. Correct dtype in config.json.")
+        raise InputError(f"{layer.name}.weight is too large for {layer.dtype}. Correct dtype in config.json.")
     for suffix, tensor in FORMATS[layer.format].encode(weights, layer).items():
         data.write(places[f"{layer.name}.{suffix}"], tensor)
     return LayerRecord(

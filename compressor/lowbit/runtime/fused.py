@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowbit.models.families import FAMILIES, Family
 from lowbit_kernels import PackedLinear, attention, pointwise
 
-# Families whose attention and MLP are known to be no more than the modules below.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "bitnet")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others ask the host for the length
 
 
 def can_fuse(model: Any, capacity: int) -> bool:
     config = model.config
-    if config.model_type not in FAMILIES or not type(model).__name__.endswith("ForCausalLM"):
+    if not FAMILIES.get(config.model_type, Family()).llama_like or not type(model).__name__.endswith("ForCausalLM"):
         return False
     dim = model.model.layers[0].self_attn.head_dim
     return bool(
@@ -96,8 +95,9 @@ def _joined(layers: list[Any]) -> nn.Module:
     """One layer with all their outputs."""
     if all(type(layer) is nn.Linear for layer in layers) and len({layer.bias is None for layer in layers}) == 1:
         joined = nn.Linear(1, 1, bias=False, device="meta")
-        for name in ("weight", "bias")[: 1 + (layers[0].bias is not None)]:
-            setattr(joined, name, nn.Parameter(torch.cat([getattr(layer, name) for layer in layers]), False))
+        joined.weight = nn.Parameter(torch.cat([layer.weight for layer in layers]), False)
+        if layers[0].bias is not None:
+            joined.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]), False)
         return joined
     return PackedLinear.joined(layers) or _SideBySide(layers)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowbit.quant.grid import FP8Grid, IntGrid, TernaryGrid
 from lowbit.quant.scheme import Scheme
 from lowbit.quant.weights import Weights
 from lowbit_kernels import (
@@ -20,18 +21,19 @@ from lowbit_kernels import (
 
 def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) -> PackedLinear:
     """A layer on the device that `weights` are on."""
-    if scheme.type == "ternary":
-        return W2A8Linear(weights.codes, weights.factors, bias)
+    codes, input_scale = weights.codes, weights.input_scale
     if scheme.sparse:
         assert weights.mask is not None
-        codes = weights.codes.bfloat16() if weights.codes.itemsize == 4 else weights.codes  # no fp32 tensor cores
-        return Sparse24Linear(codes, weights.mask, weights.scales, bias, input_scale=weights.input_scale)
-    if scheme.type == "float":
-        raise UnsupportedError("no kernel serves this scheme")
-    if scheme.activations != "none":
-        return W8A8Linear(weights.codes, weights.factors, bias, input_scale=weights.input_scale)
-    scales = weights.factors.expand(len(weights.codes), -1)
-    return WeightOnlyLinear(weights.codes, scales, weights.zeros, bias, bits=scheme.bits)
+        codes = codes.bfloat16() if codes.itemsize == 4 else codes  # there are no fp32 tensor cores
+        return Sparse24Linear(codes, weights.mask, weights.scales, bias, input_scale=input_scale)
+    match scheme.weights:
+        case TernaryGrid():
+            return W2A8Linear(codes, weights.block_scales, bias)
+        case IntGrid() | FP8Grid() if scheme.activations:
+            return W8A8Linear(codes, weights.block_scales, bias, input_scale=input_scale)
+        case IntGrid(bits=bits) | FP8Grid(bits=bits):
+            return WeightOnlyLinear(codes, weights.row_scales, weights.zeros, bias, bits=bits)
+    raise UnsupportedError("no kernel serves this scheme")
 
 
 class RoundingLinear(nn.Module):

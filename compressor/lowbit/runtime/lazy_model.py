@@ -10,18 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.errors import InputError
-from lowbit.formats.stored import StoredModel
 from lowbit.methods.ternary import ternarize
-from lowbit.models import Role
-from lowbit.models.by_class import survey_skeleton
-from lowbit.models.skeleton import Skeleton, UnknownModel
-from lowbit.quant.scheme import TERNARY, Layer
+from lowbit.models.roles import Role
+from lowbit.models.skeleton import Skeleton, UnknownModel, survey_skeleton
+from lowbit.quant.grid import TENSOR
+from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import some
 from lowbit.runtime.layers import RoundingLinear, SeparateExperts
-
-_EXPERT_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+from lowbit.sources.model import StoredModel
 
 
 class LazyModel:
@@ -40,7 +38,8 @@ class LazyModel:
             raise InputError(*self.survey.problems)
         self.model: Any = skeleton.model.eval().requires_grad_(False)
         self.homes = self._find_homes(skeleton)  # stored tensor -> the model's parameter
-        self._ternary = {f"{name}.weight" for name in stored.rounded_at_each_call(self.survey)}
+        masters = self.survey.compressible if stored.bitnet.master_weights else []
+        self._ternary = {f"{name}.weight" for name in masters if not stored.bitnet.leaves_dense(name)}
         self._replaced: dict[str, nn.Module] = {}
         for module in self.model.modules():  # those that the model computes itself, such as rotary tables
             for name, buffer in module.named_buffers(recurse=False):
@@ -100,18 +99,19 @@ class LazyModel:
         if module in self.stored.layers:
             return self.stored.layers[module], self.stored.weights(module, self.device)
         matrix = self.stored.matrix(module, self.device)
-        layer = Layer(module, len(matrix), matrix.shape[1], matrix.dtype, TERNARY, "", torch.float32)
-        return layer, ternarize(matrix, layer)
+        layer = Layer(module, len(matrix), matrix.shape[1], matrix.dtype, ternary_scheme(TENSOR, torch.float32), "")
+        return layer, ternarize(matrix, layer.grid)
 
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        if layer.scheme.activations == "none":
+        if layer.scheme.activations is None:
             self._set(name, weights.dense(self.dtype))
         else:
             bias: Any = self.module_of(name).bias
-            self._replace(name, RoundingLinear(weights.dense(self.dtype), bias, layer.code_dtype, weights.input_scale))
+            code_dtype = layer.scheme.activations.code_dtype
+            self._replace(name, RoundingLinear(weights.dense(self.dtype), bias, code_dtype, weights.input_scale))
 
     def _replace(self, name: str, module: nn.Module) -> None:
-        if (eps := self.stored.declared.training.input_norm_eps) is not None:
+        if (eps := self.stored.bitnet.input_norm_eps) is not None:
             gain = self.stored.tensor(f"{name.removesuffix('.weight')}.rms_norm.weight", self.device).to(self.dtype)
             norm = nn.RMSNorm(len(gain), eps, device="meta")
             norm.weight = nn.Parameter(gain, False)
@@ -146,7 +146,8 @@ class LazyModel:
         path = stacked_parameter.rpartition(".")[0]
         experts = self.model.get_submodule(path)
         found = re.search(r"\.experts\.(\d+\.(\w+)\.weight)$", name)
-        names = next((names for names in _EXPERT_NAMES if found and found[2] in names), None)
+        spellings = ((names.gate, names.up, names.down) for names in self.survey.family.experts)
+        names = next((names for names in spellings if found and found[2] in names), None)
         if not found or not names or not (isinstance(experts, SeparateExperts) or hasattr(experts, "_apply_gate")):
             raise self._cannot_run(f"transformers rearranges {name} as it loads")
         if not isinstance(experts, SeparateExperts):

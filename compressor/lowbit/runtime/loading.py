@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from lowbit.checkpoint.files import read_json
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats.stored import StoredModel
+from lowbit.formats.read_only import OpaqueLayer
 from lowbit.models.skeleton import quietly
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
@@ -16,12 +16,13 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
 from lowbit.runtime.layers import packed_linear
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.sources.model import StoredModel
 from lowbit_kernels import UnsupportedError
 
 
 class _Packed(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        if layer.scheme.type == "float" and not layer.scheme.sparse:  # another tool's, which no kernel serves
+        if isinstance(layer, OpaqueLayer):  # no kernel serves it
             super()._load_layer(name, layer, weights)
             return
         try:
@@ -43,10 +44,10 @@ def load_model(stored: StoredModel, device: torch.device, progress: Progress, pa
     dtype = next(iter(stored.layers.values())).dtype if stored.layers else dtype
     if device.type == "cuda":
         dtype = torch.bfloat16 if dtype == torch.float32 else dtype  # the kernels take 16-bit activations
-        plain = sum(specs[name].size for name in (stored.plain if packed else specs)) * dtype.itemsize
-        _check_memory(
-            plain + packed * sum(p.spec.nbytes for parts in stored.parts.values() for p in parts.values()), device
-        )
+        needed = sum(spec.size for spec in (stored.dense_specs() if packed else specs).values()) * dtype.itemsize
+        if packed:
+            needed += sum(part.spec.nbytes for parts in stored.parts.values() for part in parts.values())
+        _check_memory(needed, device)
     lazy = (_Packed if packed else _Dense)(stored, device, dtype)
     progress.start("Loading", lazy.nbytes(lazy.homes))
     lazy.load(lazy.homes, progress)

@@ -14,18 +14,19 @@ from lowbit.checkpoint.data import CPU, same_bytes, sha256
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import MANIFEST
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats.stored import StoredModel
+from lowbit.quant.pieces import all_finite
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Check, KernelCheck, SourceCheck, VerifyReport
 from lowbit.reporting.wording import count, natural, some
 from lowbit.run.pool import Task, run_tasks
+from lowbit.sources.model import StoredModel
 from lowbit.verification.kernels import TOLERANCE, Backend, deviation
 from lowbit_kernels import UnsupportedError
 
 
 @dataclass
 class Findings:
-    """Facts, not yet judged. Threads add to them under different keys."""
+    """What one pass over a checkpoint found. Threads add to it under different keys."""
 
     checksums: dict[str, str] = field(default_factory=dict)
     undecodable: dict[str, str] = field(default_factory=dict)
@@ -53,12 +54,12 @@ def examine(
 ) -> Findings:
     """Take checksums of `files`, decode every layer, and measure the layers in `measure` against `source`."""
     findings = Findings()
-    measured = {
-        n for n in measure if source and (n in source.layers or f"{n}.weight" in source.plain)
-    }  # not a tied twin
+    # A tied weight may be stored here and not in the source.
+    measured = {name for name in measure if source and (name in source.layers or name in source.matrices)}
+    originals = source.dense_specs() if source else {}
     tasks = _checksum_tasks(files, findings)  # the longest tasks go first
     for name, location in model.plain.items():
-        if source and name in source.plain:
+        if source and name in originals:
             tasks.append(Task(partial(_compare, name, model, source, findings), location.spec.nbytes))
     for name, layer in model.layers.items():
         check = partial(_examine_layer, name, model, source if name in measured else None, backend, findings)
@@ -83,7 +84,7 @@ def _checksum_tasks(files: Mapping[str, Path], findings: Findings) -> list[Task]
 def _compare(name: str, model: StoredModel, source: StoredModel, findings: Findings) -> None:
     if source.is_verbatim(name) and model.is_verbatim(name):
         findings.unchanged[name] = same_bytes(model.plain[name], source.plain[name])
-    else:  # a bias or a norm that holds a layer's factors
+    else:  # an expert of a stack, or a bias or norm that holds a layer's scale or factors
         findings.unchanged[name] = torch.equal(model.tensor(name, CPU), source.tensor(name, CPU))
 
 
@@ -95,7 +96,8 @@ def _examine_layer(
     except InputError as error:
         findings.undecodable[name] = str(error)
         return
-    if not weights.is_finite():
+    bias = model.tensor(f"{name}.bias", backend.device) if f"{name}.bias" in model.plain else None
+    if not weights.is_finite() or not (bias is None or all_finite(bias)):
         findings.undecodable[name] = f"{name} decodes to NaN or Inf."
         return
     findings.fingerprints[name] = weights.fingerprint()
@@ -103,7 +105,7 @@ def _examine_layer(
         findings.errors[name] = weights.error(source.matrix(name, backend.device))
     if backend.name:
         try:
-            findings.deviations[name] = deviation(model, name, weights, backend)
+            findings.deviations[name] = deviation(model, name, weights, bias, backend)
         except UnsupportedError as obstacle:
             findings.unsupported[name] = str(obstacle)
 

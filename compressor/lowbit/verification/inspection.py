@@ -1,18 +1,18 @@
 """Describe a checkpoint's contents, whether it is planned or on disk."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from lowbit.checkpoint.header import Spec
-from lowbit.formats import FORMATS
-from lowbit.formats.stored import layer_specs
+from lowbit.models.families import Family
 from lowbit.quant.scheme import Layer
-from lowbit.reporting.reports import DenseGroup, InspectReport, LayerReport, Reader, SchemeUse
-
-_SPLIT_BY_INPUTS = re.compile(r"\.(o_proj|out_proj|down_proj|w2|fc2|dense|dense_4h_to_h)$")
+from lowbit.reporting.reports import DenseGroup, InspectReport, LayerReport, SchemeUse
+from lowbit.sources.model import layer_specs
+from lowbit.targets import target_of
+from lowbit.targets.rules import tensor_parallel_sizes
 
 
 def describe(
+    family: Family,
     layers: Sequence[Layer],
     plain: Mapping[str, Spec],
     nbytes: int,
@@ -21,9 +21,7 @@ def describe(
 ) -> InspectReport:
     """`reasons` says why each dense matrix is dense, and `errors` has the layer errors that are known."""
     reports = [
-        LayerReport(
-            name=x.name, shape=(x.rows, x.columns), format=x.format, scheme=str(x.scheme), error=errors.get(x.name)
-        )
+        LayerReport(name=x.name, shape=x.shape, format=x.format, scheme=str(x.scheme), error=errors.get(x.name))
         for x in layers
     ]
     parameters = sum(layer.size for layer in layers) + sum(spec.size for spec in plain.values())
@@ -36,8 +34,8 @@ def describe(
         layers=reports,
         worst_layers=sorted((r for r in reports if r.error), key=lambda r: -(r.error or 0))[:3],
         dense=_dense(plain, reasons),
-        readers=_readers(layers),
-        tensor_parallel=[gpus for gpus in (1, 2, 4, 8) if all(_splits(layer, gpus) for layer in layers)],
+        readers=target_of(layers).readers(layers),
+        tensor_parallel=tensor_parallel_sizes(layers, family),
     )
 
 
@@ -64,24 +62,3 @@ def _dense(plain: Mapping[str, Spec], reasons: Mapping[str, str]) -> list[DenseG
         DenseGroup(reason=r, names=names, bytes=sum(plain[n].nbytes for n in names)) for r, names in groups.items()
     ]
     return sorted(found, key=lambda group: -group.bytes)
-
-
-def _readers(layers: Sequence[Layer]) -> list[Reader]:
-    """Software loads a checkpoint if it loads every format in it."""
-    if not layers:
-        return [Reader(name=name, loads=True) for name in ("transformers", "vLLM")]
-    verdicts: dict[str, Reader] = {}
-    for format in dict.fromkeys(layer.format for layer in layers):
-        for reader in FORMATS[format].readers([layer for layer in layers if layer.format == format]):
-            rivals = (verdicts.get(reader.name, reader), reader)
-            verdicts[reader.name] = max(rivals, key=lambda r: (not r.loads, len(r.note)))
-    if len({layer.scheme for layer in layers}) > 1 and (found := verdicts["transformers"]).loads:
-        note = f"{found.note}; not with dequantize=True, which assumes one scheme"
-        verdicts["transformers"] = found.model_copy(update={"note": note})
-    return list(verdicts.values())
-
-
-def _splits(layer: Layer, gpus: int) -> bool:
-    if not _SPLIT_BY_INPUTS.search(layer.name):
-        return layer.rows % gpus == 0
-    return layer.columns % (gpus * (layer.scheme.group if isinstance(layer.scheme.group, int) else 1)) == 0

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from lowbit.checkpoint.data import CPU, read
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats.bitblas import interleave
-from lowbit.formats.stored import StoredModel
+from lowbit.formats.ternary import interleave
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.run.pool import choose_device
 from lowbit.runtime.layers import packed_linear
+from lowbit.sources.model import StoredModel
 from lowbit_kernels import KernelError, PackedLinear, UnsupportedError, check_gpu, rounding_twin
 from lowbit_kernels.bitblas_backend import BitBLASLinear, load_bitblas
 
@@ -59,7 +59,7 @@ def choose_backend(name: str, require_gpu: bool) -> Backend:
     return Backend("cuda" if name == "auto" else name, device)
 
 
-def deviation(model: StoredModel, name: str, weights: Weights, backend: Backend) -> float:
+def deviation(model: StoredModel, name: str, weights: Weights, bias: Tensor | None, backend: Backend) -> float:
     """The kernel's largest error, as a share of the size that each output is expected to have."""
     layer, device = model.layers[name], backend.device
     dtype = torch.float16 if layer.dtype == torch.float16 else torch.bfloat16  # never narrow the range
@@ -70,26 +70,35 @@ def deviation(model: StoredModel, name: str, weights: Weights, backend: Backend)
         spread = min(32 * abs(float(weights.input_scale)), 1000 * spread)
     x = (torch.randn(sum(backend.batches), layer.columns, generator=generator, device=device) * spread).to(dtype)
 
-    kernel = _on_bitblas(model, layer, weights) if backend.name == "bitblas" else packed_linear(weights, layer.scheme)
-    found = torch.cat([kernel(batch) for batch in x.split(backend.batches)]).float()
     seen = _as_multiplied(x, layer, weights)
-    expected = torch.cat([seen @ values.t() for _, values in weights.decoded_pieces()], 1)
-    usual = expected.abs() + norms * spread + max(torch.finfo(dtype).smallest_normal, NEGLIGIBLE)
-    return float(((found - expected).abs() / usual).nan_to_num(nan=1e9, posinf=1e9).max())
+    product = torch.cat([seen @ values.t() for _, values in weights.decoded_pieces()], 1)
+    usual = norms * spread + max(torch.finfo(dtype).smallest_normal, NEGLIGIBLE)
+
+    def largest_error(bias: Tensor | None) -> float:
+        if backend.name == "bitblas":
+            kernel = _on_bitblas(model, layer, weights, bias)
+        else:
+            kernel = packed_linear(weights, layer.scheme, bias)
+        found = torch.cat([kernel(batch) for batch in x.split(backend.batches)]).float()
+        expected = product if bias is None else product + bias
+        return float(((found - expected).abs() / (expected.abs() + usual)).nan_to_num(nan=1e9, posinf=1e9).max())
+
+    # A large bias would hide errors in the weights, so a layer with one is run both ways.
+    return largest_error(None) if bias is None else max(largest_error(None), largest_error(bias))
 
 
-def _on_bitblas(model: StoredModel, layer: Layer, weights: Weights) -> PackedLinear:
+def _on_bitblas(model: StoredModel, layer: Layer, weights: Weights, bias: Tensor | None) -> PackedLinear:
     """A checkpoint in BitBLAS's format goes in byte for byte, and other ternary ones are repacked."""
-    if layer.scheme.type != "ternary" or layer.columns % 16:
+    if not layer.scheme.is_ternary or layer.columns % 16:
         raise UnsupportedError("BitBLAS runs only ternary layers whose width is a multiple of 16")
     exported = model.parts[layer.name].get("qweight")
     return BitBLASLinear(
-        read(exported, weights.codes.device) if exported else interleave(weights.codes), weights.factors
+        read(exported, weights.codes.device) if exported else interleave(weights.codes), weights.block_scales, bias
     )
 
 
 def _as_multiplied(x: Tensor, layer: Layer, weights: Weights) -> Tensor:
-    if layer.scheme.activations == "none":
+    if layer.scheme.activations is None:
         return x.float()
-    codes, scales = rounding_twin(x, layer.code_dtype, weights.input_scale)
+    codes, scales = rounding_twin(x, layer.scheme.activations.code_dtype, weights.input_scale)
     return codes.float() * scales[:, None]

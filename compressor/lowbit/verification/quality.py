@@ -11,20 +11,20 @@ from lowbit.calibration.sampling import longest_context, sample_windows
 from lowbit.calibration.text import Text
 from lowbit.checkpoint.data import CPU
 from lowbit.errors import InputError
-from lowbit.formats.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Quality
 from lowbit.runtime.lazy_model import LazyModel, require_language_model, streamed
 from lowbit.runtime.tokenizer import has_tokenizer, load_tokenizer
+from lowbit.sources.model import StoredModel
 
-# (windows, tokens in each). The model writes one token at a time, so its own text is short and wide.
+# (windows, tokens in each). The model writes one token at a time, so its own text has more and shorter windows.
 FILE_DEFAULT, OWN_DEFAULT = (8, 1024), (16, 128)
 SEED = 2**32  # past every calibration seed, so that the text is never one that was trained on
 _TOKENS_AT_ONCE = 1024
 
 
 def check_measurable(source: StoredModel) -> None:
-    """Raise what `measure` would raise about this kind of model."""
+    """Raise what `measure_quality` would raise about this kind of model."""
     lazy = LazyModel(source, CPU)
     require_language_model(lazy)
     lazy.check_blocks()
@@ -32,7 +32,7 @@ def check_measurable(source: StoredModel) -> None:
         load_tokenizer(source.checkpoint)
 
 
-def measure(
+def measure_quality(
     model: StoredModel,
     source: StoredModel,
     device: torch.device,

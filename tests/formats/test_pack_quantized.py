@@ -4,7 +4,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_in
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowbit.formats.bits import pack_rows, unpack_rows
+from lowbit.formats.pack_quantized import pack_rows, unpack_rows
 
 
 @st.composite

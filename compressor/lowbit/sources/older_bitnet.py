@@ -6,9 +6,8 @@ It calls itself a Llama, so unmapped it loads without its two extra norms, and g
 from dataclasses import replace
 
 from lowbit.errors import InputError
-from lowbit.formats.dialects.base import Declared
-
-OLDER_NAMES = {".self_attn.attn_sub_norm.": ".self_attn.inner_attn_ln.", ".mlp.ffn_sub_norm.": ".mlp.ffn_layernorm."}
+from lowbit.models.families import FAMILIES
+from lowbit.targets.base import Declared
 
 # The older class's defaults, where the native one has others.
 _DEFAULTS = {
@@ -35,10 +34,10 @@ def to_native(model: Declared) -> Declared:
         config |= {key: value for key, value in _DEFAULTS.items() if key not in config}
         if not config.get("rope_parameters"):
             config.setdefault("rope_theta", 10000.0)
-    return replace(model, config=config, tensors=tensors, training=replace(model.training, ternary=not model.layers))
+    return replace(model, config=config, tensors=tensors, bitnet=replace(model.bitnet, master_weights=not model.layers))
 
 
 def _native_name(name: str) -> str:
-    for native, older in OLDER_NAMES.items():
+    for native, older in FAMILIES["bitnet"].older_names.items():
         name = name.replace(older, native)
     return name

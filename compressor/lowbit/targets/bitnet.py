@@ -10,12 +10,22 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import FLOATS, Location
 from lowbit.checkpoint.names import CONFIG
 from lowbit.errors import InputError
-from lowbit.formats.dialects.base import BLOCK, Declared, Dialect, Training, dense_names, loaded_dtype, without_block
-from lowbit.models import Role, Survey
-from lowbit.quant.scheme import TERNARY, Layer
+from lowbit.models.roles import Role, Survey
+from lowbit.quant.grid import TENSOR
+from lowbit.quant.scheme import Layer, ternary_scheme
+from lowbit.reporting.reports import Reader
+from lowbit.targets.base import (
+    QUANTIZATION_CONFIG,
+    BitNetSettings,
+    Declared,
+    Target,
+    dense_config,
+    dense_names,
+    loaded_dtype,
+)
 
 
-class Block(BaseModel):
+class BitNetConfig(BaseModel):
     quant_method: str = "bitnet"
     linear_class: Literal["bitlinear", "autobitlinear"] = "bitlinear"  # divides by the scale, or multiplies
     quantization_mode: Literal["offline", "online"] = "offline"
@@ -24,17 +34,17 @@ class Block(BaseModel):
     rms_norm_eps: float = 1e-6
 
 
-class BitNetDialect(Dialect):
+class BitNet(Target):
     name = "bitnet"
 
     def read(self, checkpoint: Checkpoint) -> Declared:
         try:
-            block = Block.model_validate(checkpoint.config[BLOCK])
+            block = BitNetConfig.model_validate(checkpoint.config[QUANTIZATION_CONFIG])
         except ValidationError as error:
             fault = error.errors()[0]
             raise InputError(
-                f"config.json: {BLOCK}.{fault['loc'][0]} is {fault['input']!r}, so the scale convention is unknown. "
-                f"{fault['msg']}."
+                f"config.json: {QUANTIZATION_CONFIG}.{fault['loc'][0]} is {fault['input']!r}, so the scale "
+                f"convention is unknown. {fault['msg']}."
             ) from None
         online = (block.linear_class, block.quantization_mode) == ("autobitlinear", "online")
         tensors = dict(checkpoint.tensors)
@@ -55,27 +65,40 @@ class BitNetDialect(Dialect):
                 "config.json declares packed bitnet weights, but no layer has a weight_scale. For master weights, "
                 "set linear_class to autobitlinear and quantization_mode to online."
             )
-        training = Training(online, block.modules_to_not_convert, block.rms_norm_eps if block.use_rms_norm else None)
-        multiplies = block.linear_class == "autobitlinear"
-        return Declared(without_block(checkpoint.config), tensors, layers, training, scaled_biases=multiplies)
+        settings = BitNetSettings(
+            master_weights=online,
+            dense_modules=tuple(block.modules_to_not_convert or ()),
+            input_norm_eps=block.rms_norm_eps if block.use_rms_norm else None,
+            scaled_biases=block.linear_class == "autobitlinear",
+        )
+        return Declared(dense_config(checkpoint.config), tensors, layers, settings)
 
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
-        block = Block(
-            linear_class="bitlinear" if layers[0].inverse_scales else "autobitlinear",
+        block = BitNetConfig(
+            linear_class="bitlinear" if layers[0].grid.inverse_scales else "autobitlinear",
             modules_to_not_convert=dense_names(layers, survey),
-            use_rms_norm=source.training.input_norm_eps is not None,
-            rms_norm_eps=source.training.input_norm_eps or 1e-6,
+            use_rms_norm=source.bitnet.input_norm_eps is not None,
+            rms_norm_eps=source.bitnet.input_norm_eps or 1e-6,
         )
-        return {CONFIG: source.config | {BLOCK: block.model_dump()}}
+        return {CONFIG: source.config | {QUANTIZATION_CONFIG: block.model_dump()}}
 
-    def objections(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
-        if any(survey.modules[f"{layer.name}.weight"].role == Role.EXPERT for layer in layers):
+    def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
+        if any(survey.module(layer.name).role == Role.EXPERT for layer in layers):
             yield "transformers cannot load experts in the bitnet format. Use ternary-vllm, or ignore '*.experts.*'."
 
+    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
+        advice = "use the recipe ternary-vllm"
+        if not layers[0].grid.inverse_scales:
+            advice += ", and never --quantization humming, which misreads these scales"
+        return [
+            Reader(name="transformers", loads=True, note="with accelerate"),
+            Reader(name="vLLM", loads=False, note=advice),
+        ]
 
-def _layer(name: str, packed: Location | None, scale: Location, block: Block, config: dict[str, Any]) -> Layer:
+
+def _layer(name: str, packed: Location | None, scale: Location, block: BitNetConfig, config: dict[str, Any]) -> Layer:
     if packed is None or len(packed.spec.shape) != 2 or not packed.spec.size or scale.spec.dtype not in FLOATS:
         raise InputError(f"{name} has no usable packed weight or scale. Fetch or export it again.")
     quarter, columns = packed.spec.shape
-    dtype, inverse = scale.spec.dtype, block.linear_class == "bitlinear"
-    return Layer(name, 4 * quarter, columns, loaded_dtype(config, dtype), TERNARY, "bitnet", dtype, inverse)
+    scheme = ternary_scheme(TENSOR, scale.spec.dtype, inverse_scales=block.linear_class == "bitlinear")
+    return Layer(name, 4 * quarter, columns, loaded_dtype(config, scale.spec.dtype), scheme, BitNet.name)

@@ -9,13 +9,14 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import FLOATS, Location, Spec
 from lowbit.checkpoint.names import BITBLAS_CONFIG, CONFIG
 from lowbit.errors import InputError
-from lowbit.formats.dialects.base import BLOCK, Declared, Dialect, loaded_dtype, without_block
-from lowbit.formats.dialects.older_bitnet import OLDER_NAMES
-from lowbit.models import Survey
-from lowbit.quant.scheme import Layer, Scheme
+from lowbit.models.families import FAMILIES
+from lowbit.models.roles import Survey
+from lowbit.quant.grid import CHANNEL
+from lowbit.quant.scheme import Layer, ternary_scheme
+from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import some
+from lowbit.targets.base import QUANTIZATION_CONFIG, Declared, Target, dense_config, loaded_dtype
 
-SCHEME = Scheme("ternary", 2, "channel", activations="token")
 DECLARATION = {"quant_method": "bitnet", "checkpoint_format": "bitblas", "bits": 2, "sym": True}
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -23,7 +24,7 @@ _PLACE = {part: (fused, i) for fused, parts in _FUSED.items() for i, part in enu
 _KNOWN = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
 
 
-class BitBLASDialect(Dialect):
+class BitBLAS(Target):
     name = "bitblas"
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
@@ -40,29 +41,36 @@ class BitBLASDialect(Dialect):
             shape, scales = tensors[f"{name}.qweight"].spec.shape, tensors.get(f"{name}.sw")
             if len(shape) != 2 or 0 in shape or shape[1] % 4 or scales is None or scales.spec.dtype not in FLOATS:
                 raise InputError(f"{name} has no usable qweight or sw. Fetch or export it again.")
-            dtype = scales.spec.dtype
+            scheme = ternary_scheme(CHANNEL, scales.spec.dtype, inverse_scales=True)
             layers.append(
-                Layer(name, shape[0], 4 * shape[1], loaded_dtype(config, dtype), SCHEME, self.name, dtype, True)
+                Layer(name, shape[0], 4 * shape[1], loaded_dtype(config, scales.spec.dtype), scheme, self.name)
             )
-        return Declared(without_block(config), tensors, layers)
+        return Declared(dense_config(config), tensors, layers)
 
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
         config = dict(source.config)
         if isinstance(rope := config.get("rope_parameters"), dict) and "rope_theta" in rope:
             config["rope_theta"] = rope["rope_theta"]  # where the older config class looks for it
         # transformers raises on this block. Without it, it would load the folder with random weights.
-        config[BLOCK] = DECLARATION | {"linear_class": "bitblas"}
+        config[QUANTIZATION_CONFIG] = DECLARATION | {"linear_class": "bitblas"}
         return {CONFIG: config, BITBLAS_CONFIG: DECLARATION | {"fuse_qkv": True, "fuse_gateup": True}}
 
-    def objections(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
+    def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
         compressed = {layer.name for layer in layers}
         if foreign := [layer.name for layer in layers if not _KNOWN.fullmatch(layer.name)]:
             yield f"The bitblas format holds only Llama's and BitNet's layers, not {some(foreign, 1)}. Use ternary."
-        elif dense := [m.name for m in survey.modules.values() if m.role.compressible and m.name not in compressed]:
+        elif dense := [name for name in survey.compressible if name not in compressed]:
             yield f"The bitblas format cannot leave {some(dense, 2)} dense. Compress every layer, or use ternary."
 
+    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
+        return [
+            Reader(name="BitBLAS", loads=True, note="its kernels; its BitNet example needs a BitNet model"),
+            Reader(name="transformers", loads=False, note="use the recipe ternary"),
+            Reader(name="vLLM", loads=False, note="use the recipe ternary-vllm"),
+        ]
+
     def stored_as(self, name: str) -> tuple[str, int]:
-        for native, older in OLDER_NAMES.items():
+        for native, older in FAMILIES["bitnet"].older_names.items():
             name = name.replace(native, older)
         if (found := _KNOWN.match(name)) and (leaf := found[0].rpartition(".")[2]) in _PLACE:
             return name.replace(leaf, _PLACE[leaf][0]), _PLACE[leaf][1]

@@ -12,15 +12,20 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location, Spec
 from lowbit.errors import InputError
 from lowbit.formats import FORMATS
-from lowbit.formats.dialects import DIALECTS
-from lowbit.formats.dialects.base import BLOCK, Declared
-from lowbit.formats.dialects.older_bitnet import to_native
-from lowbit.formats.dialects.stacked_experts import unstack
-from lowbit.models import Survey
+from lowbit.models.experts import unstack
+from lowbit.models.matrix import Matrix
+from lowbit.models.roles import Survey
+from lowbit.models.survey import survey
 from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.wording import natural, some
+from lowbit.sources.fp8 import FP8
+from lowbit.sources.older_bitnet import to_native
+from lowbit.targets import TARGETS
+from lowbit.targets.base import QUANTIZATION_CONFIG, BitNetSettings, Container, Declared
 
+# A checkpoint is read by the first that recognises it.
+CONTAINERS: tuple[Container, ...] = (*TARGETS.values(), FP8())
 _OTHER_BLOCKS = ("compression_config", "quantization")
 _PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "bitmask", "absmax", "SCB")
 
@@ -36,17 +41,33 @@ class StoredModel:
     declared: Declared
     layers: dict[str, Layer]
     parts: dict[str, dict[str, Location]]  # each layer's tensors, by suffix
-    plain: dict[str, Location]
+    plain: dict[str, Location]  # the other tensors, but for stacks of experts
+    matrices: dict[str, Matrix]  # the dense weight of each module that has one, experts included
 
     @property
     def config(self) -> dict[str, Any]:
         return self.declared.config
 
+    @property
+    def bitnet(self) -> BitNetSettings:
+        return self.declared.bitnet
+
+    def dense_specs(self) -> dict[str, Spec]:
+        """The tensors that are not compressed."""
+        specs = {name: location.spec for name, location in self.plain.items()}
+        return specs | {f"{name}.weight": matrix.spec for name, matrix in self.matrices.items()}
+
     def specs(self) -> dict[str, Spec]:
         """The tensors that the model would have if it were dense."""
-        specs = {name: location.spec for name, location in self.plain.items()}
-        specs |= {f"{x.name}.weight": Spec(x.dtype, (x.rows, x.columns)) for x in self.layers.values()}
+        specs = self.dense_specs() | {f"{x.name}.weight": Spec(x.dtype, x.shape) for x in self.layers.values()}
         return {name: specs[name] for name in sorted(specs, key=natural)}
+
+    def survey(self) -> Survey:
+        return survey(self.config, {name: spec.shape for name, spec in self.specs().items()})
+
+    def stored_ties(self, survey: Survey) -> dict[str, str]:
+        """Tied tensors that are both stored dense: the copy -> the original."""
+        return {copy: original for copy, original in survey.ties.items() if {copy, original} <= self.plain.keys()}
 
     def weights(self, name: str, device: torch.device) -> Weights:
         layer = self.layers[name]
@@ -54,32 +75,21 @@ class StoredModel:
         return FORMATS[layer.format].decode(tensors, layer)
 
     def matrix(self, name: str, device: torch.device) -> Tensor:
-        """The weight of the module `name`: as it is stored, or decoded to float32."""
-        if name in self.layers:
-            return self.weights(name, device).dense()
-        return read(self.plain[f"{name}.weight"], device)
-
-    def first_rows(self, name: str, rows: int) -> Tensor:
-        """A sample of the plain weight of the module `name`."""
-        whole = self.plain[f"{name}.weight"]
-        return read(whole.part(Spec(whole.spec.dtype, (min(rows, whole.spec.shape[0]), whole.spec.shape[1]))))
-
-    def rounded_at_each_call(self, survey: Survey) -> list[str]:
-        """The modules that hold BitNet master weights."""
-        training = self.declared.training
-        names = (module.name for module in survey.modules.values() if module.role.compressible)
-        return [name for name in names if training.ternary and not training.leaves_dense(name)]
+        """The weight of the module `name`: in its stored type, or decoded to float32."""
+        return self.weights(name, device).dense() if name in self.layers else self.matrices[name].read(device)
 
     def is_verbatim(self, name: str) -> bool:
-        """Whether a plain tensor means what its bytes say."""
+        """Whether a tensor is stored under this name, and means what its bytes say."""
         module, _, leaf = name.rpartition(".")
-        return not (self.declared.scaled_biases and leaf == "bias" and module in self.layers)
+        return name in self.plain and not (self.bitnet.scaled_biases and leaf == "bias" and module in self.layers)
 
     def tensor(self, name: str, device: torch.device) -> Tensor:
         """One of the tensors of `specs`."""
         module = name.rpartition(".")[0]
-        if name not in self.plain:
+        if name not in self.plain and module in self.layers:
             return self.weights(module, device).dense(self.layers[module].dtype)
+        if name not in self.plain:
+            return self.matrices[module].read(device)
         tensor = read(self.plain[name], device)
         return tensor if self.is_verbatim(name) else tensor.mul_(read(self.parts[module]["weight_scale"], device))
 
@@ -87,7 +97,7 @@ class StoredModel:
 def compression_of(checkpoint: Checkpoint) -> str | None:
     """What shows that a checkpoint is compressed, if anything does."""
     for config in (checkpoint.config, checkpoint.config.get("text_config")):
-        for key in (BLOCK, *_OTHER_BLOCKS):
+        for key in (QUANTIZATION_CONFIG, *_OTHER_BLOCKS):
             if isinstance(config, dict) and (block := config.get(key)):
                 method = block.get("quant_method") if isinstance(block, dict) else None
                 return f"config.json has {key}" + (f" '{method}'" if method else "")
@@ -100,27 +110,29 @@ def open_model(checkpoint: Checkpoint, pruned: Iterable[str] = ()) -> StoredMode
 
     Layers in the dense format look like any other, so `pruned` has to name them.
     """
-    dialect = next((dialect for dialect in DIALECTS.values() if dialect.recognises(checkpoint)), None)
-    declared = dialect.read(checkpoint) if dialect else Declared(checkpoint.config, checkpoint.tensors)
-    declared = unstack(to_native(declared))
+    container = next((container for container in CONTAINERS if container.recognises(checkpoint)), None)
+    declared = to_native(container.read(checkpoint) if container else Declared(checkpoint.config, checkpoint.tensors))
     layers = list(declared.layers)
-    if not layers and not (dialect and declared.training.ternary) and (sign := compression_of(checkpoint)):
+    if not layers and not (container and declared.bitnet.master_weights) and (sign := compression_of(checkpoint)):
         raise InputError(
             f"{checkpoint.folder} is already compressed, in a way that lowbit cannot read ({sign}). "
             "Use the original model."
         )
-    plain = dict(declared.tensors)
+    plain, matrices = unstack(declared.config, dict(declared.tensors))
     for name in pruned:
         if (found := plain.get(f"{name}.weight")) and len(found.spec.shape) == 2:
             (rows, columns), dtype = found.spec.shape, found.spec.dtype
-            layers.append(Layer(name, rows, columns, dtype, PRUNED, "dense", dtype))
+            layers.append(Layer(name, rows, columns, dtype, PRUNED, "dense"))
     parts = {layer.name: _take_parts(layer, plain) for layer in layers}
-    problems = [problem for layer in layers for problem in _mismatches(layer, parts[layer.name])]
+    problems = [problem for layer in layers for problem in _mismatches(layer, parts[layer.name], plain)]
     if stray := [name for name, tensor in plain.items() if layers and _looks_packed(name, tensor)]:
         problems.append(f"config.json does not account for {some(stray)}. Compress again.")
     if problems:
         raise InputError(*problems)
-    return StoredModel(checkpoint, declared, {layer.name: layer for layer in layers}, parts, plain)
+    for name, location in plain.items():
+        if name.endswith(".weight") and len(location.spec.shape) == 2:
+            matrices[name.removesuffix(".weight")] = Matrix(location)
+    return StoredModel(checkpoint, declared, {layer.name: layer for layer in layers}, parts, plain, matrices)
 
 
 def _looks_packed(name: str, tensor: Location) -> bool:
@@ -133,10 +145,14 @@ def _take_parts(layer: Layer, tensors: dict[str, Location]) -> dict[str, Locatio
     return {suffix: tensors.pop(name) for suffix, name in names.items() if name in tensors}
 
 
-def _mismatches(layer: Layer, parts: Mapping[str, Location]) -> list[str]:
+def _mismatches(layer: Layer, parts: Mapping[str, Location], plain: Mapping[str, Location]) -> list[str]:
+    needed = FORMATS[layer.format].specs(layer)
+    found = {suffix: location.spec for suffix, location in parts.items()}
+    if bias := plain.get(f"{layer.name}.bias"):
+        needed["bias"], found["bias"] = Spec(bias.spec.dtype, (layer.rows,)), bias.spec
     return [
-        f"{layer.name}.{suffix} is {parts[suffix].spec if suffix in parts else 'missing'}, but a "
+        f"{layer.name}.{suffix} is {found.get(suffix, 'missing')}, but a "
         f"{layer.rows} x {layer.columns} layer in {layer.scheme} needs {spec}. Compress again."
-        for suffix, spec in FORMATS[layer.format].specs(layer).items()
-        if suffix not in parts or parts[suffix].spec != spec
+        for suffix, spec in needed.items()
+        if found.get(suffix) != spec
     ]

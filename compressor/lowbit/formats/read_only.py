@@ -1,0 +1,83 @@
+"""Formats that other tools write, and lowbit only reads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lowbit.checkpoint.header import Location, Spec
+from lowbit.errors import InputError
+from lowbit.formats.base import Format
+from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights
+from lowbit.reporting.wording import first_line
+
+# The suffixes under which other tools store a layer's tensors.
+SUFFIXES = (
+    *(f"weight{end}" for end in ("", "_packed", "_shape", "_scale_inv", "_g_idx")),
+    *(f"{side}_{kind}" for side in ("weight", "input", "output") for kind in ("scale", "zero_point", "global_scale")),
+    "activation_scale",
+)
+
+
+class FP8Blocks(Format):
+    """FP8 with one scale, one for each row, or one for each block."""
+
+    name = "fp8-blocks"
+
+    @classmethod
+    def adopt(cls, name: str, dtype: torch.dtype, block: Sequence[int], tensors: dict[str, Location]) -> Layer:
+        """The layer `name`. Its entries in `tensors` get this format's names, and those for activations are dropped."""
+        found = {suffix: tensors.pop(f"{name}.{suffix}") for suffix in SUFFIXES if f"{name}.{suffix}" in tensors}
+        scales, shape = found.get("weight_scale_inv") or found.get("weight_scale"), found["weight"].spec.shape
+        count = scales.spec.size if scales else 0
+        stated = [Block(*block)] if len(block) == 2 and min(block) > 0 else []
+        fitting = [b for b in (TENSOR, *stated, CHANNEL) if b.counts(shape)[0] * b.counts(shape)[1] == count]
+        if scales is None or not fitting:
+            raise InputError(f"{name} has {count} FP8 scales, which fit no blocks of it. Use the original model.")
+        tensors[f"{name}.weight"] = found["weight"]
+        tensors[f"{name}.weight_scale"] = scales.part(Spec(scales.spec.dtype, fitting[0].counts(shape)))
+        return Layer(name, shape[0], shape[1], dtype, Scheme(FP8Grid(8, fitting[0], scales.spec.dtype)), cls.name)
+
+    def specs(self, layer: Layer) -> dict[str, Spec]:
+        scales = Spec(layer.grid.scale_dtype, layer.scale_shape)
+        return {"weight": Spec(layer.grid.code_dtype, layer.shape), "weight_scale": scales}
+
+    def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
+        return Weights(tensors["weight"], layer.grid, tensors["weight_scale"].float())
+
+
+@dataclass(frozen=True)
+class OpaqueLayer(Layer):
+    """A layer whose scheme lowbit has no grid for."""
+
+    parts: tuple[tuple[str, Spec], ...]  # its tensors, by suffix
+    config_group: str  # as JSON
+
+
+class ByLibrary(Format):
+    """Anything else that compressed-tensors itself can decode. No kernel runs it."""
+
+    name = "compressed-tensors"
+
+    def specs(self, layer: Layer) -> dict[str, Spec]:
+        assert isinstance(layer, OpaqueLayer)
+        return dict(layer.parts)
+
+    def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization import QuantizationScheme
+
+        assert isinstance(layer, OpaqueLayer)
+        group = json.loads(layer.config_group)
+        try:
+            compressor = BaseCompressor.get_value_from_registry(group["format"])
+            matrix = compressor.decompress(dict(tensors), QuantizationScheme.model_validate(group))["weight"]
+            return Weights(matrix.to(layer.dtype).view(layer.shape))
+        except Exception as error:  # it has no error class of its own
+            raise InputError(
+                f"compressed-tensors cannot decode {layer.name} ({first_line(error)}). Upgrade it, or use the original."
+            ) from error

@@ -1,0 +1,41 @@
+"""A linear layer's weights as outputs x inputs, however a checkpoint stores them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lowbit.checkpoint import data
+from lowbit.checkpoint.header import Location, Spec
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A view of the 2-D tensor `stored`: the tensor or its transpose, and of that all the rows or some."""
+
+    stored: Location
+    transposed: bool = False
+    rows: range | None = None
+
+    @classmethod
+    def of_expert(cls, stack: Location, index: int, transposed: bool = False) -> "Matrix":
+        """One expert of a 3-D stack."""
+        spec = Spec(stack.spec.dtype, stack.spec.shape[1:])
+        return cls(stack.part(spec, index * spec.nbytes), transposed)
+
+    @property
+    def spec(self) -> Spec:
+        rows, columns = reversed(self.stored.spec.shape) if self.transposed else self.stored.spec.shape
+        return Spec(self.stored.spec.dtype, (rows if self.rows is None else len(self.rows), columns))
+
+    def select(self, rows: slice) -> "Matrix":
+        own = range(self.spec.shape[0]) if self.rows is None else self.rows
+        return replace(self, rows=own[rows])
+
+    def read(self, device: torch.device = data.CPU) -> Tensor:
+        rows, spec = self.rows, self.spec
+        if rows is not None and rows.step == 1 and not self.transposed:  # a run of the file's bytes
+            return data.read(self.stored.part(spec, rows.start * spec.shape[1] * spec.dtype.itemsize), device)
+        whole = data.read(self.stored, device)
+        whole = whole.t() if self.transposed else whole
+        return (whole if rows is None else whole[rows.start : rows.stop : rows.step]).contiguous()

@@ -1,0 +1,95 @@
+"""Survey a checkpoint: by Llama's layout if it has that, else by asking transformers, else by names and shapes."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lowbit.models.families import LlamaLike, family_of
+from lowbit.models.roles import Module, Role, Survey, role_of_linear, role_of_other
+
+Shapes = Mapping[str, tuple[int, ...]]
+_EMBEDDING = re.compile(r"embed|(^|[._])(emb|wte|wpe|shared|relative_attention_bias)(\.|$)")
+
+
+def survey(config: Mapping[str, Any], shapes: Shapes) -> Survey:
+    if known := survey_llama_like(config, shapes):
+        return known
+    from lowbit.models.skeleton import Skeleton, UnknownModel, survey_skeleton
+
+    try:
+        return survey_skeleton(Skeleton(config), config, shapes)
+    except UnknownModel as reason:
+        return _survey_by_name(config, shapes, f"{reason}, so layers were told apart by their names and shapes.")
+
+
+def survey_llama_like(config: Mapping[str, Any], shapes: Shapes) -> Survey | None:
+    """A shortcut, since importing transformers takes longer than small jobs do.
+
+    It answers only if the checkpoint has exactly the tensors that the config implies.
+    """
+    family = family_of(config)
+    if family.llama_like is None or config.get("architectures") != [family.llama_like.causal_class]:
+        return None
+    try:
+        if config["num_hidden_layers"] > len(shapes) or config.get("attention_bias") or config.get("mlp_bias"):
+            return None
+        if _implied_shapes(config, family.llama_like) != shapes:
+            return None
+    except (KeyError, TypeError, ZeroDivisionError):  # the config leaves a size to transformers' defaults
+        return None
+    modules = {}
+    for tensor in (name for name, shape in shapes.items() if len(shape) == 2):
+        name = tensor.removesuffix(".weight")
+        modules[tensor] = Module(name, Role.EMBEDDING if "embed" in name else role_of_linear(name), name)
+    return Survey(family, modules, unstored=_unstored_head(shapes))
+
+
+def _unstored_head(shapes: Shapes) -> list[str]:
+    return [] if "lm_head.weight" in shapes else ["lm_head"]
+
+
+def _implied_shapes(config: Mapping[str, Any], variant: LlamaLike) -> dict[str, tuple[int, ...]]:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    head = config.get("head_dim") or variant.head_dim or width // config["num_attention_heads"]
+    q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    block: dict[str, tuple[int, ...]] = {
+        "input_layernorm.weight": (width,),
+        "post_attention_layernorm.weight": (width,),
+        "self_attn.q_proj.weight": (q, width),
+        "self_attn.k_proj.weight": (kv, width),
+        "self_attn.v_proj.weight": (kv, width),
+        "self_attn.o_proj.weight": (width, q),
+        "mlp.gate_proj.weight": (inner, width),
+        "mlp.up_proj.weight": (inner, width),
+        "mlp.down_proj.weight": (width, inner),
+    }
+    if variant.qkv_bias:
+        block |= {"self_attn.q_proj.bias": (q,), "self_attn.k_proj.bias": (kv,), "self_attn.v_proj.bias": (kv,)}
+    if variant.sub_norms:
+        block |= {"self_attn.attn_sub_norm.weight": (width,), "mlp.ffn_sub_norm.weight": (inner,)}
+    if variant.qk_norm:
+        block |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
+    shapes = {f"model.layers.{i}.{name}": block[name] for i in range(config["num_hidden_layers"]) for name in block}
+    shapes |= {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head.weight"] = (config["vocab_size"], width)
+    return shapes
+
+
+def _survey_by_name(config: Mapping[str, Any], shapes: Shapes, warning: str) -> Survey:
+    modules = {}
+    for tensor, shape in shapes.items():
+        if len(shape) < 2:
+            continue
+        name = tensor.removesuffix(".weight")
+        if len(shape) > 2 or name == tensor or "norm" in name:
+            role = role_of_other(name, shape)
+        elif _EMBEDDING.search(name):
+            role = Role.EMBEDDING
+        else:
+            role = role_of_linear(name)
+        modules[tensor] = Module(name, role, name)
+    # GPT-2's descendants keep Conv1D, which shows in a fused q/k/v that is wider than it is tall.
+    if any(name.endswith(".c_attn.weight") and shape[0] < shape[-1] for name, shape in shapes.items()):
+        modules |= {t: Module(m.name, Role.TRANSPOSED, m.name) for t, m in modules.items() if m.role.compressible}
+    return Survey(family_of(config), modules, unstored=_unstored_head(shapes), warnings=[warning], guessed=True)

@@ -1,0 +1,46 @@
+"""Facts that a plan needs and that only the weights can give. They are taken first, so that planning reads none."""
+
+from dataclasses import dataclass
+
+from lowbit.checkpoint.data import same_bytes
+from lowbit.checkpoint.header import FLOATS
+from lowbit.methods.ternary import exact_scales
+from lowbit.models.roles import Survey
+from lowbit.quant.sparsity import is_two_of_four
+from lowbit.recipe.schema import Recipe
+from lowbit.sources.model import StoredModel
+
+_TERNARY_SAMPLE = 1 << 16  # weights of each layer
+_SPARSE_SAMPLE = 4  # rows, which rule out nearly every dense matrix before the rest is read
+
+
+@dataclass(frozen=True)
+class Measurements:
+    sparse: frozenset[str] = frozenset()  # modules that are 2:4 already
+    ternary: frozenset[str] = frozenset()  # modules that are ternary already
+    untied: tuple[str, ...] = ()  # tensors that differ from the one that the config ties them to
+
+
+def needs_weights(recipe: Recipe) -> bool:
+    """Whether the plan depends on more than the headers, ties aside."""
+    return bool(recipe.prune) or recipe.is_ternary
+
+
+def measure(source: StoredModel, survey: Survey, recipe: Recipe) -> Measurements:
+    sparse = {name for name, layer in source.layers.items() if layer.scheme.sparse}
+    ternary = {name for name, layer in source.layers.items() if layer.scheme.is_ternary}
+    names = [name for name in survey.compressible if name in source.matrices] if needs_weights(recipe) else []
+    for name in names:
+        matrix = source.matrices[name]
+        columns = matrix.spec.shape[1]
+        if matrix.spec.dtype not in FLOATS or matrix.spec.size == 0:
+            continue
+        if recipe.is_ternary:
+            sample = matrix.select(slice(_TERNARY_SAMPLE // columns + 1)).read()
+            if exact_scales(sample, by_row=recipe.ternary_by_row) is not None:
+                ternary.add(name)
+        elif columns % 4 == 0 and all(is_two_of_four(m.read()) for m in (matrix.select(slice(_SPARSE_SAMPLE)), matrix)):
+            sparse.add(name)
+    ties = source.stored_ties(survey).items()
+    untied = tuple(copy for copy, original in ties if not same_bytes(source.plain[copy], source.plain[original]))
+    return Measurements(frozenset(sparse), frozenset(ternary), untied)

@@ -1,0 +1,172 @@
+"""The plan, and the decisions that concern the model as a whole."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from lowbit.checkpoint.files import json_bytes
+from lowbit.checkpoint.header import Spec
+from lowbit.checkpoint.names import RECIPE
+from lowbit.checkpoint.tokenizer import standard_tokenizer
+from lowbit.errors import InputError
+from lowbit.methods import Treatment
+from lowbit.models.families import Fold
+from lowbit.models.folds import find_folds
+from lowbit.models.roles import Role, Survey
+from lowbit.plan import ternary
+from lowbit.plan.measurements import Measurements
+from lowbit.plan.selection import Selection, select
+from lowbit.quant.grid import FP8Grid
+from lowbit.quant.scheme import PRUNED, Layer
+from lowbit.recipe.load import dump_recipe
+from lowbit.recipe.schema import Calibration, Recipe, matcher
+from lowbit.reporting.reports import Match
+from lowbit.reporting.wording import condensed, count, some
+from lowbit.sources.model import StoredModel, compression_of
+from lowbit.targets import target_of
+from lowbit.targets.rules import broken_rules
+
+UNTRAINED = (
+    "EXPECT A RUINED MODEL. Nothing shows that this one was trained as ternary (BitNet), and rounding an "
+    "ordinary model to three values destroys it. Use rtn4, unless you know that it was trained so."
+)
+CRUDE = "EXPECT A RUINED MODEL. This one is not 2:4, and pruning by magnitude alone is crude. Use the recipe sparse24."
+DROPPED_FORMAT = (
+    "Current vLLM and current transformers both refuse sparse-24-bitmask. It loads in transformers up to 5.9 with "
+    "compressed-tensors 0.14, and in vLLM up to 0.18. For anything else use 'format: dense', or 'lowbit decompress'."
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What happens to each tensor. It is plain data, which can be printed, compared and sent to a worker."""
+
+    target: str
+    layers: dict[str, Layer]
+    treatments: dict[str, Treatment]  # by layer
+    plain: dict[str, Spec]  # tensors that are written dense
+    dense: dict[str, str]  # those of them that are matrices, and why each stays dense
+    folds: list[Fold]  # for `equalize`
+    calibration: Calibration | None  # None if no layer needs any
+    documents: dict[str, bytes]  # files that lowbit writes itself, by name
+    matches: list[Match]
+    removes_weights: bool  # pruning does, unless the source is 2:4 already
+    damaging: bool  # whether the model is likely to be much worse
+    warnings: list[str]
+
+
+def survey_for(source: StoredModel, recipe: Recipe) -> Survey:
+    """The source's survey. Where its roles are only guessed, the recipe's `targets` say what is a linear layer."""
+    survey, specs = source.survey(), source.specs()
+    if not survey.guessed:
+        return survey
+    patterns, modules = [matcher(pattern) for pattern in recipe.targets], dict(survey.modules)
+    for tensor, module in modules.items():
+        is_matrix = tensor.endswith(".weight") and len(specs[tensor].shape) == 2
+        if is_matrix and module.role != Role.EXPERT and any(pattern.match(module.name) for pattern in patterns):
+            modules[tensor] = replace(module, role=Role.LINEAR)
+    return replace(survey, modules=modules)
+
+
+def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Measurements) -> Plan:
+    """Reads no weights. Raises one InputError with every problem that it finds."""
+    _refuse_compressed(source)
+    specs = source.specs()
+    selection = select(recipe, survey, specs, source.config, ternary.kept_dense(source, survey))
+    problems = [
+        *survey.problems,
+        *selection.problems,
+        *ternary.problems(selection.layers, source, survey),
+        *_pruning_problems(selection),
+        *broken_rules(selection.layers, survey),
+    ]
+    if problems:
+        raise InputError(*problems)
+
+    layers = ternary.with_stored_scales(selection.layers, source, measured)
+    spared = measured.sparse & layers.keys() if recipe.prune else set()
+    treatments = {
+        name: replace(treatment, prune="magnitude", refine=0) if name in spared else treatment  # which is exact there
+        for name, treatment in selection.treatments.items()
+    }
+    removes_weights = bool(recipe.prune) and len(spared) < len(layers)
+    folds = find_folds(source.config, layers.values(), specs) if recipe.equalize else []
+    calibration = _calibration(recipe, layers, treatments)
+
+    warnings = []
+    if ternary.is_untrained(layers, source, survey, measured):
+        warnings.append(UNTRAINED)
+    if removes_weights and all(t.prune == "magnitude" and not t.refine for t in treatments.values()):
+        warnings.append(CRUDE)
+    damaging = bool(warnings)
+    warnings += survey.warnings
+    declared, duplicates = source.declared, source.stored_ties(survey)  # a tied weight is stored once
+    if measured.untied:
+        copy = measured.untied[0]
+        warnings.append(f"{copy} differs from {duplicates[copy]}, so tie_word_embeddings is now false.")
+        declared, duplicates = replace(declared, config=source.config | {"tie_word_embeddings": False}), {}
+    warnings += selection.warnings
+    if spared:
+        warnings.append(f"Already 2:4, and so not pruned further: {count(len(spared), 'layer')}.")
+    if any(layer.format == "sparse-24-bitmask" for layer in layers.values()):
+        warnings.append(DROPPED_FORMAT)
+    if recipe.equalize:
+        warnings += _not_equalized(folds, layers)
+
+    target = target_of(list(layers.values()))
+    documents = {name: json_bytes(d) for name, d in target.documents(declared, list(layers.values()), survey).items()}
+    documents |= standard_tokenizer(source.checkpoint.files)
+    public = calibration and calibration.model_copy(update={"text": None})  # the text's path is private
+    documents[RECIPE] = dump_recipe(selection.recipe.model_copy(update={"calibration": public}))
+    left_out = {f"{name}.weight" for name in layers} | duplicates.keys()
+    return Plan(
+        target=target.name,
+        layers=layers,
+        treatments=treatments,
+        plain={name: spec for name, spec in specs.items() if name not in left_out},
+        dense=selection.dense,
+        folds=folds,
+        calibration=calibration,
+        documents=documents,
+        matches=selection.matches,
+        removes_weights=removes_weights,
+        damaging=damaging,
+        warnings=warnings,
+    )
+
+
+def _refuse_compressed(source: StoredModel) -> None:
+    schemes = {layer.scheme for layer in source.layers.values()}
+    if not all(s.is_ternary or isinstance(s.weights, FP8Grid) or s == PRUNED for s in schemes):
+        raise InputError(
+            f"{source.checkpoint.folder} is already compressed ({compression_of(source.checkpoint)}). Start from "
+            "the original model, or from the output of 'lowbit decompress'."
+        )
+
+
+def _pruning_problems(selection: Selection) -> list[str]:
+    misfits = [layer for layer in selection.layers.values() if layer.columns % 4]
+    if not (selection.recipe.prune and misfits):
+        return []
+    return [
+        f"2:4 pruning needs a width that is a multiple of 4, and {some(condensed(x.name for x in misfits), 2)} "
+        f"has {misfits[0].columns}. Add those layers to 'ignore'."
+    ]
+
+
+def _calibration(
+    recipe: Recipe, layers: Mapping[str, Layer], treatments: Mapping[str, Treatment]
+) -> Calibration | None:
+    static = any(layer.scheme.is_static for layer in layers.values())
+    if static or any(t.pruner_needs or t.quantizer_needs or t.refine for t in treatments.values()):
+        return recipe.calibration or Calibration()
+    return None
+
+
+def _not_equalized(folds: list[Fold], layers: Mapping[str, Layer]) -> list[str]:
+    balanced = {name for fold in folds for name in fold.consumers}
+    if not (skipped := [name for name in layers if name not in balanced]):
+        return []
+    return [
+        f"Not equalized: {count(len(skipped), 'layer')}, {some(condensed(skipped), 2)}. For these no fold is proven "
+        "to keep the model's function, or it would change a dense matrix or rounded activations."
+    ]

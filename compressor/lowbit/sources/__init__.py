@@ -1,0 +1,1 @@
+"""Checkpoints as lowbit reads them: the stored model, and the containers that it does not write."""

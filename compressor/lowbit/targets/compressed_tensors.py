@@ -1,0 +1,335 @@
+"""compressed-tensors' `quantization_config`, which tells loaders each layer's format and scheme."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final, Literal, TypeVar
+
+import torch
+from pydantic import BaseModel, Field, ValidationError
+
+from lowbit.checkpoint.data import read
+from lowbit.checkpoint.folder import Checkpoint
+from lowbit.checkpoint.header import FLOATS, Location
+from lowbit.checkpoint.names import CONFIG
+from lowbit.errors import InputError
+from lowbit.formats import WRITABLE
+from lowbit.formats.read_only import SUFFIXES, ByLibrary, FP8Blocks, OpaqueLayer
+from lowbit.models.roles import Role, Survey
+from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block, Grid, TernaryGrid
+from lowbit.quant.scheme import PRUNED, Layer, Scheme
+from lowbit.reporting.reports import Reader
+from lowbit.reporting.wording import natural
+from lowbit.targets.base import (
+    QUANTIZATION_CONFIG,
+    Declared,
+    Target,
+    dense_config,
+    dense_names,
+    loaded_dtype,
+    without_cache_scales,
+)
+
+SPARSE: Final = "sparse-24-bitmask"
+# transformers 5.27 skips `sparsity_config`, and would fill the sparse layers with random weights. These keys make
+# it raise instead, with the text of the last one, which the releases that do read the format ignore.
+_STOP_NEWER_READERS: Final = {
+    "quantization_status": "compressed",
+    "format": "dense",
+    "config_groups": {"none": {"targets": [], "format": "dense"}},
+    "moe_sparsity_config": "2:4 bitmask needs compressed-tensors 0.14",
+}
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+# The part of the config that lowbit knows. Importing compressed-tensors' own models takes seconds.
+class QuantizationArgs(BaseModel):
+    type: Literal["int", "float"] = "int"
+    num_bits: int = Field(8, ge=2, le=8)
+    symmetric: bool = True
+    strategy: Literal["group", "channel", "tensor", "token"]
+    group_size: int | None = None
+    dynamic: bool = False
+
+
+class ConfigGroup(BaseModel):
+    targets: list[str]
+    format: str | None = None
+    weights: QuantizationArgs
+    input_activations: QuantizationArgs | None = None
+
+
+class SparsityConfig(BaseModel):
+    format: Literal["sparse-24-bitmask", "dense"]
+    sparsity_structure: str | None = None
+    targets: list[str] | None = None
+    ignore: list[str] | None = None
+
+
+class QuantizationConfig(BaseModel):
+    quantization_status: Literal["compressed"]
+    format: str
+    ignore: list[str] | None = None
+    config_groups: dict[str, dict[str, Any]]  # each a ConfigGroup, or a scheme that only compressed-tensors knows
+
+
+class CompressedTensors(Target):
+    name = "compressed-tensors"
+
+    def read(self, checkpoint: Checkpoint) -> Declared:
+        tensors = without_cache_scales(checkpoint.tensors)
+        groups, sparse = _declared_modules(checkpoint.config[QUANTIZATION_CONFIG], tensors)
+        names = sorted(groups.keys() | sparse, key=natural)
+        layers = [_read_layer(name, groups.get(name), name in sparse, checkpoint.config, tensors) for name in names]
+        return Declared(dense_config(checkpoint.config), tensors, layers)
+
+    def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
+        block: dict[str, Any] = {}
+        if quantized := [layer for layer in layers if layer.scheme.weights]:
+            block = _quantization_config(quantized, survey).model_dump()
+        if sparse := [layer for layer in layers if layer.format == SPARSE]:
+            ignore = dense_names(sparse, survey)
+            sparsity = SparsityConfig(format=SPARSE, sparsity_structure="2:4", targets=["Linear"], ignore=ignore)
+            block = _STOP_NEWER_READERS | block | {"sparsity_config": sparsity.model_dump()}
+        if not block:  # every layer is stored dense
+            return {CONFIG: source.config}
+        return {CONFIG: source.config | {QUANTIZATION_CONFIG: {"quant_method": self.name} | block}}
+
+    def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
+        experts = set(survey.names(Role.EXPERT))
+        refused = (x for x in layers if x.name in experts and (x.scheme.has_zero_points or x.format == "int-quantized"))
+        if layer := next(refused, None):
+            yield (
+                f"transformers cannot load experts in {layer.scheme}. Override '*.experts.*' with symmetric "
+                "weights and no activations, or with FP8, or ignore them."
+            )
+
+    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
+        """A reader loads the checkpoint only if it loads every layer."""
+        formats = {layer.format for layer in layers}
+        if not formats <= WRITABLE.keys():
+            return [
+                Reader(name="transformers", loads=True, note="another tool's format, which lowbit has not tried there")
+            ]
+        if SPARSE in formats:
+            return _sparse_readers(layers)
+        return [_transformers_verdict(layers), _vllm_verdict(layers)]
+
+
+def _has_odd_widths(layers: Sequence[Layer]) -> bool:
+    """Codes that cross a word's end need compressed-tensors 0.18."""
+    return any(layer.scheme.weights and 32 % layer.grid.bits for layer in layers)
+
+
+def _transformers_verdict(layers: Sequence[Layer]) -> Reader:
+    schemes = {str(layer.scheme) for layer in layers if layer.scheme.weights}
+    note = "with compressed-tensors" if schemes else ""
+    if any(layer.scheme.has_zero_points for layer in layers):
+        note += " 0.21 or later"
+    elif _has_odd_widths(layers):
+        note += " 0.18 or later"
+    if len(schemes) > 1:
+        note += "; not with dequantize=True, which assumes one scheme"
+    return Reader(name="transformers", loads=True, note=note)
+
+
+def _vllm_verdict(layers: Sequence[Layer]) -> Reader:
+    if any(layer.scheme.group_size and layer.scheme.group_size < 16 for layer in layers):
+        return Reader(name="vLLM", loads=False, note="its kernels need groups of 16 or more")
+    return Reader(name="vLLM", loads=True)
+
+
+def _sparse_readers(layers: Sequence[Layer]) -> list[Reader]:
+    current = [
+        Reader(name="transformers", loads=False, note="current releases have dropped the format"),
+        Reader(name="vLLM", loads=False, note="current releases refuse the format"),
+    ]
+    if any(layer.format != SPARSE for layer in layers):
+        return current
+    return [
+        Reader(name="transformers up to 5.9", loads=True, note="with compressed-tensors 0.14"),
+        Reader(name="vLLM up to 0.18", loads=True, note="on Hopper and later; from its source, not tried"),
+        *current,
+    ]
+
+
+def _quantization_config(layers: Sequence[Layer], survey: Survey) -> QuantizationConfig:
+    """The largest group targets `Linear`, and others list their modules by every name that a loader may use."""
+    members: dict[tuple[str, str], list[Layer]] = {}
+    for layer in layers:
+        members.setdefault((_format_of_codes(layer), str(layer.scheme)), []).append(layer)
+
+    def rank(group: list[Layer]) -> tuple[bool, int]:  # transformers gives experts the first group
+        return any(survey.module(layer.name).role == Role.EXPERT for layer in group), len(group)
+
+    groups = {}
+    for i, group in enumerate(sorted(members.values(), key=rank, reverse=True)):
+        targets = [alias for layer in group for alias in survey.module(layer.name).names] if i else ["Linear"]
+        groups[f"group_{i}"] = _config_group(targets, group[0]).model_dump()
+    formats = {format for format, _ in members}
+    return QuantizationConfig(
+        quantization_status="compressed",
+        format=formats.pop() if len(formats) == 1 else "mixed-precision",
+        ignore=dense_names(layers, survey),
+        config_groups=groups,
+    )
+
+
+def _format_of_codes(layer: Layer) -> str:
+    """The format that a sparse layer's codes are in once its zeros are put back."""
+    if layer.format != SPARSE:
+        return layer.format
+    return "float-quantized" if layer.grid.is_float else "int-quantized"
+
+
+def _config_group(targets: list[str], layer: Layer) -> ConfigGroup:
+    activations = layer.scheme.activations
+    return ConfigGroup(
+        targets=targets,
+        format=_format_of_codes(layer),
+        weights=_arguments(layer.grid, dynamic=False),
+        input_activations=_arguments(activations, dynamic=not layer.scheme.is_static) if activations else None,
+    )
+
+
+def _arguments(grid: Grid, dynamic: bool) -> QuantizationArgs:
+    strategies: dict[Block, Any] = {TENSOR: "tensor", CHANNEL: "token" if dynamic else "channel"}
+    return QuantizationArgs(
+        type="float" if grid.is_float else "int",
+        num_bits=grid.bits,
+        symmetric=not grid.zero_points,
+        strategy=strategies.get(grid.block, "group"),
+        group_size=grid.block.columns,
+        dynamic=dynamic,
+    )
+
+
+def _declared_modules(declared: dict[str, Any], tensors: Mapping[str, Location]) -> tuple[dict[str, Any], set[str]]:
+    """The config group of each module that is stored with scales, and the modules that are stored sparse."""
+    if declared.get("transform_config"):
+        raise InputError("config.json has a transform_config, whose rotations lowbit cannot undo. Use the original.")
+    groups: dict[str, Any] = {}
+    if scaled := [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
+        config = _parse(QuantizationConfig, declared, QUANTIZATION_CONFIG)
+        stated = [group | {"format": group.get("format") or config.format} for group in config.config_groups.values()]
+        targets = {str(target): group for group in stated for target in group.get("targets") or ()}
+        groups = _look_up(scaled, targets, config.ignore)
+    if masked := [name.removesuffix(".bitmask") for name in tensors if name.endswith(".bitmask")]:
+        sparsity = _parse(SparsityConfig, declared.get("sparsity_config"), f"{QUANTIZATION_CONFIG}.sparsity_config")
+        _look_up(masked, dict.fromkeys(sparsity.targets or ["Linear"], sparsity.format == SPARSE), sparsity.ignore)
+    return groups, set(masked)
+
+
+def _parse(model: type[Parsed], declared: Any, where: str) -> Parsed:
+    try:
+        return model.model_validate(declared)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join([where, *map(str, fault["loc"])])
+        raise InputError(f"config.json: lowbit cannot read {key} ({fault['msg']}). Use the original model.") from None
+
+
+def _look_up(names: list[str], entries: Mapping[str, Any], ignore: list[str] | None) -> dict[str, Any]:
+    """Each module's entry. Every module must have one, and none may be ignored."""
+    targets, ignored = _Targets(entries), _Targets(dict.fromkeys(ignore or (), True))
+    found = {name: targets.find(name) for name in names}
+    for name, entry in found.items():
+        if not entry or ignored.find(name):
+            raise InputError(f"{name} is stored compressed, but config.json declares it dense. Compress again.")
+    return found
+
+
+class _Targets:
+    """Looks a module up as transformers does: by name, then by pattern, then by class."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self.entries = entries
+        try:
+            self.patterns = [(re.compile(key[3:]), entries[key]) for key in entries if key.startswith("re:")]
+        except re.error as error:
+            raise InputError(f"config.json: '{error.pattern!s}' is no regular expression. Correct it.") from None
+
+    def find(self, name: str) -> Any:
+        by_pattern = (value for pattern, value in self.patterns if pattern.match(name))
+        return self.entries.get(name) or next(by_pattern, self.entries.get("Linear"))
+
+
+def _read_layer(
+    name: str, group: dict[str, Any] | None, sparse: bool, config: Mapping[str, Any], tensors: dict[str, Location]
+) -> Layer:
+    rows, columns = _shape(name, tensors)
+    if group is None:
+        if (kept := tensors.get(f"{name}.compressed")) is None:
+            raise InputError(f"{name}.compressed is missing. Fetch it again, or compress again.")
+        return _checked(Layer(name, rows, columns, _float_dtype(kept), PRUNED, SPARSE))
+
+    parts = {suffix: tensors[f"{name}.{suffix}"].spec for suffix in SUFFIXES if f"{name}.{suffix}" in tensors}
+    if "weight_g_idx" in parts:
+        raise InputError(f"{name} has its groups reordered (g_idx), which lowbit cannot read. Use the original model.")
+    scale_dtype = _float_dtype(tensors[f"{name}.weight_scale"])
+    dtype, scheme = loaded_dtype(config, scale_dtype), _scheme(group, scale_dtype, sparse)
+    format = WRITABLE.get(SPARSE if sparse else str(group["format"]))
+    if scheme and format and format.holds(scheme):
+        layer = _checked(Layer(name, rows, columns, dtype, scheme, format.name))
+        if sparse or parts.keys() <= format.specs(layer).keys():
+            return layer
+    if sparse:
+        raise InputError(f"lowbit cannot read the scheme of the sparse layer {name}. Use the original model.")
+    if "weight" in parts and parts["weight"].dtype == torch.float8_e4m3fn and parts["weight_scale"].dtype in FLOATS:
+        weights = group.get("weights") or {}
+        block = weights.get("block_structure") or [1, weights.get("group_size") or 1]
+        return FP8Blocks.adopt(name, dtype, block, tensors)
+    return OpaqueLayer(name, rows, columns, dtype, Scheme(), ByLibrary.name, tuple(parts.items()), json.dumps(group))
+
+
+def _float_dtype(tensor: Location) -> torch.dtype:
+    return tensor.spec.dtype if tensor.spec.dtype in FLOATS else torch.bfloat16
+
+
+def _checked(layer: Layer) -> Layer:
+    if layer.columns % (layer.scheme.group_size or WRITABLE[layer.format].multiples[1]):
+        raise InputError(
+            f"{layer.name} states {layer.columns} inputs, which {layer.scheme} cannot have. Compress again."
+        )
+    return layer
+
+
+def _scheme(declared: dict[str, Any], scale_dtype: torch.dtype, sparse: bool) -> Scheme | None:
+    """None if it is not one that lowbit writes."""
+    try:
+        group = ConfigGroup.model_validate(declared)
+    except ValidationError:
+        return None
+    weights, inputs = group.weights, group.input_activations
+    grid = _grid_class(weights)
+    group_size = weights.group_size if weights.strategy == "group" and (weights.group_size or 0) > 0 else None
+    if grid is None or weights.strategy == "token" or (group_size and (inputs or grid.fixed_group == "channel")):
+        return None
+    activations = None
+    if inputs:
+        input_grid = _grid_class(inputs)
+        if input_grid is None or inputs.strategy != ("token" if inputs.dynamic else "tensor") or not inputs.symmetric:
+            return None
+        activations = input_grid(inputs.num_bits, TOKEN if inputs.dynamic else TENSOR, scale_dtype)
+        if weights.num_bits == 2:
+            grid = TernaryGrid
+    block = TENSOR if weights.strategy == "tensor" else Block(1, group_size)
+    return Scheme(grid(weights.num_bits, block, scale_dtype, zero_points=not weights.symmetric), activations, sparse)
+
+
+def _grid_class(arguments: QuantizationArgs) -> type[Grid] | None:
+    is_float = arguments.type == "float"
+    return next((g for g in GRIDS.values() if g.is_float == is_float and arguments.num_bits in g.widths), None)
+
+
+def _shape(name: str, tensors: Mapping[str, Location]) -> tuple[int, int]:
+    shape: Sequence[int] = ()
+    if (stated := tensors.get(f"{name}.weight_shape") or tensors.get(f"{name}.shape")) and stated.spec.size == 2:
+        shape = read(stated).long().flatten().tolist()
+    elif weight := tensors.get(f"{name}.weight"):
+        shape = weight.spec.shape
+    elif (fp4 := tensors.get(f"{name}.weight_packed")) and fp4.spec.dtype == torch.uint8 and len(fp4.spec.shape) == 2:
+        shape = fp4.spec.shape[0], 2 * fp4.spec.shape[1]
+    if len(shape) != 2 or min(shape) < 1:
+        raise InputError(f"{name} has no usable shape. Fetch it again, or compress again.")
+    return shape[0], shape[1]

@@ -1,0 +1,26 @@
+import pickle
+
+import pytest
+
+from lowbit.checkpoint.folder import open_checkpoint
+from lowbit.plan.measurements import Measurements
+from lowbit.plan.plan import make_plan
+from lowbit.recipe.bundled import bundled_recipes
+from lowbit.recipe.load import load_recipe
+from lowbit.sources.model import open_model
+from tiny import DOWN_PROJ
+
+
+@pytest.mark.parametrize("name", bundled_recipes())
+def test_a_plan_is_plain_data_and_is_made_without_reading_weights(source, name):
+    model = open_model(open_checkpoint(source))
+    (source / "model.safetensors").unlink()
+    plan = make_plan(model, model.survey(), load_recipe(name)[1], Measurements())
+    assert pickle.loads(pickle.dumps(plan)) == plan
+    assert DOWN_PROJ in repr(plan) and " at 0x" not in repr(plan) and str(source) not in repr(plan)
+
+
+def test_a_plan_follows_the_measurements(llama):
+    model = open_model(open_checkpoint(llama))
+    plan = make_plan(model, model.survey(), load_recipe("sparse24")[1], Measurements(sparse=frozenset([DOWN_PROJ])))
+    assert [name for name, treatment in plan.treatments.items() if treatment.prune != "sparsegpt"] == [DOWN_PROJ]
