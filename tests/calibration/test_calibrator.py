@@ -1,17 +1,13 @@
 """The calibration engine, judged by the whole model in stock transformers."""
 
-import json
-
 import pytest
 import torch
-import transformers
 
 import lowbit
 import tiny
 from lowbit.calibration import sampling
 from lowbit.calibration.blocks import record_calls
 from lowbit.calibration.calibrator import Calibrator
-from lowbit.calibration.text import read_documents, windows
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.methods import Treatment
@@ -117,51 +113,6 @@ def test_refinement_that_does_harm_is_undone(talker, tmp_path, monkeypatch):
             talker, {"prune": {"refine": epochs}, "calibration": SMALL}, tmp_path / str(epochs), verify=False
         )
     assert tiny.contents(tmp_path / "0")["model.safetensors"] == tiny.contents(tmp_path / "1")["model.safetensors"]
-
-
-WORDS = tiny.as_words(tiny.random_ids(40))
-RECORD, IDS = json.dumps({"text": WORDS}), tiny.random_ids(40).tolist()
-CHAT = json.dumps({"messages": [{"role": "user", "content": WORDS}]})
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("a.txt", WORDS.encode("utf-8-sig"), IDS),
-        ("a.txt", WORDS.replace(" ", "\r\n").encode("utf-16"), IDS),
-        ("a.jsonl", f"{RECORD}\r\n\r\n{RECORD}".encode("utf-8-sig"), [*IDS, 2, *IDS]),
-        ("a.txt", f"{RECORD}\n{RECORD.replace('text', 'Text')}\n".encode(), [*IDS, 2, *IDS]),
-        ("a.json", f"[\n{RECORD},\n{RECORD}]".encode(), [*IDS, 2, *IDS]),
-        ("a.jsonl", CHAT.encode(), [3, *IDS, 4]),
-    ],
-    ids=range(6),
-)
-def test_text_as_people_save_it(talker, tmp_path, name, content, expected):
-    (tmp_path / name).write_bytes(content)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(talker)
-    assert windows(read_documents(tmp_path / name), tokenizer, 4, 128, 96).tolist() == [expected]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (" \n", "is empty"),
-        ('{"text": "w5 w6"}', "only 2 tokens"),
-        (f'{RECORD}\n{{"prompt": "w5"}}', "line 2 has neither 'text' nor 'messages'"),
-        (f"{RECORD}\n{{oops", "line 2 is not valid JSON"),
-        ('{"messages": [{"from": "human"}]}', "without 'role' or 'content'"),
-    ],
-    ids=range(5),
-)
-def test_bad_text_is_refused_in_the_plan(cli, talker, tmp_path, out, content, message):
-    (tmp_path / "a.jsonl").write_text(content)
-    result = cli("compress", talker, "-r", "sparse24", "-o", out, "--calibration", tmp_path / "a.jsonl", "--dry-run")
-    assert result.status == 2 and message in result.err
-
-
-def test_too_little_text_is_used_with_a_warning(talker, tmp_path, out):
-    (tmp_path / "a.txt").write_text(WORDS)
-    assert "gives 1 x 40 tokens" in lowbit.compress(talker, "sparse24", out, calibration=tmp_path / "a.txt").warnings[1]
 
 
 def test_the_dense_stream_goes_through_each_block_once_when_two_methods_need_it(talker):

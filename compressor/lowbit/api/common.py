@@ -73,6 +73,10 @@ def check_max_kl(max_kl: float | None) -> None:
         raise InputError(f"--max-kl must be a number from 0 up, such as 0.1, not {max_kl}.")
 
 
+def text_parts(subset: str | None, split: str | None, column: str | None) -> dict[str, str]:
+    return {name: part for name, part in {"subset": subset, "split": split, "column": column}.items() if part}
+
+
 def open_output(folder: Path) -> tuple[StoredModel, Manifest | None]:
     manifest = manifest_in(folder)
     return open_model(open_checkpoint(folder), manifest.pruned_in_place if manifest else ()), manifest

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lowbit.api.common import DEFAULT_SHARD_SIZE, check_max_kl, parse_size, resource_failures
+from lowbit.api.common import DEFAULT_SHARD_SIZE, check_max_kl, parse_size, resource_failures, text_parts
 from lowbit.api.job import Job, Settings
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.locate import PathLike, absolute, look_up, model_name
@@ -47,11 +47,15 @@ def compress(
     branch: str | None = None,
     base_model: str | None = None,
     ray: str | None = None,
+    subset: str | None = None,
+    split: str | None = None,
+    column: str | None = None,
     progress: Progress | None = None,
 ) -> CompressReport:
     """Compress `model`, a folder or hub id, into `output`, which appears only once it is verified.
 
     `recipe` is a file, a bundled name or a mapping. `output` defaults to `./<model name>-<recipe name>`.
+    `calibration` is a file, a folder or a hub data set, of which `subset`, `split` and `column` choose a part.
     Raises InputError, ResourceError, or CheckError if verification fails or KL is past `max_kl`.
     """
     progress = progress or Progress()
@@ -73,6 +77,7 @@ def compress(
         backend=choose_backend("auto", require_gpu) if verify else None,
         require_gpu=require_gpu,
         calibration=calibration,
+        text_parts=text_parts(subset, split, column),
         max_kl=max_kl,
     )
     check_apart(settings.destination, filter(Path.exists, [absolute(model)]))

@@ -23,6 +23,9 @@ def evaluate(
     plot: PathLike | None = None,
     revision: str | None = None,
     device: str = "auto",
+    subset: str | None = None,
+    split: str | None = None,
+    column: str | None = None,
     progress: Progress | None = None,
 ) -> EvaluateReport:
     """Compare `model`'s predictions with `source`'s. The report's `ok` is false if KL is past `max_kl`.
@@ -35,7 +38,9 @@ def evaluate(
         raise InputError("--context must be at least 3, and --windows at least 1.")
     if plot is not None:
         check_plot_path(absolute(plot))
-    documents, worker = None if text is None else read_documents(absolute(text)), choose_device(device)
+    if text is None and (subset or split or column):
+        raise InputError("--subset, --split and --column choose a part of a data set. Name one with --text.")
+    documents, worker = None if text is None else read_documents(text, subset, split, column), choose_device(device)
     stored, manifest = open_output(locate(model, revision, progress).folder)
     original = open_source_of(stored, manifest, source, progress)
     if plot is not None and not stored.layers:

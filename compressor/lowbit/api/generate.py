@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit.api.common import resource_failures
+from lowbit.calibration.text import start_tokens
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike, locate
@@ -68,7 +69,8 @@ def _encode(prompt: str, tokenizer: Any, chat: bool) -> list[int]:
     prompt = prompt.encode(errors="replace").decode()  # a shell can pass bytes that are no text
     with quietly():
         if not (chat and tokenizer.chat_template):
-            return list(tokenizer(prompt).input_ids)
+            ids, start = list(tokenizer(prompt).input_ids), start_tokens(tokenizer)
+            return ids if ids[: len(start)] == start else start + ids
         try:
             text = tokenizer.apply_chat_template(
                 [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.checkpoint.locate import Origin, PathLike, absolute
+from lowbit.checkpoint.locate import Origin, PathLike
 from lowbit.checkpoint.manifest import LayerRecord, Manifest, SourceRecord
 from lowbit.checkpoint.names import MANIFEST
 from lowbit.checkpoint.staging import Staging, check_apart, check_space, stage
@@ -47,6 +47,7 @@ class Settings:
     backend: Backend | None  # None: no verification
     require_gpu: bool
     calibration: PathLike | None
+    text_parts: dict[str, str]  # those of subset, split and column that were given
     max_kl: float | None
 
 
@@ -129,8 +130,13 @@ class Job:
         from lowbit.calibration.text import read_documents
         from lowbit.run.calibrated import CalibratedRun
 
-        path = self.settings.calibration or self.plan.calibration.text
-        text = read_documents(absolute(path)) if path else None
+        location, parts = self.settings.calibration, self.settings.text_parts
+        if not location:
+            location = self.plan.calibration.text
+            parts = self.plan.calibration.model_dump(include={"subset", "split", "column"}, exclude_none=True) | parts
+        if parts and not location:
+            raise InputError(f"--{next(iter(parts))} chooses a part of a data set. Name one with --calibration.")
+        text = read_documents(location, **parts) if location else None
         run = CalibratedRun(self.source, self.plan.calibration, text, self.settings.device)
         self.warnings += run.warnings
         return run

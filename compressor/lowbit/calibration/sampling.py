@@ -1,4 +1,4 @@
-"""Windows of tokens to run a model on: from a file, or else written by the model itself."""
+"""Windows of tokens to run a model on: from a data set, or else written by the model itself."""
 
 from typing import Any
 

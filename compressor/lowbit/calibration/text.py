@@ -1,41 +1,45 @@
-"""A user's text file as windows of tokens."""
+"""A user's data set as windows of tokens."""
 
-import json
+import copy
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.files import parse_json, read_text
+from lowbit.calibration.records import Chat, Document, documents
+from lowbit.calibration.rows import hub_id_of, read_rows
+from lowbit.checkpoint.locate import PathLike, model_name
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.wording import count, first_line
 
-LARGEST_TEXT = 500_000_000
 FEWEST_TOKENS = 32
 _CHARACTERS_PER_TOKEN = 8  # a first guess at how much text to tokenize
-_SHAPE = "Give each record a 'text' string, or 'messages' with 'role' and 'content'."
-
-Document = str | list[dict[str, Any]]
+_PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
-@dataclass(frozen=True)
 class Text:
-    path: Path
-    documents: list[Document]
+    """A data set's documents. Each is read when it is first needed, and kept for later passes."""
+
+    def __init__(self, name: str, found: Iterator[Document]) -> None:
+        self.name = name  # without a folder, so that it can be published
+        (self._documents,) = itertools.tee(found, 1)
+
+    def __iter__(self) -> Iterator[Document]:
+        return copy.copy(self._documents)
 
 
-def read_documents(path: Path) -> Text:
-    """Plain text is one document. JSON Lines, or a JSON array, has one in each record."""
-    content = read_text(path, LARGEST_TEXT)
-    if not content.strip():
-        raise InputError(f"{path} is empty. Give a file with a few thousand words or more.")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _starts_with_record(content):
-        return Text(path, [_document(record, where) for where, record in _records(content, path)])
-    return Text(path, [content])
+def read_documents(
+    location: PathLike, subset: str | None = None, split: str | None = None, column: str | None = None
+) -> Text:
+    """Open a file, a folder or a hub data set. What is wrong with its start is raised now."""
+    name = ", ".join(filter(None, [hub_id_of(location) or model_name(location), subset, split, column]))
+    text = Text(name, documents(read_rows(location, subset, split), column))
+    if not any(isinstance(document, Chat) or document.strip() for document in text):
+        raise InputError(f"{location} is empty. Give a few thousand words or more.")
+    return text
 
 
 def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: int) -> Tensor:
@@ -44,14 +48,17 @@ def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: in
     body = length - len(start)
     tokens: list[int] = []
     with quietly():
-        for document in text.documents:
-            if len(tokens) >= number * body:
-                break
+        for document in text:
             if tokens and tokenizer.eos_token_id not in (None, *tokens[-2:]):
                 tokens.append(tokenizer.eos_token_id)
-            tokens += _first_tokens(_as_text(document, tokenizer, text.path), tokenizer, number * body - len(tokens))
+            words = _as_text(document, tokenizer, text.name)
+            if start:  # each window gets its own
+                words = words.removeprefix(tokenizer.bos_token or "")
+            tokens += _first_tokens(words, tokenizer, number * body - len(tokens))
+            if len(tokens) >= number * body:
+                break
     if len(tokens) < min(FEWEST_TOKENS, body):
-        raise InputError(f"{text.path} has only {count(len(tokens), 'token')}. Give a few thousand words or more.")
+        raise InputError(f"{text.name} has only {count(len(tokens), 'token')}. Give a few thousand words or more.")
     if max(tokens) >= vocabulary:
         raise InputError(f"The tokenizer gives the id {max(tokens)}, past the model's vocabulary. Use its own one.")
     body = min(body, len(tokens))
@@ -59,9 +66,22 @@ def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: in
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text. Some models work badly without it."""
+    """What the tokenizer, or else its chat template, puts before a text. Some models work badly without it."""
     first = tokenizer("a").input_ids[0]
-    return [first] if first in (tokenizer.bos_token_id, tokenizer.cls_token_id) else []
+    if first in (tokenizer.bos_token_id, tokenizer.cls_token_id):
+        return [first]
+    return [tokenizer.bos_token_id] if _template_opens_with_bos(tokenizer) else []
+
+
+def _template_opens_with_bos(tokenizer: Any) -> bool:
+    """A token that also opens every other turn, as ChatML's does, marks turns and not the start of a text."""
+    if not (tokenizer.bos_token and tokenizer.chat_template):
+        return False
+    try:
+        chat: str = tokenizer.apply_chat_template(_PROBE, tokenize=False)
+    except Exception:  # a template for other messages than these, which plain text does not need
+        return False
+    return chat.lstrip().startswith(tokenizer.bos_token) and chat.count(tokenizer.bos_token) < len(_PROBE)
 
 
 def _first_tokens(text: str, tokenizer: Any, wanted: int) -> list[int]:
@@ -73,52 +93,15 @@ def _first_tokens(text: str, tokenizer: Any, wanted: int) -> list[int]:
         characters *= 2
 
 
-def _as_text(document: Document, tokenizer: Any, path: Path) -> str:
+def _as_text(document: Document, tokenizer: Any, name: str) -> str:
     if isinstance(document, str):
         text = document
     elif not tokenizer.chat_template:
-        text = "\n\n".join(f"{message['role']}: {message['content']}" for message in document)
+        text = "\n\n".join(f"{message['role']}: {message['content']}" for message in document.messages)
     else:
         try:
-            text = tokenizer.apply_chat_template(document, tokenize=False)
+            text = tokenizer.apply_chat_template(document.messages, tools=document.tools, tokenize=False)
         except Exception as error:  # templates raise what they like
-            raise InputError(f"The chat template refuses {path} ({first_line(error)}). Mend its messages.") from error
-    if start_tokens(tokenizer):  # each window gets its own
-        text = text.removeprefix(tokenizer.bos_token or "")
+            raise InputError(f"The chat template refuses {name} ({first_line(error)}). Mend its messages.") from error
+    text = text.replace("\r\n", "\n").replace("\r", "\n")  # as text and CSV files are read
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-
-
-def _starts_with_record(content: str) -> bool:
-    try:
-        return isinstance(json.loads(content.lstrip().partition("\n")[0]), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _records(content: str, path: Path) -> Iterator[tuple[str, Any]]:
-    if content.lstrip().startswith("["):
-        records = parse_json(f'{{"records": {content}}}', str(path), _SHAPE)["records"]
-        yield from ((f"{path}, record {i}", record) for i, record in enumerate(records, 1))
-        return
-    for i, line in enumerate(content.split("\n"), 1):
-        if line := line.strip().removeprefix("\ufeff"):  # joined files keep their byte-order marks
-            yield f"{path}, line {i}", parse_json(line, f"{path}, line {i}", _SHAPE)
-
-
-def _document(record: Any, where: str) -> Document:
-    match {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else record:
-        case str(text) | {"text": str(text)}:
-            return text
-        case {"messages": [*messages]} if messages:
-            return [_message(message, where) for message in messages]
-    raise InputError(f"{where} has neither 'text' nor 'messages'. {_SHAPE}")
-
-
-def _message(message: Any, where: str) -> dict[str, Any]:
-    match {key.lower(): value for key, value in message.items()} if isinstance(message, dict) else None:
-        case {"role": str(role), "content": str() | None as content}:
-            return {"role": role.lower(), "content": content or ""}
-        case {"role": str(role), "content": [*parts]}:
-            content = "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
-            return {"role": role.lower(), "content": content}
-    raise InputError(f"{where} has a message without 'role' or 'content'. {_SHAPE}")

@@ -13,7 +13,7 @@ class DeviceName(StrEnum):
     CUDA = "cuda"
 
 
-_UPLOAD = "Upload"
+_UPLOAD, _DATA = "Upload", "Data set"
 Flag = partial(Option, metavar=" ")  # or the help would show <bool>, as if it took a value
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder or a hub id.", show_default=False)]
@@ -30,7 +30,12 @@ DryRun = Annotated[bool, Flag("--dry-run", help="Plan and report, but write noth
 Overwrite = Annotated[bool, Flag("--overwrite", help="Replace an earlier lowbit output.")]
 Device = Annotated[DeviceName, Option(metavar="NAME", case_sensitive=False, help="Where to compute: auto, cpu, cuda.")]
 ShardSize = Annotated[str, Option(metavar="SIZE", help="The largest weight file.")]
-Calibration = Annotated[str | None, Option(metavar="FILE", help="Text or JSON Lines. Else the model writes its own.")]
+Calibration = Annotated[
+    str | None,
+    Option(
+        metavar="DATA", help="A file, folder or hub data set. Else the model writes its own.", rich_help_panel=_DATA
+    ),
+]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Spread shards over a Ray cluster, or start a 'local' one.")]
 
 NoVerify = Annotated[bool, Flag("--no-verify", help="Do not read the result back.")]
@@ -38,11 +43,20 @@ RequireGpu = Annotated[bool, Flag("--require-gpu", help="Fail with status 3 unle
 Backend = Annotated[str, Option(metavar="NAME", help="auto, cuda, bitblas, or reference (torch on the CPU).")]
 OptionalSource = Annotated[str | None, Option(metavar="MODEL", help="The original, to measure each layer's error.")]
 Source = Annotated[str, Option(metavar="MODEL", help="The original to compare with.")]
-Text = Annotated[str | None, Option(metavar="FILE", help="Text or JSON Lines. Else the source writes its own.")]
+Text = Annotated[
+    str | None,
+    Option(
+        metavar="DATA", help="A file, folder or hub data set. Else the source writes its own.", rich_help_panel=_DATA
+    ),
+]
 Context = Annotated[int | None, Option(metavar="N", help="Tokens in a window: 1024, or 128 without --text.")]
 Windows = Annotated[int | None, Option(metavar="N", help="Windows to score: 8, or 16 without --text.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw each layer's error, as .png, .svg or .pdf.")]
 MaxKl = Annotated[float | None, Option(metavar="X", help="Fail with status 1 if the mean KL is higher.")]
+
+Subset = Annotated[str | None, Option(metavar="NAME", help="A hub data set's configuration.", rich_help_panel=_DATA)]
+Split = Annotated[str | None, Option(metavar="NAME", help="Such as train or test.", rich_help_panel=_DATA)]
+Column = Annotated[str | None, Option(metavar="NAME", help="Where the text or the chat is.", rich_help_panel=_DATA)]
 
 Prompt = Annotated[str, Option(metavar="TEXT", help="What to answer, or to continue.")]
 NewTokens = Annotated[int, Option(metavar="N", help="The most tokens to write.")]

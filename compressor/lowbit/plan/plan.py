@@ -115,7 +115,8 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
     target = target_of(list(layers.values()))
     documents = {name: json_bytes(d) for name, d in target.documents(declared, list(layers.values()), survey).items()}
     documents |= standard_tokenizer(source.checkpoint.files)
-    public = calibration and calibration.model_copy(update={"text": None})  # the text's path is private
+    private = dict.fromkeys(("text", "subset", "split", "column"))  # the text's path, and what goes with it
+    public = calibration and calibration.model_copy(update=private)
     documents[RECIPE] = dump_recipe(selection.recipe.model_copy(update={"calibration": public}))
     left_out = {f"{name}.weight" for name in layers} | duplicates.keys()
     return Plan(

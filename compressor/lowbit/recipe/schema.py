@@ -152,6 +152,9 @@ class Calibration(Section):
     length: Annotated[int, Field(ge=4, le=1_000_000)] = 512
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     text: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    column: str | None = None
 
 
 class Override(Section):

@@ -76,7 +76,7 @@ class CalibratedRun:
             raise InputError(f"{name} cannot write its own calibration text. Give a file with --calibration.")
         if text and self.tokens is not None and self.tokens.numel() < settings.samples * self.length:
             self.warnings.append(
-                f"{text.path.name} gives {len(self.tokens)} x {self.tokens.shape[1]} tokens, and the recipe asks for "
+                f"{text.name} gives {len(self.tokens)} x {self.tokens.shape[1]} tokens, and the recipe asks for "
                 f"{settings.samples} x {self.length}. More text gives a better model."
             )
 

@@ -62,7 +62,7 @@ def measure_quality(
         source_perplexity=_rounded(math.exp(min(source_loss, 700))),
         kl=_rounded(max(kl, 0)),
         top1_agreement=_rounded(agreement),
-        text=text.path.name if text else "written by the source model",
+        text=text.name if text else "written by the source model",
         windows=len(tokens),
         context=tokens.shape[1],
     )
