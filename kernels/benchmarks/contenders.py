@@ -9,9 +9,11 @@ import torch
 from timing import Product
 from torch import Tensor
 
-from lowbit_kernels import Sparse24Linear, W2A8Linear, WeightOnlyLinear, bitblas_backend
+from lowbit_kernels import ActivationFormat, FP4Linear, Sparse24Linear, W2A8Linear, WeightOnlyLinear, bitblas_backend
 
 BF16, INT8, FP8 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
+HUMMING_NVFP4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+HUMMING_MXFP4 = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,24 @@ def random(dtype: torch.dtype, *shape: int, bits: int = 8) -> Tensor:
 def weight_only(bits: int, group: int, zeros: bool, n: int, k: int) -> Product:
     zero_points = random(INT8, n, k // group, bits=bits) if zeros else None
     return WeightOnlyLinear(random(INT8, n, k, bits=bits), random(BF16, n, k // group), zero_points, bits=bits)
+
+
+def powers_of_two(*shape: int) -> Tensor:
+    return torch.randint(118, 124, shape, dtype=torch.uint8, device="cuda").view(torch.float8_e8m0fnu)
+
+
+def fp4(group: int, activations: ActivationFormat | None, n: int, k: int) -> Product:
+    scales = random(FP8, n, k // 16) if group == 16 else powers_of_two(n, k // 32)
+    codes = torch.randint(16, (n, k), dtype=torch.uint8, device="cuda")
+    return FP4Linear(codes, scales, activations=activations, input_scale=torch.tensor(500.0) if activations else None)
+
+
+def block_fp8(n: int, k: int) -> Product:
+    return WeightOnlyLinear(random(FP8, n, k), random(BF16, -(-n // 128), -(-k // 128)), bits=8, block=(128, 128))
+
+
+def mxfp8(n: int, k: int) -> Product:
+    return WeightOnlyLinear(random(FP8, n, k), powers_of_two(n, k // 32), bits=8)
 
 
 def ternary(n: int, k: int) -> W2A8Linear:
@@ -73,7 +93,15 @@ def humming(weights: dict[str, object], inputs: dict[str, object] | None, n: int
     layer = HummingLayer(n, k, weights, inputs, pad_n_to_multiple=256, pad_k_to_multiple=128, torch_dtype=BF16)
     layer.cuda().load_from_unquantized(random(BF16, n, k))
     layer.transform()
-    return layer
+    return lambda x: layer(x, tuning_config=humming_tuning(layer, len(x), "dense"))
+
+
+def humming_tuning(layer: Any, rows: int, kind: str) -> dict[str, Any]:
+    """Humming's own choice for this many rows. Left to choose, it first compiles its choices for every batch."""
+    from humming.tune import get_heuristics_config
+
+    table = get_heuristics_config(layer.humming_config, gemm_type=kind)
+    return next(choice for above, up_to, choice in table if above < rows <= up_to)
 
 
 def bitblas(n: int, k: int) -> Product:
@@ -89,6 +117,15 @@ CONTENDERS = {
     "humming-int4": Contender(partial(humming, {"dtype": "int4", "group_size": 128}, None), 4.125),
     "int8": Contender(partial(weight_only, 8, 128, False), 8.125),
     "humming-int8": Contender(partial(humming, {"dtype": "int8", "group_size": 128}, None), 8.125),
+    "int3": Contender(partial(weight_only, 3, 128, False), 3.125),
+    "int2": Contender(partial(weight_only, 2, 128, False), 2.125),
+    "nvfp4": Contender(partial(fp4, 16, None), 4.5),
+    "nvfp4-w4a4": Contender(partial(fp4, 16, ActivationFormat("fp4", 16, "e4m3")), 4.5),
+    "humming-nvfp4": Contender(partial(humming, HUMMING_NVFP4, None), 4.5),
+    "mxfp4": Contender(partial(fp4, 32, None), 4.25),
+    "humming-mxfp4": Contender(partial(humming, HUMMING_MXFP4, None), 4.25),
+    "fp8-block": Contender(block_fp8, 8.125),
+    "mxfp8": Contender(mxfp8, 8.5),
     "ternary": Contender(ternary, 2),
     "ternary-from-int8": Contender(partial(from_rounded, ternary), 2, INT8),
     "humming-w2a8": Contender(partial(humming, {"dtype": "int2", "group_size": 0}, {"dtype": "int8"}), 2),

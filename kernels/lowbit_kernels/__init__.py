@@ -1,6 +1,8 @@
 """Linear layers whose weights stay packed: CUDA kernels on a GPU, and torch twins on the CPU."""
 
+from lowbit_kernels.activations import ActivationFormat, fake_quantize
 from lowbit_kernels.errors import KernelError, UnsupportedError
+from lowbit_kernels.fp4 import FP4Linear
 from lowbit_kernels.launcher import check_gpu
 from lowbit_kernels.ops import PackedLinear
 from lowbit_kernels.rounding import rounding_twin
@@ -10,6 +12,8 @@ from lowbit_kernels.w8a8 import W8A8Linear
 from lowbit_kernels.weight_only import WeightOnlyLinear
 
 __all__ = [
+    "ActivationFormat",
+    "FP4Linear",
     "KernelError",
     "PackedLinear",
     "Sparse24Linear",
@@ -18,5 +22,6 @@ __all__ = [
     "W8A8Linear",
     "WeightOnlyLinear",
     "check_gpu",
+    "fake_quantize",
     "rounding_twin",
 ]

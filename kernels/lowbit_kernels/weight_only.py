@@ -1,4 +1,4 @@
-"""W4A16 and W8A16: integer or FP8 weights times 16-bit activations (`cuda/weight_only.cu`)."""
+"""Integer or FP8 weights times 16-bit activations (`cuda/weight_only.cu`)."""
 
 import functools
 import math
@@ -7,35 +7,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lowbit_kernels import tiling
-from lowbit_kernels.codec import Codec, Operands
-from lowbit_kernels.compiler import Kernel
+from lowbit_kernels.activations import ActivationFormat
+from lowbit_kernels.codec import Codec
 from lowbit_kernels.errors import UnsupportedError
-from lowbit_kernels.launcher import CUDA_TYPES, architecture, launch, pointer
-from lowbit_kernels.layout import STEP_COLUMNS, TILE_ROWS, Layout, join_fields, pad, split_fields
-from lowbit_kernels.ops import PackedLinear, define
-from lowbit_kernels.product import product
+from lowbit_kernels.launcher import CUDA_TYPES
+from lowbit_kernels.layout import STEP_COLUMNS, Layout, join_fields, pad, split_fields
+from lowbit_kernels.ops import define
+from lowbit_kernels.unpacking import NIBBLES, SIZES, UnpackingLinear, unpacking_product
 
-# Where the tiled kernel cannot run, larger batches unpack the matrix once and call cuBLAS.
-_LARGEST_UNTILED_BATCH = 128
-_EXPAND_WARPS = 4
 _SCALE_LIMIT = 2.0**52  # see BF16 in cuda/common.cuh
+_BITS = {"INT2": 2, "INT3": 3, "INT4": 4, "INT8": 8, "FP8": 8}
 
-# Lane 4g + t holds rows g and g + 8 (rh), and columns 8t to 8t + 7 of each 32-column chunk (c). Those
-# are two operands (j) of two registers a row (kh), and the two halves of a register (p) lie 16 bits
-# apart, so that one mask extracts both.
-_SIZES = {"rh": 2, "g": 8, "t": 4, "j": 2, "kh": 2, "p": 2}
-_NIBBLES = Layout("tile rh g", "step v c t j kh p", "tile step v g t j kh p c rh", v=2, c=2, **_SIZES)
-_BYTES = Layout("tile rh g", "step c t j kh p", "tile step c g t j kh p rh", c=4, **_SIZES)
-_GROUPS = Layout("tile rh g", "group", "tile group g rh", **_SIZES)
-_OFFSETS = {"INT4": 8, "INT8": 128}
+# The factors are those of NIBBLES. 2-bit codes fold its two vectors into one, and 3-bit ones add their third bits.
+_BYTES = Layout("tile rh g", "step c t j kh p", "tile step c g t j kh p rh", c=4, **SIZES)
+_CRUMBS = Layout("tile rh g", "step v c t j kh p", "tile step g t j kh p c rh v", v=2, c=2, **SIZES)
+_THIRD_BITS = Layout("tile rh g", "step v c t j kh p", "tile step g t j p c rh kh v", v=2, c=2, **SIZES)
+_GROUPS = Layout("tile rh g", "group", "tile group g rh", **SIZES)
+_FIELDS = {2: _CRUMBS, 4: NIBBLES}
 
 
-class WeightOnlyLinear(PackedLinear):
+class WeightOnlyLinear(UnpackingLinear):
     """A layer with weights (codes - zeros) * scales.
 
-    `codes` is [N, K]: float8_e4m3fn, or int8 holding signed `bits`-bit values. Widths other than 4 and 8
-    use the next wider kernel. `scales` and the int8 `zeros` are [N, groups].
+    `codes` is [N, K]: float8_e4m3fn, or int8 holding signed `bits`-bit values. Widths of 5 to 7 bits use the 8-bit
+    kernel. `scales` and the int8 `zeros` are [N, groups], or have an entry for each `block` of rows x columns, of
+    which the last may be ragged.
     """
 
     codes: Tensor
@@ -43,35 +39,77 @@ class WeightOnlyLinear(PackedLinear):
     zeros: Tensor | None
 
     def __init__(
-        self, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, bias: Tensor | None = None, *, bits: int
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        bits: int,
+        block: tuple[int, int] | None = None,
+        activations: ActivationFormat | None = None,
+        input_scale: Tensor | None = None,
     ) -> None:
-        super().__init__(codes, bias)
+        super().__init__(codes, bias, activations, input_scale)
         n, k = codes.shape
-        if scales.ndim != 2 or len(scales) != n or k % scales.shape[1]:
-            raise ValueError(f"scales {list(scales.shape)} do not divide weights {[n, k]} into groups")
+        height, width = _checked_block(n, k, scales, block)
         if zeros is not None and zeros.shape != scales.shape:
             raise ValueError(f"zero points {list(zeros.shape)} do not match scales {list(scales.shape)}")
-        self.group = 0 if scales.shape[1] == 1 else k // scales.shape[1]
+        self.group = 0 if scales.shape[1] == 1 else width
         if self.group % 8:
             raise UnsupportedError(f"the kernel needs a group size that is a multiple of 8, not {self.group}")
+        if scales.dtype in (torch.float8_e8m0fnu, torch.float8_e4m3fn):
+            scales = scales.bfloat16()  # which holds them exactly
+        if not scales.is_floating_point():
+            raise ValueError(f"the scales are {scales.dtype}; view exponents as torch.float8_e8m0fnu")
         if scales.is_cuda and scales.abs().max().float() >= _SCALE_LIMIT:
             raise UnsupportedError(f"the kernel needs scales below {_SCALE_LIMIT:.1e}")
-        self.kind = "FP8" if codes.is_floating_point() else "INT4" if bits <= 4 else "INT8"
-        offset = _OFFSETS.get(self.kind, 0)
-        unsigned = codes.view(torch.uint8) + offset
-        groups = -(-(k + -k % STEP_COLUMNS) // self.group) if self.group else 1
+        self.kind = "FP8" if codes.is_floating_point() else "INT8" if bits > 4 else f"INT{max(bits, 2)}"
+        offset, groups = _offset(self.kind), -(-(k + -k % STEP_COLUMNS) // self.group) if self.group else 1
+
+        def by_tile(entries: Tensor) -> Tensor:
+            return _GROUPS.arrange(pad(entries.repeat_interleave(height, 0)[:n], 1, groups))
+
         self.hold(
-            codes=join_fields(_NIBBLES.arrange(unsigned), 4) if self.kind == "INT4" else _BYTES.arrange(unsigned),
-            # As bytes, so that casting the module to another dtype leaves them alone.
-            scales=_GROUPS.arrange(pad(scales, 1, groups)).view(torch.uint8),
-            zeros=None if zeros is None else _GROUPS.arrange(pad(zeros.view(torch.uint8) + offset, 1, groups)),
+            codes=_pack(codes.view(torch.uint8) + offset, _BITS[self.kind]),
+            scales=by_tile(scales).view(torch.uint8),  # as bytes, so that casting the module leaves them alone
+            zeros=None if zeros is None else by_tile(zeros.view(torch.uint8) + offset),
         )
         self.scale_dtype = scales.dtype
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         scales = self.scales.view(self.scale_dtype)
-        y: Tensor = _op(x, self.codes, scales, self.zeros, bias, self.kind, self.group, self.out_features)
+        y: Tensor = _op(self.rounded(x), self.codes, scales, self.zeros, bias, self.kind, self.group, self.out_features)
         return y
+
+
+def _checked_block(n: int, k: int, scales: Tensor, block: tuple[int, int] | None) -> tuple[int, int]:
+    """The rows and columns that share a scale."""
+    if block is None:
+        if scales.ndim != 2 or len(scales) != n or k % scales.shape[1]:
+            raise ValueError(f"scales {list(scales.shape)} do not divide weights {[n, k]} into groups")
+        return 1, k // scales.shape[1]
+    if min(block) < 1 or scales.shape != (-(-n // block[0]), -(-k // block[1])):
+        raise ValueError(f"scales {list(scales.shape)} do not cover weights {[n, k]} in blocks of {list(block)}")
+    return block
+
+
+def _offset(kind: str) -> int:
+    """What is added to a code, so that it has no sign."""
+    return 0 if kind == "FP8" else 1 << _BITS[kind] - 1
+
+
+def _pack(unsigned: Tensor, bits: int) -> Tensor:
+    if bits == 3:
+        return torch.cat([_pack(unsigned, 2), join_fields(_THIRD_BITS.arrange(unsigned >> 2), 1)], 2)
+    return _BYTES.arrange(unsigned) if bits == 8 else join_fields(_FIELDS[bits].arrange(unsigned), bits)
+
+
+def _unpack(packed: Tensor, bits: int) -> Tensor:
+    if bits == 3:
+        low, high = packed.split([512, 256], 2)
+        return _unpack(low, 2) | _THIRD_BITS.restore(split_fields(high, 1)) << 2
+    return _BYTES.restore(packed) if bits == 8 else _FIELDS[bits].restore(split_fields(packed, bits))
 
 
 @functools.cache
@@ -81,41 +119,30 @@ def codec(dtype: torch.dtype, kind: str, scale_dtype: torch.dtype, group: int, z
     return Codec(
         "weight_only.cu",
         name,
-        code_bytes=1024 if kind == "INT4" else 2048,
+        code_bytes=256 * _BITS[kind],
         scale_bytes=entries * scale_dtype.itemsize,
         extra_bytes=entries * zeros,
         tiles_well=group in (32, 64) or group % 128 == 0,
     )
 
 
-def expand_kernel(weights: Codec) -> Kernel:
-    return Kernel(weights.source, f"expand<{weights.name},{_EXPAND_WARPS}>")
-
-
 def _cuda(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int, n: int
 ) -> Tensor:
     weights = codec(x.dtype, kind, scales.dtype, group, zeros is not None)
-    if len(x) <= _LARGEST_UNTILED_BATCH or tiling.prefers_tiled(weights, len(x), architecture(x.device)):
-        return product(weights, x, codes, n, scales=scales, extra=zeros, bias=bias)
-    tiles, steps = codes.shape[:2]
-    dense = x.new_empty(tiles * TILE_ROWS, steps * STEP_COLUMNS)
-    operands = Operands(*map(pointer, (codes, scales, zeros, None, None, None, dense)), 0, *dense.shape)
-    launch(expand_kernel(weights), x.device, (tiles, -(-steps // _EXPAND_WARPS)), 32 * _EXPAND_WARPS, [operands])
-    return linear(x, dense[:n, : x.shape[1]], bias)
+    return unpacking_product(weights, x, codes, n, scales, zeros, bias)
 
 
 def _twin(
     x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, kind: str, group: int, n: int
 ) -> Tensor:
     k = x.shape[1]
-    groups = k // (group or k)
-    unsigned = _NIBBLES.restore(split_fields(codes, 4)) if kind == "INT4" else _BYTES.restore(codes)
+    groups, unsigned = -(-k // (group or k)), _unpack(codes, _BITS[kind])
     values = (unsigned.view(torch.float8_e4m3fn) if kind == "FP8" else unsigned)[:n, :k].float()
-    values = values.reshape(n, groups, -1)
-    values -= _OFFSETS.get(kind, 0) if zeros is None else _GROUPS.restore(zeros)[:n, :groups, None]
+    values = pad(values, 1, group or k).reshape(n, groups, -1)
+    values -= _offset(kind) if zeros is None else _GROUPS.restore(zeros)[:n, :groups, None]
     values *= _GROUPS.restore(scales)[:n, :groups, None]
-    return linear(x.float(), values.view(n, k), None if bias is None else bias.float()).to(x.dtype)
+    return linear(x.float(), values.view(n, -1)[:, :k], None if bias is None else bias.float()).to(x.dtype)
 
 
 _op = define(

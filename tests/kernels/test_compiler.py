@@ -7,14 +7,17 @@ import torch
 
 from lowbit_kernels import (
     KernelError,
+    activations,
     attention,
     compiler,
     feedback,
+    fp4,
     pointwise,
     product,
     rounding,
     sparse24,
     tiled,
+    unpacking,
     w2a8,
     weight_only,
 )
@@ -29,6 +32,10 @@ WEIGHT_ONLY = [
     (weight_only.codec(BF16, "INT8", FP32, 64, True), BF16),
     (weight_only.codec(FP16, "INT8", FP16, 16, False), FP16),
     (weight_only.codec(BF16, "FP8", BF16, 0, False), BF16),
+    (weight_only.codec(FP16, "INT2", FP16, 64, True), FP16),
+    (weight_only.codec(BF16, "INT3", BF16, 128, False), BF16),
+    (fp4.codec(BF16, 16), BF16),
+    (fp4.codec(FP16, 32), FP16),
 ]
 CODECS = [
     *WEIGHT_ONLY,
@@ -49,9 +56,11 @@ def kernels(arch):
                 yield product.kernel(codec, dtype, choose_tiling(codec, m, 256, 32, 132), ragged=m > 1, rounds=rounds)
             blocks = {choose_block(m, 8192, 4096, 132)[0] for m in (32, 64, 2048) if prefers_tiled(codec, m, arch)}
             yield from (tiled.kernel(codec, dtype, block) for block in sorted(blocks, key=str))
-    yield from (weight_only.expand_kernel(codec) for codec, _ in WEIGHT_ONLY)
+    yield from (unpacking.expand_kernel(codec) for codec, _ in WEIGHT_ONLY)
     yield from (SMALL, feedback.KERNEL)
     yield from (pointwise.norm_kernel(BF16, 8640), pointwise.gate_kernel(FP16, "silu"), *attention.kernels(BF16, 100))
+    yield from (activations.kernel(BF16, "fp4", 16, "e4m3"), activations.kernel(FP16, "fp8", 32, "e8m0"))
+    yield from (activations.kernel(BF16, "int8", 0, "input"), activations.kernel(FP16, "fp8", 0, "fixed"))
     if arch >= 89:
         yield rounding.rounding_kernel(FP16, FP8)
 

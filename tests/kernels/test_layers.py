@@ -4,71 +4,36 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from random_layers import (
+    BF16,
+    FP8,
+    FP16,
+    FP32,
+    INT8,
+    SHAPES,
+    TALL,
+    assert_matches,
+    eight_bit,
+    fp4,
+    integers,
+    powers_of_two,
+    shapes,
+    signed_scales,
+    two_of_four,
+    weight_only,
+)
 
-from lowbit_kernels import Sparse24Linear, UnsupportedError, W2A8Linear, W8A8Linear, WeightOnlyLinear, rounding_twin
+from lowbit_kernels import (
+    ActivationFormat,
+    Sparse24Linear,
+    UnsupportedError,
+    W2A8Linear,
+    W8A8Linear,
+    WeightOnlyLinear,
+    rounding_twin,
+)
 from lowbit_kernels.rounding import round_activations
 from lowbit_kernels.tiling import WIDEST_FUSED_ROW
-
-BF16, FP16, FP32, INT8, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.int8, torch.float8_e4m3fn
-BATCHES = (1, 3, 8, 9, 16, 17, 50, 300)
-# Tiny, ragged and real sizes. On a GPU the large ones reach the tilings that big models use.
-SHAPES = [(1, 4), (17, 100), (192, 576), (330, 960), (64, 3200), (48, 8640)]
-LARGE = [(4096, 4096), (6144, 1024), (28672, 512), (3200, 8640)]
-TALL = (28672, 4096)
-TOLERANCE = {BF16: 1.2e-2, FP16: 1.5e-3}
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def shapes(device):
-    return SHAPES + LARGE * (device == "cuda")
-
-
-def integers(bits, *shape, device):
-    return torch.randint(-(1 << bits - 1), 1 << bits - 1, shape, dtype=INT8, device=device)
-
-
-def eight_bit(dtype, *shape, device):
-    if dtype == INT8:
-        return integers(8, *shape, device=device)
-    return (torch.randn(shape, device=device) * 100).clamp(-448, 448).to(FP8)
-
-
-def signed_scales(*shape, device):
-    return (torch.rand(shape, device=device) + 0.5) * torch.randn(shape, device=device).sign() * 2e-3
-
-
-def two_of_four(n, k, device):
-    return (torch.rand(n, k // 4, 4, device=device).argsort(-1) < 2).view(n, k)
-
-
-def assert_matches(layer, weights, dtype, rounded_to=None, input_scale=None, batches=BATCHES):
-    """Each output is within rounding error of float64, judged by its own row's size."""
-    for m in batches:
-        x = torch.randn(m, weights.shape[1], device=weights.device).to(dtype)
-        seen = x.double()
-        if rounded_to:
-            codes, scales = rounding_twin(x, rounded_to, input_scale)
-            seen = codes.double() * scales.double()[:, None]
-        expected = seen @ weights.t() + (0 if layer.bias is None else layer.bias.to(dtype).double())
-        y = layer(x)
-        assert (y.shape, y.dtype) == (expected.shape, dtype)
-        error = (y.double() - expected).abs() / (expected.abs() + weights.norm(dim=1) + 1e-4)
-        coarse = rounded_to == FP8 and m > 8  # Hopper's FP8 tensor cores sum with fewer bits than float32 has
-        assert error.max() < TOLERANCE[BF16 if coarse else dtype], f"batch {m}, weights {list(weights.shape)}"
-
-
-def weight_only(bits, n, k, group, asymmetric, scale_dtype, device):
-    codes = eight_bit(FP8, n, k, device=device) if bits == "fp8" else integers(bits, n, k, device=device)
-    scales = signed_scales(n, k // group, device=device).to(scale_dtype)
-    zeros = integers(bits, n, k // group, device=device) if asymmetric else None
-    values = codes.double().view(n, -1, group) - (zeros.double()[..., None] if asymmetric else 0)
-    bias = torch.randn(n, device=device) / 8 if n % 3 == 0 else None
-    layer = WeightOnlyLinear(codes, scales, zeros, bias, bits=8 if bits == "fp8" else bits)
-    return layer, (values * scales.double()[..., None]).view(n, k)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -80,6 +45,43 @@ def test_weight_only(device, bits, asymmetric, group, dtype):
         size = k if group == "channel" else group
         if k % size == 0:
             assert_matches(*weight_only(bits, n, k, size, asymmetric, dtype, device), dtype)
+
+
+@pytest.mark.parametrize(
+    ("group", "asymmetric", "dtype"), [(128, False, BF16), (64, True, BF16), (32, False, FP16), (0, True, FP16)]
+)
+@pytest.mark.parametrize("bits", [2, 3])
+def test_narrow_weights_take_their_own_width(device, bits, group, asymmetric, dtype):
+    for n, k in shapes(device):
+        if k % (group or k) == 0:
+            assert_matches(*weight_only(bits, n, k, group or k, asymmetric, dtype, device), dtype)
+    assert weight_only(bits, 64, 256, 128, asymmetric, dtype, device)[0].codes.nbytes * 8 == 64 * 256 * bits
+
+
+@pytest.mark.parametrize(
+    ("block", "scale_dtype", "dtype"), [((128, 128), BF16, BF16), ((128, 128), FP32, BF16), ((24, 64), FP16, FP16)]
+)
+def test_fp8_in_blocks(device, block, scale_dtype, dtype):
+    for n, k in SHAPES:
+        codes = eight_bit(FP8, n, k, device=device)
+        scales = signed_scales(-(-n // block[0]), -(-k // block[1]), device=device).to(scale_dtype)
+        weights = codes.double() * scales.double().kron(torch.ones(block, device=device))[:n, :k]
+        assert_matches(WeightOnlyLinear(codes, scales, bits=8, block=block), weights, dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_mxfp8(device, dtype):
+    codes, scales = eight_bit(FP8, 330, 960, device=device), powers_of_two(330, 30, device=device)
+    weights = codes.double() * scales.double().repeat_interleave(32, 1)
+    assert_matches(WeightOnlyLinear(codes, scales, bits=8), weights, dtype)
+
+
+def test_scales_of_the_wrong_shape_or_type_are_refused():
+    codes = eight_bit(FP8, 130, 256, device="cpu")
+    with pytest.raises(ValueError, match=r"in blocks of \[128, 128\]"):
+        WeightOnlyLinear(codes, torch.ones(1, 2), bits=8, block=(128, 128))
+    with pytest.raises(ValueError, match="float8_e8m0fnu"):
+        WeightOnlyLinear(codes, torch.ones(130, 8, dtype=torch.uint8), bits=8)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def test_weight_only_in_other_widths_and_groups(device, bits, group, asymmetric,
 
 @pytest.mark.parametrize(("dtype", "scale"), [(BF16, 2.0**-69), (BF16, 1), (BF16, 2.0**51), (FP16, 1)])
 @pytest.mark.parametrize("asymmetric", [False, True])
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_every_code_and_zero_point_is_unpacked_exactly(device, bits, asymmetric, dtype, scale):
     every = (torch.arange(256, device=device) % 2**bits - 2 ** (bits - 1)).to(INT8)
     codes = every.repeat(512, 1)
@@ -237,6 +239,9 @@ def test_the_path_of_older_gpus(monkeypatch, m):
     mask, codes = two_of_four(330, 960, "cuda"), integers(2, 330, 960, device="cuda")
     weights = torch.randn(330, 960, device="cuda").to(BF16) * mask
     assert_matches(*weight_only(4, 330, 960, 64, True, BF16, "cuda"), BF16, batches=[m])
+    assert_matches(*weight_only(3, 330, 960, 64, False, FP16, "cuda"), FP16, batches=[m])
+    assert_matches(*fp4(16, 330, 960, "cuda"), BF16, batches=[m])
+    assert_matches(*fp4(32, 330, 960, "cuda"), FP16, batches=[m])
     assert_matches(W2A8Linear(codes, torch.ones(1)), codes.double(), BF16, INT8, batches=[m])
     assert_matches(Sparse24Linear(weights, mask), weights.double(), BF16, batches=[m])
 
@@ -248,6 +253,7 @@ def test_a_chain_of_overlapping_launches_in_a_graph_equals_one_at_a_time(m):
     mask = two_of_four(k, k, device)
     layers = [
         weight_only(4, k, k, 128, False, BF16, device)[0],
+        fp4(32, k, k, device, activations=ActivationFormat("fp4", 32, "e8m0"))[0],
         W2A8Linear(integers(2, k, k, device=device), torch.tensor([0.02])),
         Sparse24Linear(torch.randn(k, k, device=device).to(BF16) * mask / 32, mask),
     ] * 4

@@ -14,6 +14,7 @@ constexpr int STEP_COLUMNS = 128;  // input features that a warp consumes at a t
 struct BF16 {
   using Stored = u16;
   using Pair = u32;
+  static constexpr int MANTISSA = 7;
   // The bytes are the 256 smallest numbers, 2^-133 apart. The factor, 2^76, leaves room for scales up to 2^52.
   static constexpr u32 BYTE_BASE = 0, BYTE_FACTOR = 0x65806580, DOUBLING = 0x00800080;
   static constexpr float BYTE_UNIT = 0x1p-57f;
@@ -37,6 +38,7 @@ struct BF16 {
 struct FP16 {
   using Stored = u16;
   using Pair = u32;
+  static constexpr int MANTISSA = 10;
   // The bytes are the numbers from 1024 on, and the factor is 1.
   static constexpr u32 BYTE_BASE = 0x64006400, BYTE_FACTOR = 0x3c003c00, DOUBLING = 0x04000400;
   static constexpr float BYTE_UNIT = 1;
@@ -96,6 +98,9 @@ __device__ inline u32 splice(u32 word, u32 mask, u32 pattern) {
   return word;
 }
 
+// A pair's low or high half, twice.
+__device__ inline u32 both_halves(u32 pair, bool high) { return __byte_perm(pair, 0, high ? 0x3232 : 0x1010); }
+
 __device__ inline u32 word_of(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 // Weights are read once, so they bypass L1 and leave it to the activations. Marked as read-only (.nc), they would
@@ -105,6 +110,11 @@ __device__ inline uint4 stream(const uint4* address) {
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3},[%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(address));
+  return v;
+}
+__device__ inline uint2 stream(const uint2* address) {
+  uint2 v;
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1},[%2];" : "=r"(v.x), "=r"(v.y) : "l"(address));
   return v;
 }
 

@@ -7,7 +7,7 @@
 //
 // A Codec says how weights are stored and multiplied, one tile (16 rows x 128 columns) at a time:
 //   Input, Sum   the activations' type, and the tensor core's accumulator
-//   VECTORS      16-byte vectors of `codes` per lane and tile, stored as [N/16][K/128][VECTORS][32]
+//   CODE_BYTES   of `codes` for each tile, stored as [N/16][K/128][CODE_BYTES], in rounds of 16 bytes a lane
 //   Tile, load   a lane's share of a tile
 //   multiply     adds one step of TILES tiles to the sums
 //   ROUNDED      whether x is 8-bit, with a scale for each row

@@ -64,7 +64,7 @@ struct Sparse24 {
   static constexpr int VECTORS = WIDE ? 4 : 2;  // one for each chunk of x
   static constexpr bool ROUNDED = !WIDE, SPARSE = true;
   static constexpr float UNIT = 1;
-  static constexpr int OPERANDS = VECTORS / 2, SCALE_BYTES = 0, EXTRA_BYTES = 256;
+  static constexpr int CODE_BYTES = VECTORS * 512, OPERANDS = VECTORS / 2, SCALE_BYTES = 0, EXTRA_BYTES = 256;
 
   struct Tile {
     uint4 codes[VECTORS];
@@ -74,9 +74,8 @@ struct Sparse24 {
   static __device__ Tile load(const Operands& op, int tile, int step) {
     Tile w;
     load_codes(w.codes, op, tile, step);
-    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1},[%2];"
-                 : "=r"(w.positions.x), "=r"(w.positions.y)
-                 : "l"(static_cast<const uint2*>(op.extra) + size_t(tile * op.steps() + step) * 32 + threadIdx.x % 32));
+    w.positions =
+        stream(static_cast<const uint2*>(op.extra) + size_t(tile * op.steps() + step) * 32 + threadIdx.x % 32);
     return w;
   }
 

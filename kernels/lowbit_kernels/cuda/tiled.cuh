@@ -23,6 +23,9 @@ struct Staged {
   const u8 *stage, *scales, *extra;
   u32 first;  // of its codes, within the stage
 
+  // Where a byte of its codes lies.
+  __device__ const u8* code_byte(int offset) const { return stage + swizzled(first + offset); }
+
   // Where the vector lies that product.cuh gives to lane 4g + t.
   __device__ const u8* codes(int vector, int g, int t) const {
     return stage + first / 1024 * 1024 + vector / 2 * 1024 +
@@ -42,7 +45,7 @@ struct Staged {
 
 template <class Codec, int GROUPS, int TILES, int BATCH>
 struct Stage {
-  static constexpr int ALL_TILES = GROUPS * TILES * 4, TILE_BYTES = Codec::VECTORS * 512;
+  static constexpr int ALL_TILES = GROUPS * TILES * 4, TILE_BYTES = Codec::CODE_BYTES;
   static constexpr int BOXES = sizeof(typename Codec::Input::Stored);  // 128 bytes of each row of x
   static constexpr int X = ALL_TILES * TILE_BYTES, SCALES = X + BOXES * BATCH * 128;
   static constexpr int EXTRA = SCALES + ALL_TILES * Codec::SCALE_BYTES, USED = EXTRA + ALL_TILES * Codec::EXTRA_BYTES;

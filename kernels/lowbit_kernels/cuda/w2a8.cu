@@ -7,10 +7,10 @@ struct W2A8 {
   using Sum = int;
   static constexpr bool ROUNDED = true, SPARSE = false;
   static constexpr float UNIT = 64;
-  static constexpr int VECTORS = 1, OPERANDS = 2, SCALE_BYTES = 0, EXTRA_BYTES = 0;
+  static constexpr int CODE_BYTES = 512, OPERANDS = 2, SCALE_BYTES = 0, EXTRA_BYTES = 0;
 
   struct Tile {
-    uint4 codes[VECTORS];
+    uint4 codes[1];
   };
 
   static __device__ Tile load(const Operands& op, int tile, int step) {

@@ -1,26 +1,73 @@
-// W4A16 and W8A16: integer or FP8 weights, unpacked in registers, times bf16 or fp16 activations.
+// Integer or FP8 weights, unpacked in registers, times bf16 or fp16 activations.
 // weight_only.py packs the weights, and defines their layout.
-#include "tiled.cuh"
+#include "unpacking.cuh"
 
+struct INT2 {};
+struct INT3 {};
 struct INT4 {};
 
-template <class T>
-__device__ void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(TYPE)                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                       \
-      ".f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                    \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (same<T, BF16>) MMA("bf16"); else MMA("f16");
-#undef MMA
-}
+// A lane's share of a tile's codes. `word` is word i of a chunk, and each of its halves starts with two codes:
+// of row g and of row g + 8, a byte or else a nibble each. 2-bit codes lie `shift` bits into their nibble.
+template <class Code>
+struct Codes {
+  static constexpr int BITS = same<Code, INT2> ? 2 : same<Code, INT4> ? 4 : 8, VECTORS = BITS / 2;
+  static constexpr int CHUNKS_IN_WORD = BITS == 8 ? 1 : 2;
+  uint4 vectors[VECTORS];
+
+  __device__ void load(const Operands& op, int tile, int step) { load_codes(vectors, op, tile, step); }
+  __device__ void load_half(const Staged& tile, int half) {
+#pragma unroll
+    for (int v = half * VECTORS / 2; v <= (half * VECTORS + VECTORS - 1) / 2; v++) vectors[v] = tile.transposed(v);
+  }
+  __device__ u32 word(int chunk, int i) const {
+    return word_of(vectors[chunk * VECTORS / 4], i) >> chunk % CHUNKS_IN_WORD * 8;
+  }
+  static __device__ int shift(int chunk) { return BITS == 2 ? chunk / 2 * 2 : 0; }
+};
+
+// The low two bits are stored as INT2 is, and the third bits follow them. Merged, they read as INT4 does.
+template <>
+struct Codes<INT3> {
+  static constexpr int BITS = 3;
+  uint4 low;
+  u32 high[2];  // each for two words of `low`: two bits of every nibble for each
+
+  __device__ void load(const Operands& op, int tile, int step) {
+    const uint4* first = op.codes + size_t(tile * op.steps() + step) * 48;
+    low = stream(first + threadIdx.x % 32);
+    const uint2 both = stream((const uint2*)(first + 32) + threadIdx.x % 32);
+    high[0] = both.x, high[1] = both.y;
+  }
+  // As in `transposed`, word i gets what lane 4g + i holds for its word t.
+  __device__ void load_half(const Staged& tile, int) {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    low = tile.transposed(0);
+#pragma unroll
+    for (int j = 0; j < 2; j++) {
+      const u32* lanes = (const u32*)tile.code_byte(512 + g * 32 + j * 16) + t / 2;
+      high[j] = merge(lanes[0] >> t % 2 * 2, lanes[2] << 2 - t % 2 * 2);
+    }
+  }
+  __device__ u32 word(int chunk, int i) const {
+    const int bit = i % 2 * 2 + chunk / 2;  // of a nibble of `high`, on its way to bit 2
+    const u32 third = bit < 2 ? high[i / 2] << 2 - bit : high[i / 2] >> bit - 2;
+    return merge(word_of(low, i) >> chunk / 2 * 2, third) >> chunk % 2 * 8;
+  }
+  static __device__ int shift(int) { return 0; }
+
+  // Each nibble's low two bits from a, and its high two from b.
+  static __device__ u32 merge(u32 a, u32 b) {
+    asm("lop3.b32 %0,%1,%2,0x33333333,0xe4;" : "=r"(a) : "r"(a), "r"(b));
+    return a;
+  }
+};
 
 // GROUP is the number of columns that share a scale: a multiple of 8, or 0 for the whole row.
 template <class T, class Code, class Scale, int GROUP, bool ZEROS>
 struct WeightOnly {
   using Input = T;
   using Sum = float;
-  static constexpr int VECTORS = same<Code, INT4> ? 2 : 4;
+  static constexpr int BITS = Codes<Code>::BITS;
   // A span is a run of 32-column chunks over which a lane's scale stays the same.
   static constexpr int SPANS = GROUP % 128 == 0 ? 1 : GROUP % 64 == 0 ? 2 : 4, CHUNKS = 4 / SPANS;
   // Scaling a span's sums is cheaper and more exact than scaling its weights. It needs the four
@@ -28,22 +75,22 @@ struct WeightOnly {
   static constexpr bool SCALE_SUMS = GROUP % 32 == 0;
   // One instruction can centre and scale a code where the zero point, as a number, is a power of two.
   static constexpr bool SCALES_FOR_FREE = same<T, BF16> && !same<Code, FP8> && !ZEROS;
-  static constexpr u32 MIDDLE = same<Code, INT4> ? 0x00080008 : 0x00800080;
+  static constexpr u32 MIDDLE = 0x00010001 << BITS - 1;
 
   static constexpr bool ROUNDED = false, SPARSE = false;
   static constexpr float UNIT = same<Code, FP8> ? 1 : T::BYTE_UNIT;
-  static constexpr int OPERANDS = 4, SCALE_BYTES = SPANS * 8 * sizeof(typename Scale::Pair),
+  static constexpr int CODE_BYTES = BITS * 256, OPERANDS = 4, SCALE_BYTES = SPANS * 8 * sizeof(typename Scale::Pair),
                        EXTRA_BYTES = ZEROS * SPANS * 16;
 
   struct Tile {
-    uint4 codes[VECTORS];
+    Codes<Code> codes;
     typename Scale::Pair scales[SPANS];  // of rows g and g + 8
     u16 zeros[SPANS];                    // likewise, a byte each
   };
 
   static __device__ Tile load(const Operands& op, int tile, int step) {
     Tile w;
-    load_codes(w.codes, op, tile, step);
+    w.codes.load(op, tile, step);
 #pragma unroll
     for (int s = 0; s < SPANS; s++) {
       u32 group = tile;
@@ -60,35 +107,33 @@ struct WeightOnly {
 
   // The two codes of row g + 8 `row` in `word`, less their zero point, times UNIT. They are exact, unless SCALED.
   template <bool SCALED>
-  static __device__ u32 decode(u32 word, int row, u32 zero, u32 scale) {
+  static __device__ u32 decode(u32 word, int chunk, int row, u32 zero, u32 scale) {
     if constexpr (same<Code, FP8>) {  // move the fields into place, then correct the exponent's bias
       word >>= 8 * row;
       u32 bits = (word & 0x00800080) << 8 | (word & 0x007f007f) << (same<T, BF16> ? 4 : 7);
       return times<T>(bits, same<T, BF16> ? 0x7b807b80 : 0x5c005c00);
-    } else {  // a byte's upper nibble stays where it is, and the factor makes up for that
-      const int shift = same<Code, INT4> ? 4 * row : 0;
-      u32 codes = same<Code, INT4> ? splice(word, 0x000f000f << shift, T::BYTE_BASE)
-                                   : __byte_perm(word, T::BYTE_BASE, row ? 0x5351 : 0x5250);
+    } else {  // a code stays where it is in its byte, and the factor makes up for that
+      const int shift = BITS < 8 ? 4 * row + Codes<Code>::shift(chunk) : 0;
+      u32 codes = BITS < 8 ? splice(word, ((1 << BITS) - 1) * 0x00010001 << shift, T::BYTE_BASE)
+                           : __byte_perm(word, T::BYTE_BASE, row ? 0x5351 : 0x5250);
       u32 factor = T::BYTE_FACTOR - shift * T::DOUBLING, minus_zero = zero << shift | T::BYTE_BASE | 0x80008000;
       if constexpr (SCALED) factor = times<T>(factor, scale);
       return T::fma(codes, factor, times<T>(minus_zero, factor));
     }
   }
 
-  // The 16 x 16 operand for half j of a chunk. Even registers hold row g, and odd ones row g + 8.
   template <bool SCALED>
   static __device__ void unpack(u32 (&a)[4], const Tile& w, int chunk, int j) {
-    constexpr int CHUNKS_IN_VECTOR = 4 / VECTORS;
     const int span = chunk / CHUNKS;
 #pragma unroll
     for (int e = 0; e < 4; e++) {
       const int row = e % 2;
-      u32 word = word_of(w.codes[chunk / CHUNKS_IN_VECTOR], 2 * j + e / 2) >> chunk % CHUNKS_IN_VECTOR * 8;
+      u32 word = w.codes.word(chunk, 2 * j + e / 2);
       u32 zero = ZEROS ? __byte_perm(w.zeros[span], 0, row ? 0x4141 : 0x4040) : MIDDLE;
-      a[e] = decode<false>(word, row, zero, 0);
+      a[e] = decode<false>(word, chunk, row, zero, 0);
       if constexpr (SCALED && same<Scale, T>) {
-        u32 scale = __byte_perm(w.scales[span], 0, row ? 0x3232 : 0x1010);
-        a[e] = SCALES_FOR_FREE ? decode<true>(word, row, zero, scale) : times<T>(a[e], scale);
+        u32 scale = both_halves(w.scales[span], row);
+        a[e] = SCALES_FOR_FREE ? decode<true>(word, chunk, row, zero, scale) : times<T>(a[e], scale);
       } else if constexpr (SCALED) {
         float2 codes = T::widen(a[e]), scales = Scale::widen(w.scales[span]);
         float scale = row ? scales.y : scales.x;
@@ -103,20 +148,8 @@ struct WeightOnly {
     for (int s = 0; s < SPANS; s++) {
       float span[TILES][BATCH8][4] = {};
 #pragma unroll
-      for (int chunk = s * CHUNKS; chunk < (s + 1) * CHUNKS; chunk++) {
-        uint4 v[BATCH8];
-#pragma unroll
-        for (int b = 0; b < BATCH8; b++) v[b] = x.load(b, chunk);
-#pragma unroll
-        for (int i = 0; i < TILES; i++)
-#pragma unroll
-          for (int j = 0; j < 2; j++) {
-            u32 a[4];
-            unpack<!SCALE_SUMS>(a, w[i], chunk, j);
-#pragma unroll
-            for (int b = 0; b < BATCH8; b++) mma<T>(span[i][b], a, word_of(v[b], 2 * j), word_of(v[b], 2 * j + 1));
-          }
-      }
+      for (int chunk = s * CHUNKS; chunk < (s + 1) * CHUNKS; chunk++)
+        multiply_chunk<WeightOnly, !SCALE_SUMS>(span, w, x, chunk);
 #pragma unroll
       for (int i = 0; i < TILES; i++) {
         float2 scale = SCALE_SUMS ? Scale::widen(w[i].scales[s]) : float2{1, 1};
@@ -133,8 +166,7 @@ struct WeightOnly {
 
   static __device__ void prepare(u32 (&a)[OPERANDS][4], u32&, const Staged& tile, int half) {
     Tile w;
-#pragma unroll
-    for (int v = half * VECTORS / 2; v < (half + 1) * VECTORS / 2; v++) w.codes[v] = tile.transposed(v);
+    w.codes.load_half(tile, half);
 #pragma unroll
     for (int o = 0; o < OPERANDS; o++) {
       const int chunk = half * 2 + o / 2, span = chunk / CHUNKS, index = span * 8 + threadIdx.x % 32 / 4;
@@ -146,27 +178,3 @@ struct WeightOnly {
 
   static __device__ float output_scale(const Operands&, int) { return 1; }
 };
-
-// Writes the weights to y as a dense matrix, padded to whole tiles, for cuBLAS. A warp does one tile.
-template <class Codec, int WARPS>
-__global__ void __launch_bounds__(WARPS * 32) expand(const Operands op) {
-  using T = typename Codec::Input;
-  int tile = blockIdx.x, step = blockIdx.y * WARPS + threadIdx.x / 32, g = threadIdx.x % 32 / 4;
-  wait_for_previous_kernel();
-  if (step >= op.steps()) return;
-  typename Codec::Tile w = Codec::load(op, tile, step);
-  size_t pitch = op.steps() * (STEP_COLUMNS / 8);
-  uint4* out = static_cast<uint4*>(op.y) + (tile * TILE_ROWS + g) * pitch + step * 16 + threadIdx.x % 4;
-#pragma unroll
-  for (int chunk = 0; chunk < 4; chunk++) {
-    u32 a[2][4];
-#pragma unroll
-    for (int j = 0; j < 2; j++) {
-      Codec::template unpack<true>(a[j], w, chunk, j);
-#pragma unroll
-      for (u32& pair : a[j]) pair = times<T>(pair, T::narrow(1 / Codec::UNIT, 1 / Codec::UNIT));
-    }
-    out[chunk * 4] = {a[0][0], a[0][2], a[1][0], a[1][2]};
-    out[chunk * 4 + 8 * pitch] = {a[0][1], a[0][3], a[1][1], a[1][3]};
-  }
-}
