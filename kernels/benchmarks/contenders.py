@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lowbit_kernels import ActivationFormat, FP4Linear, Sparse24Linear, W2A8Linear, WeightOnlyLinear, bitblas_backend
 
+Settings = dict[str, object]
+
 BF16, INT8, FP8 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
 HUMMING_NVFP4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
 HUMMING_MXFP4 = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
@@ -87,13 +89,19 @@ def cusparselt(dtype: torch.dtype, n: int, k: int) -> Product:
     return lambda x: torch._cslt_sparse_mm(weights, x.t(), out_dtype=None if dtype == BF16 else BF16)
 
 
-def humming(weights: dict[str, object], inputs: dict[str, object] | None, n: int, k: int) -> Product:
+def humming(weights: Settings, inputs: Settings | None, n: int, k: int) -> Product:
+    layer = humming_layer(weights, inputs, n, k)
+    return lambda x: layer(x, tuning_config=humming_tuning(layer, len(x), "dense"))
+
+
+def humming_layer(weights: Settings, inputs: Settings | None, n: int, k: int, experts: int | None = None) -> Any:
     from humming.layer import HummingLayer
 
-    layer = HummingLayer(n, k, weights, inputs, pad_n_to_multiple=256, pad_k_to_multiple=128, torch_dtype=BF16)
-    layer.cuda().load_from_unquantized(random(BF16, n, k))
+    padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
+    layer = HummingLayer(n, k, weights, inputs, num_experts=experts, torch_dtype=BF16, **padding)
+    layer.cuda().load_from_unquantized(random(BF16, experts, n, k) if experts else random(BF16, n, k))
     layer.transform()
-    return lambda x: layer(x, tuning_config=humming_tuning(layer, len(x), "dense"))
+    return layer
 
 
 def humming_tuning(layer: Any, rows: int, kind: str) -> dict[str, Any]:

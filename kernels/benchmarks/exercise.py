@@ -3,9 +3,21 @@
 import torch
 from contenders import BF16, CONTENDERS, random, weight_only
 
-from lowbit_kernels import attention, feedback, pointwise
+from lowbit_kernels import ActivationFormat, ExpertLinear, PackedExperts, attention, fake_quantize, feedback, pointwise
 
-OURS = ("int4", "int8", "ternary", "sparse-bf16", "sparse-int8", "sparse-fp8")
+OURS = (
+    "int4",
+    "int8",
+    "ternary",
+    "sparse-bf16",
+    "sparse-int8",
+    "sparse-fp8",
+    "int2",
+    "int3",
+    "nvfp4-w4a4",
+    "mxfp4",
+    "fp8-block",
+)
 
 
 @torch.no_grad()
@@ -19,6 +31,13 @@ def main() -> None:
     for layer in layers:
         for m in (1, 13, 50, 1100 if layer is layers[-1] else 130):
             layer(random(BF16, m, layer.in_features))
+
+    for name in ("int4", "int3", "nvfp4-w4a4", "ternary"):
+        up, down = (ExpertLinear([CONTENDERS[name].build(5 * n, k)], 5) for n, k in ((256, 384), (48, 128)))
+        for tokens in (1, 7, 45, 300):
+            choices = torch.randint(-1, 6, (tokens, 2), device="cuda")  # some are no expert
+            PackedExperts(up, down, "gelu_pytorch_tanh")(random(BF16, tokens, 384), choices, random(BF16, tokens, 2))
+    fake_quantize(random(BF16, 3, 2100), ActivationFormat("int8"))
 
     pointwise.gated(pointwise.rms_norm(random(BF16, 3, 8640), random(BF16, 8640), 1e-5), "silu")
     slot, starts = torch.zeros(1, dtype=torch.long, device="cuda"), torch.arange(2, device="cuda")

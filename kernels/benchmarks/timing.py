@@ -27,9 +27,13 @@ def bytes_per_microsecond() -> float:
     return (1 << 31) / microseconds([torch.sum], torch.zeros(1 << 29, device="cuda"))
 
 
-def microseconds(copies: Sequence[Product], x: Tensor, repeats: int = 21) -> float:
-    """The median time of one product, from a CUDA graph that runs every copy of the weights in turn."""
-    copies[0](x)
+def microseconds(copies: Sequence[Product], x: Tensor, repeats: int = 21, warm_up: int = 1) -> float:
+    """The median time of one product, from a CUDA graph that runs every copy of the weights in turn.
+
+    The first `warm_up` copies use every kernel that the others do.
+    """
+    for product in copies[:warm_up]:
+        product(x)
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

@@ -2,10 +2,12 @@
 
 from lowbit_kernels.activations import ActivationFormat, fake_quantize
 from lowbit_kernels.errors import KernelError, UnsupportedError
+from lowbit_kernels.experts import ExpertLinear, PackedExperts
 from lowbit_kernels.fp4 import FP4Linear
 from lowbit_kernels.launcher import check_gpu
 from lowbit_kernels.ops import PackedLinear
 from lowbit_kernels.rounding import rounding_twin
+from lowbit_kernels.routing import Routes, combine, dispatch
 from lowbit_kernels.sparse24 import Sparse24Linear
 from lowbit_kernels.w2a8 import W2A8Linear
 from lowbit_kernels.w8a8 import W8A8Linear
@@ -13,15 +15,20 @@ from lowbit_kernels.weight_only import WeightOnlyLinear
 
 __all__ = [
     "ActivationFormat",
+    "ExpertLinear",
     "FP4Linear",
     "KernelError",
+    "PackedExperts",
     "PackedLinear",
+    "Routes",
     "Sparse24Linear",
     "UnsupportedError",
     "W2A8Linear",
     "W8A8Linear",
     "WeightOnlyLinear",
     "check_gpu",
+    "combine",
+    "dispatch",
     "fake_quantize",
     "rounding_twin",
 ]

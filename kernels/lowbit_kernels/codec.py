@@ -2,14 +2,26 @@
 
 import ctypes
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
+
+class RouteOperands(ctypes.Structure):
+    """`Routes` in `cuda/routes.cuh`."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("batches", "choices")),
+        *((name, ctypes.c_int) for name in ("experts", "settled")),
+    )
 
 
 class Operands(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("codes", "scales", "extra", "x", "x_scales", "bias", "y")),
         *((name, ctypes.c_int) for name in "MNK"),
+        ("routes", RouteOperands),
     )
 
 
@@ -29,3 +41,12 @@ class Codec:
     @property
     def input_bytes(self) -> int:
         return 1 if self.activations else 2
+
+
+class Packed(NamedTuple):
+    """A layer's weights as a kernel takes them. `codes` is uint8 [tiles, steps, bytes]."""
+
+    codec: Codec
+    codes: Tensor
+    scales: Tensor | None
+    extra: Tensor | None

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from lowbit_kernels.activations import ActivationFormat
-from lowbit_kernels.codec import Codec
+from lowbit_kernels.codec import Codec, Packed
 from lowbit_kernels.errors import UnsupportedError
 from lowbit_kernels.launcher import CUDA_TYPES
 from lowbit_kernels.layout import Layout
@@ -72,6 +72,9 @@ class FP4Linear(UnpackingLinear):
         y: Tensor = _op(self.rounded(x), self.codes, self.scales, self.floats("factors"), bias, self.group)
         return y
 
+    def packed(self, dtype: torch.dtype) -> Packed:
+        return Packed(codec(dtype, self.group), self.codes, self.scales, self.floats("factors"))
+
 
 def _split_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
     """Scales as products of a byte, which is bits 7 to 14 of a normal float16 or else 0, and a power of two a row."""
@@ -83,7 +86,7 @@ def _split_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _pack(codes: Tensor) -> Tensor:
-    nibbles = NIBBLES.arrange(codes).unflatten(2, (-1, 4))
+    nibbles: Tensor = NIBBLES.arrange(codes).unflatten(2, (-1, 4))
     packed = nibbles.new_zeros(nibbles.shape[:3], dtype=torch.int16)
     for slot, (magnitude, sign) in enumerate(_SLOTS):
         nibble = nibbles[..., slot].short()

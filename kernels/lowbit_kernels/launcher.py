@@ -62,7 +62,7 @@ def pointer(tensor: torch.Tensor | None) -> ctypes.c_void_p:
 def launch(
     kernel: Kernel,
     device: torch.device,
-    grid: tuple[int, int],
+    grid: tuple[int, int] | Sides,
     threads: int,
     arguments: Sequence[Any],
     shared_bytes: int = 0,
@@ -72,7 +72,7 @@ def launch(
     from cuda.bindings import driver
 
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
     config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)

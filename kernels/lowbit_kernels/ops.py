@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from lowbit_kernels.codec import Packed
 from lowbit_kernels.launcher import OLDEST_ARCH, require
 from lowbit_kernels.layout import TILE_ROWS
 
@@ -56,18 +57,31 @@ class PackedLinear(torch.nn.Module):
         return None if held is None else held.view(torch.float32)
 
     def forward(self, x: Tensor) -> Tensor:
+        self.check_input(x)
+        y = self.multiply(x.reshape(-1, self.in_features), self.bias_as(x.dtype))
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def check_input(self, x: Tensor) -> None:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"the input is {x.shape[-1]} wide, but the layer takes {self.in_features}")
         if x.is_cuda and x.dtype not in HALF_TYPES:
             raise ValueError(f"the kernels take bfloat16 or float16 inputs, not {x.dtype}")
         if x.device != (device := next(self.buffers()).device):
             raise ValueError(f"the input is on {x.device}, but the layer is on {device}")
-        y = self.multiply(x.reshape(-1, self.in_features), self.bias_as(x.dtype))
-        return y.view(*x.shape[:-1], self.out_features)
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """[M, K] -> [M, N]"""
         raise NotImplementedError
+
+    def packed(self, dtype: torch.dtype) -> Packed:
+        """The weights as the product kernels take them, for inputs of `dtype`."""
+        raise NotImplementedError
+
+    def with_buffers(self, out_features: int, **buffers: Tensor | None) -> Self:
+        """A layer that shares all else with this one."""
+        layer = copy.copy(self)
+        layer._buffers, layer.out_features = self._buffers | buffers, out_features
+        return layer
 
     @staticmethod
     def joined(layers: Sequence[torch.nn.Module]) -> "PackedLinear | None":
@@ -83,9 +97,8 @@ class PackedLinear(torch.nn.Module):
         packed = [layer for layer in layers if isinstance(layer, PackedLinear) and layer.out_features % TILE_ROWS == 0]
         if len(packed) < len(layers) or any(traits(layer) != traits(packed[0]) for layer in packed):
             return None
-        joined = copy.copy(packed[0])
-        joined._buffers = dict(joined._buffers)
-        joined.out_features = sum(layer.out_features for layer in packed)
+        joined = packed[0].with_buffers(sum(layer.out_features for layer in packed))
+        joined._home = next(joined.buffers()).device
         names = [name for name, _ in joined.named_buffers() if name != "input_scale"]
         joined.hold(**{name: torch.cat([layer.get_buffer(name) for layer in packed]) for name in names})
         return joined

@@ -4,12 +4,13 @@ import ctypes
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
 from lowbit_kernels.compiler import Kernel
 from lowbit_kernels.launcher import CUDA_TYPES, launch, pointer
 from lowbit_kernels.ops import define
 
-ACTIVATIONS = ("silu", "relu2")
+ACTIVATIONS = ("silu", "relu2", "gelu_pytorch_tanh")
 _NORM_THREADS, _GATE_THREADS = 512, 256
 
 
@@ -18,7 +19,7 @@ def norm_kernel(dtype: torch.dtype, width: int) -> Kernel:
 
 
 def gate_kernel(dtype: torch.dtype, activation: str) -> Kernel:
-    return Kernel("pointwise.cu", f"gated<{CUDA_TYPES[dtype]},{_GATE_THREADS},{int(activation == 'silu')}>")
+    return Kernel("pointwise.cu", f"gated<{CUDA_TYPES[dtype]},{_GATE_THREADS},Activation::{activation}>")
 
 
 def norm_twin(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -36,7 +37,9 @@ def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _gate_twin(x: Tensor, activation: str) -> Tensor:
     gate, up = x.chunk(2, -1)
-    return (torch.nn.functional.silu(gate) if activation == "silu" else gate.relu().square()) * up
+    if activation == "relu2":
+        return gate.relu().square() * up
+    return (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")) * up
 
 
 def _gate_meta(x: Tensor, activation: str) -> Tensor:

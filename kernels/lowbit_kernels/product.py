@@ -12,8 +12,10 @@ from lowbit_kernels.rounding import round_activations
 from lowbit_kernels.tiled import launch_tiled
 
 
-def kernel(codec: Codec, out: torch.dtype, shape: tiling.Tiling, ragged: bool, rounds: bool) -> Kernel:
-    numbers = shape.tiles, shape.batch8, shape.warps, shape.resident, shape.unroll, int(ragged), int(rounds)
+def kernel(
+    codec: Codec, out: torch.dtype, shape: tiling.Tiling, ragged: bool, rounds: bool, experts: bool = False
+) -> Kernel:
+    numbers = shape.tiles, shape.batch8, shape.warps, shape.resident, shape.unroll, *map(int, (ragged, rounds, experts))
     return Kernel(codec.source, f"product<{codec.name},{CUDA_TYPES[out]},{','.join(map(str, numbers))}>")
 
 

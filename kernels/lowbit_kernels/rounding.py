@@ -15,7 +15,7 @@ _RANGES = {torch.int8: (-128, 127), torch.float8_e4m3fn: (-448, 448)}
 
 
 def rounding_twin(x: Tensor, dtype: torch.dtype, fixed_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Codes [M, K] and float32 scales [M], whose product is close to x."""
+    """Codes [M, K] and float32 scales [M], whose product is close to x. `fixed_scale` may have an entry a row."""
     low, high = _RANGES[dtype]
     x = x.float()
     if fixed_scale is None:
@@ -23,7 +23,7 @@ def rounding_twin(x: Tensor, dtype: torch.dtype, fixed_scale: Tensor | None = No
         top = torch.full_like(largest, high)  # with a plain number, torch would not divide exactly
         scales, factors = largest / top, top / largest
     else:
-        scales = fixed_scale.float().reshape(1).repeat(len(x))
+        scales = fixed_scale.float().reshape(-1).expand(len(x)).contiguous()
         factors = scales.reciprocal()
     codes = (x * factors[:, None]).clamp(low, high)
     return (codes if dtype.is_floating_point else codes.round()).to(dtype), scales

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lowbit_kernels.codec import Codec
+from lowbit_kernels.codec import Codec, Packed
 from lowbit_kernels.errors import UnsupportedError
 from lowbit_kernels.launcher import CUDA_TYPES, FP8_ARCH, require
 from lowbit_kernels.layout import Layout, join_fields, split_fields
@@ -77,10 +77,16 @@ class Sparse24Linear(PackedLinear):
         )
         self.hold_floats(scales=None if scales is None else self.row_scales(scales), input_scale=input_scale)
 
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def check_input(self, x: Tensor) -> None:
+        super().check_input(x)
         if x.is_cuda and self.value_dtype in HALF_TYPES and x.dtype != self.value_dtype:
             raise ValueError(f"the input is {x.dtype}, but the sparse weights are {self.value_dtype}")
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._call(x, self.floats("input_scale"), bias, x.dtype)
+
+    def packed(self, dtype: torch.dtype) -> Packed:
+        return Packed(codec(self.value_dtype), self.values, self.floats("scales"), self.positions)
 
     def from_rounded(self, x: Tensor, x_scales: Tensor, dtype: torch.dtype) -> Tensor:
         """The output for activations [M, K] of the weights' 8-bit type, with float32 scales [M]."""

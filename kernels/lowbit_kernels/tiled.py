@@ -46,9 +46,9 @@ class Block:
 
 
 @functools.cache
-def kernel(codec: Codec, out: torch.dtype, block: Block) -> Kernel:
+def kernel(codec: Codec, out: torch.dtype, block: Block, experts: bool = False) -> Kernel:
     numbers = block.groups, block.tiles, block.batch, block.stages(codec), block.resident, block.shared_bytes(codec)
-    return Kernel(codec.source, f"tiled<{codec.name},{CUDA_TYPES[out]},{','.join(map(str, numbers))}>")
+    return Kernel(codec.source, f"tiled<{codec.name},{CUDA_TYPES[out]},{','.join(map(str, numbers))},{int(experts)}>")
 
 
 def launch_tiled(
@@ -58,8 +58,9 @@ def launch_tiled(
     operands: Operands,
     tensors: tuple[Tensor, Tensor | None, Tensor | None, Tensor],
     out: torch.dtype,
+    batches: int = 0,
 ) -> None:
-    """`tensors` are the codes, scales, extra and x that `operands` points to."""
+    """`tensors` are the codes, scales, extra and x that `operands` points to. Only experts have `batches`."""
     codes, scales, extra, x = tensors
     tiles, device = block.width // 16, x.device
 
@@ -75,10 +76,11 @@ def launch_tiled(
         rows(extra, (tiles, codec.extra_bytes)),
         rows(x, (block.batch, 128), swizzle=True),
     ]
+    across = -(-operands.N // block.width)
     launch(
-        kernel(codec, out, block),
+        kernel(codec, out, block, batches > 0),
         device,
-        grid=(-(-len(x) // block.batch) * splits, -(-len(codes) // tiles)),
+        grid=(across, 1, batches) if batches else (-(-len(x) // block.batch) * splits, across),
         threads=block.multiplying_threads + (128 if block.tiles * block.batch > 128 else 32),
         arguments=[ctypes.create_string_buffer(b"".join(maps), 512), operands, ctypes.c_int(splits)],
         shared_bytes=block.shared_bytes(codec),

@@ -13,6 +13,7 @@ BLOCKS = {
     64: [(1, 1, 2), (2, 1, 2), (3, 1, 1)],
     128: [(1, 1, 2), (2, 1, 1), (3, 1, 1), (2, 2, 1)],
 }
+LARGEST_BATCH = 32  # that a block of the other kernel takes
 WIDEST_FUSED_ROW = 29 << 10  # beside the warps' sums, in the 48 KiB that a block gets without asking
 
 
@@ -51,10 +52,10 @@ def choose_block(m: int, n: int, k: int, multiprocessors: int) -> tuple[Block, i
 def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
     """For `m` rows of input and `tiles` x `steps` of weights: the most warps with which all blocks start at once."""
     if m > 16:
-        return Tiling(tiles=2, batch8=4, warps=4, resident=2, unroll=1)
+        return Tiling(tiles=2, batch8=LARGEST_BATCH // 8, warps=4, resident=2, unroll=1)
     # Two tiles share each load of x, and its rounding. `room` is in warps: 32 get 64 registers each, and 16 get 128.
     if m > 8:
-        shared, unroll, room = 2, 1, 32 if codec.code_bytes == 512 else 16
+        shared, unroll, room = 2, 1, 32 if codec.activations and codec.code_bytes == 512 else 16
     elif codec.activations:
         shared, unroll, room = 2, 1, 32
     else:
@@ -67,3 +68,20 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
 def fuses_rounding(m: int, k: int) -> bool:
     """Each block then rounds the input itself, which saves a launch only for one row that fits in shared memory."""
     return m == 1 and k <= WIDEST_FUSED_ROW
+
+
+def choose_batch_size(tokens: int, top_k: int, experts: int) -> int:
+    """How many of an expert's rows a block takes: enough for most experts. At 1, the rows are not sorted."""
+    mean = tokens * top_k / experts
+    if tokens <= 1 or mean <= 0.25:  # too few tokens share an expert to pay for the sorting
+        return 1
+    return next((size for size, most in ((8, 4), (16, 8), (32, 24), (64, 52)) if mean <= most), 128)
+
+
+def choose_expert_tiling(codec: Codec, batch_size: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
+    """`tiles` counts those of all batches."""
+    return choose_tiling(codec, batch_size, tiles, steps, multiprocessors)
+
+
+def choose_expert_block(codec: Codec, batch_size: int) -> Block:
+    return Block(2, 2, 128, 1) if batch_size == 128 else Block(2, 1, batch_size, 2)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lowbit_kernels.codec import Codec
+from lowbit_kernels.codec import Codec, Packed
 from lowbit_kernels.errors import UnsupportedError
 from lowbit_kernels.layout import Layout, join_fields, split_fields
 from lowbit_kernels.ops import PackedLinear, define
@@ -37,6 +37,9 @@ class W2A8Linear(PackedLinear):
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y: Tensor = _op(x, None, self.codes, self.floats("scales"), bias, x.dtype)
         return y
+
+    def packed(self, dtype: torch.dtype) -> Packed:
+        return Packed(CODEC, self.codes, self.scales, None)
 
     def from_rounded(self, x: Tensor, x_scales: Tensor, dtype: torch.dtype) -> Tensor:
         """The output for int8 activations [M, K] with float32 scales [M]."""

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from lowbit_kernels.activations import ActivationFormat
 from lowbit_kernels.launcher import FP8_ARCH, require
 from lowbit_kernels.layout import pad
 from lowbit_kernels.ops import PackedLinear
 from lowbit_kernels.rounding import rescale, round_activations
+from lowbit_kernels.weight_only import WeightOnlyLinear
 
 
 class W8A8Linear(PackedLinear):
@@ -42,3 +44,14 @@ class W8A8Linear(PackedLinear):
             sums = torch._scaled_mm(rounded, weights, one, one, out_dtype=torch.float32)
         scales = self.scales.view(torch.float32)
         return rescale(sums[: len(x), : self.out_features], x_scales, scales, bias, x.dtype)
+
+    def as_weight_only(self) -> WeightOnlyLinear:
+        """The same weights on the product kernels, which round the input to 8 bits and multiply in 16."""
+        codes = self.codes.view(self.code_dtype)[: self.out_features, : self.in_features]
+        scales, input_scale = self.scales.view(torch.float32)[:, None], self.floats("input_scale")
+        activations = ActivationFormat(
+            "fp8" if codes.is_floating_point() else "int8", scale="input" if input_scale is None else "fixed"
+        )
+        return WeightOnlyLinear(
+            codes, scales, None, self.bias, bits=8, activations=activations, input_scale=input_scale
+        )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from lowbit_kernels.activations import ActivationFormat
-from lowbit_kernels.codec import Codec
+from lowbit_kernels.codec import Codec, Packed
 from lowbit_kernels.errors import UnsupportedError
 from lowbit_kernels.launcher import CUDA_TYPES
 from lowbit_kernels.layout import STEP_COLUMNS, Layout, join_fields, pad, split_fields
@@ -81,6 +81,10 @@ class WeightOnlyLinear(UnpackingLinear):
         scales = self.scales.view(self.scale_dtype)
         y: Tensor = _op(self.rounded(x), self.codes, scales, self.zeros, bias, self.kind, self.group, self.out_features)
         return y
+
+    def packed(self, dtype: torch.dtype) -> Packed:
+        chosen = codec(dtype, self.kind, self.scale_dtype, self.group, self.zeros is not None)
+        return Packed(chosen, self.codes, self.scales, self.zeros)
 
 
 def _checked_block(n: int, k: int, scales: Tensor, block: tuple[int, int] | None) -> tuple[int, int]:

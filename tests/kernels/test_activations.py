@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from random_layers import BF16, FP16, FP32, assert_matches, fp4, weight_only
 
 from lowbit_kernels import ActivationFormat, PackedLinear, UnsupportedError, fake_quantize
+from random_layers import BF16, FP16, FP32, assert_matches, fp4, weight_only
 
 # By the name of compressed-tensors' scheme: the format, and the scale that it is given.
 FORMATS = {

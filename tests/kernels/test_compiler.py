@@ -15,13 +15,14 @@ from lowbit_kernels import (
     pointwise,
     product,
     rounding,
+    routing,
     sparse24,
     tiled,
     unpacking,
     w2a8,
     weight_only,
 )
-from lowbit_kernels.tiling import choose_block, choose_tiling, prefers_tiled
+from lowbit_kernels.tiling import choose_block, choose_expert_block, choose_expert_tiling, choose_tiling, prefers_tiled
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
@@ -56,6 +57,11 @@ def kernels(arch):
                 yield product.kernel(codec, dtype, choose_tiling(codec, m, 256, 32, 132), ragged=m > 1, rounds=rounds)
             blocks = {choose_block(m, 8192, 4096, 132)[0] for m in (32, 64, 2048) if prefers_tiled(codec, m, arch)}
             yield from (tiled.kernel(codec, dtype, block) for block in sorted(blocks, key=str))
+    for codec, dtype in (CODECS[0], CODECS[-2]):
+        yield product.kernel(codec, dtype, choose_expert_tiling(codec, 8, 4096, 16, 132), False, False, experts=True)
+        if prefers_tiled(codec, 32, arch):
+            yield tiled.kernel(codec, dtype, choose_expert_block(codec, 32), experts=True)
+    yield from (routing.DISPATCH_KERNEL, routing.combine_kernel(BF16, FP32, 8))
     yield from (unpacking.expand_kernel(codec) for codec, _ in WEIGHT_ONLY)
     yield from (SMALL, feedback.KERNEL)
     yield from (pointwise.norm_kernel(BF16, 8640), pointwise.gate_kernel(FP16, "silu"), *attention.kernels(BF16, 100))

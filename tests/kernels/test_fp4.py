@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from random_layers import BF16, E2M1, E8M0, FP8, FP16, assert_matches, fp4, shapes
 
 from lowbit_kernels import FP4Linear, PackedLinear, UnsupportedError
+from random_layers import BF16, E2M1, E8M0, FP8, FP16, assert_matches, fp4, shapes
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

@@ -4,6 +4,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+from lowbit_kernels import (
+    ActivationFormat,
+    Sparse24Linear,
+    UnsupportedError,
+    W2A8Linear,
+    W8A8Linear,
+    WeightOnlyLinear,
+    rounding_twin,
+)
+from lowbit_kernels.rounding import round_activations
+from lowbit_kernels.tiling import WIDEST_FUSED_ROW
 from random_layers import (
     BF16,
     FP8,
@@ -22,18 +34,6 @@ from random_layers import (
     two_of_four,
     weight_only,
 )
-
-from lowbit_kernels import (
-    ActivationFormat,
-    Sparse24Linear,
-    UnsupportedError,
-    W2A8Linear,
-    W8A8Linear,
-    WeightOnlyLinear,
-    rounding_twin,
-)
-from lowbit_kernels.rounding import round_activations
-from lowbit_kernels.tiling import WIDEST_FUSED_ROW
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

@@ -27,6 +27,7 @@ def test_norm_and_gate(device, dtype, width):
     assert_close(pointwise.rms_norm(x[..., :width], gain, 1e-5), normalised(gate, gain))
     assert_close(pointwise.gated(x, "silu"), gate * gate.sigmoid() * up)
     assert_close(pointwise.gated(x, "relu2"), gate.relu() ** 2 * up)
+    assert_close(pointwise.gated(x, "gelu_pytorch_tanh"), torch.nn.functional.gelu(gate, approximate="tanh") * up)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -34,8 +34,18 @@ __global__ void __launch_bounds__(THREADS)
   }
 }
 
-// Each row of x is a gate of `count` vectors, and then what it gates. The activation is SiLU, or else ReLU squared.
-template <class T, int THREADS, bool SILU>
+enum class Activation { silu, relu2, gelu_pytorch_tanh };
+
+template <Activation KIND>
+__device__ float activate(float x) {
+  if constexpr (KIND == Activation::relu2) return x * fmaxf(x, 0);
+  // GELU's (1 + tanh(z)) / 2 is the sigmoid of 2 z.
+  const float logit = KIND == Activation::silu ? x : 1.5957691f * (x + 0.044715f * x * x * x);
+  return __fdividef(x, 1 + __expf(-logit));
+}
+
+// Each row of x is a gate of `count` vectors, and then what it gates.
+template <class T, int THREADS, Activation KIND>
 __global__ void __launch_bounds__(THREADS) gated(const uint4* x, uint4* y, int count) {
   release_next_kernel();
   wait_for_previous_kernel();
@@ -46,7 +56,6 @@ __global__ void __launch_bounds__(THREADS) gated(const uint4* x, uint4* y, int c
   unpack_eight<T>(gate, x[2 * row + i]);
   unpack_eight<T>(up, x[2 * row + count + i]);
 #pragma unroll
-  for (int j = 0; j < 8; j++)
-    up[j] *= rounded<T>(SILU ? __fdividef(gate[j], 1 + __expf(-gate[j])) : gate[j] * fmaxf(gate[j], 0));
+  for (int j = 0; j < 8; j++) up[j] *= rounded<T>(activate<KIND>(gate[j]));
   y[row + i] = pack_eight<T>(up);
 }

@@ -13,10 +13,12 @@
 //   ROUNDED      whether x is 8-bit, with a scale for each row
 //   output_scale what an output's sum is multiplied by
 //   UNIT         what a weight of 1 unpacks to: whichever power of two costs the fewest instructions
+// With EXPERTS, W is a stack of matrices [N, K], and each block looks up which of them its rows meet.
 // Throughout, lane = 4 g + t. The tensor core gives a lane rows g and g + 8 of W, and row g of x.
 #pragma once
 #include "common.cuh"
 #include "rounding.cuh"
+#include "routes.cuh"
 
 struct Operands {
   const uint4* codes;
@@ -27,9 +29,17 @@ struct Operands {
   const void* bias;
   void* y;
   int M, N, K;  // K is a multiple of 16
+  Routes routes;
 
   __device__ int steps() const { return (K + STEP_COLUMNS - 1) / STEP_COLUMNS; }
   __device__ int tiles() const { return (N + TILE_ROWS - 1) / TILE_ROWS; }
+
+  // The rows that this block takes. Without experts, they are the `index`th ROWS of them.
+  template <bool EXPERTS, int ROWS>
+  __device__ Batch batch(u32 index) const {
+    if constexpr (EXPERTS) return routes.batch<ROWS>();
+    else return {0, int(index * ROWS), M, int(index * ROWS)};
+  }
 };
 
 // Turn sums into outputs. Thread i fetches those of the block's column i and row i before it multiplies, and
@@ -39,8 +49,9 @@ struct Factors {
   float scale, x_scale;
   typename Out::Stored bias;
 
-  static __device__ Factors fetch(const Operands& op, int column, int row, bool row_scales = Codec::ROUNDED) {
-    column = min(column, op.N - 1);
+  static __device__ Factors fetch(const Operands& op, int expert, int column, int row,
+                                  bool row_scales = Codec::ROUNDED) {
+    column = expert * op.N + min(column, op.N - 1);
     return {Codec::output_scale(op, column), row_scales ? op.x_scales[min(row, op.M - 1)] : 1,
             op.bias ? static_cast<const typename Out::Stored*>(op.bias)[column] : typename Out::Stored()};
   }
@@ -82,7 +93,7 @@ struct Activations {
 
 // Adds up the warps' sums, and writes the block's part of y.
 template <class Codec, class Out, int TILES, int BATCH8, int WARPS>
-__device__ void write_output(const Operands& op, typename Codec::Sum (&sums)[TILES][BATCH8][4],
+__device__ void write_output(const Operands& op, const Batch& batch, typename Codec::Sum (&sums)[TILES][BATCH8][4],
                              const Factors<Codec, Out>& own) {
   constexpr int WIDTH = TILES * TILE_ROWS;
   static_assert(WIDTH <= 32 && BATCH8 * 8 <= 32);
@@ -98,9 +109,9 @@ __device__ void write_output(const Operands& op, typename Codec::Sum (&sums)[TIL
   if (threadIdx.x < 32) factors[threadIdx.x] = own;
   __syncthreads();
 
-  int first_row = blockIdx.y * BATCH8 * 8, rows = min(op.M - first_row, BATCH8 * 8);
+  int rows = min(batch.end - batch.first, BATCH8 * 8);
   for (int out = threadIdx.x; out < rows * WIDTH; out += WARPS * 32) {
-    int m = first_row + out / WIDTH, n = blockIdx.x * WIDTH + out % WIDTH;
+    int m = batch.first + out / WIDTH, n = blockIdx.x * WIDTH + out % WIDTH;
     if (n >= op.N) continue;
     typename Codec::Sum sum = 0;
 #pragma unroll
@@ -114,12 +125,15 @@ __device__ void write_output(const Operands& op, typename Codec::Sum (&sums)[TIL
 // UNROLL: steps whose weights a warp has in flight.
 // RAGGED: K is no multiple of UNROLL steps. Past the end a warp rereads the last weights, and x is zero.
 // ROUND: x is one 16-bit row, which each block rounds to 8 bits in shared memory.
-template <class Codec, class Out, int TILES, int BATCH8, int WARPS, int RESIDENT, int UNROLL, bool RAGGED, bool ROUND>
+template <class Codec, class Out, int TILES, int BATCH8, int WARPS, int RESIDENT, int UNROLL, bool RAGGED, bool ROUND,
+          bool EXPERTS>
 __global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands op) {
   constexpr int INPUT_BYTES = sizeof(typename Codec::Input::Stored), STRIDE = WARPS * UNROLL;
   const int lane = threadIdx.x % 32, steps = op.steps(), last_tile = op.tiles() - 1;
   int first = threadIdx.x / 32 * UNROLL;
-  release_next_kernel();
+  const Batch batch = op.batch<EXPERTS, BATCH8 * 8>(blockIdx.y);
+  release_next_kernel();  // only now, so that the routes are settled for all later kernels
+  if (EXPERTS && batch.first >= batch.end) return wait_for_previous_kernel();
 
   typename Codec::Tile weights[UNROLL][TILES];
   auto load_weights = [&](int step) {
@@ -128,7 +142,7 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands o
     for (int u = 0; u < UNROLL; u++)
 #pragma unroll
       for (int i = 0; i < TILES; i++)
-        weights[u][i] = Codec::load(op, min(blockIdx.x * TILES + i, last_tile),
+        weights[u][i] = Codec::load(op, batch.expert * op.tiles() + min(blockIdx.x * TILES + i, last_tile),
                                     RAGGED ? min(step + u, steps - 1) : step + u);
   };
   load_weights(first);
@@ -136,18 +150,19 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands o
 
   Activations<BATCH8, 2 * INPUT_BYTES, RAGGED, Codec::SPARSE && BATCH8 <= 2> x;
   x.end = op.K * INPUT_BYTES / 16;
-  auto factors = Factors<Codec, Out>::fetch(op, blockIdx.x * TILES * TILE_ROWS + lane, blockIdx.y * BATCH8 * 8 + lane,
+  auto factors = Factors<Codec, Out>::fetch(op, batch.expert, blockIdx.x * TILES * TILE_ROWS + lane, batch.input + lane,
                                             Codec::ROUNDED && !ROUND);
   if constexpr (ROUND) {
+    static_assert(!EXPERTS);
     extern __shared__ uint4 rounded[];
     factors.x_scale =
         round_row<Out, typename Codec::Input, WARPS * 32>(op.x, (uint2*)rounded, op.K / 8, op.x_scales, 0, 1);
     x.rows[0] = rounded;
     __syncthreads();
   } else {
+    const u32 last_row = batch.end - 1 + (batch.input - batch.first);
 #pragma unroll
-    for (int b = 0; b < BATCH8; b++)
-      x.rows[b] = op.x + size_t(min((blockIdx.y * BATCH8 + b) * 8 + lane / 4, op.M - 1)) * x.end;
+    for (int b = 0; b < BATCH8; b++) x.rows[b] = op.x + size_t(min(batch.input + b * 8 + lane / 4, last_row)) * x.end;
   }
 
   typename Codec::Sum sums[TILES][BATCH8][4] = {};
@@ -160,5 +175,5 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands o
     }
     load_weights(first + STRIDE);
   }
-  write_output<Codec, Out, TILES, BATCH8, WARPS>(op, sums, factors);
+  write_output<Codec, Out, TILES, BATCH8, WARPS>(op, batch, sums, factors);
 }

@@ -52,8 +52,8 @@ struct Stage {
 
   alignas(1024) u8 bytes[USED];
 
-  __device__ void copy_weights(const TensorMaps& maps, int step, Barrier& full) {
-    const int tile = blockIdx.y * ALL_TILES, entry = Codec::side_entry(step);
+  __device__ void copy_weights(const TensorMaps& maps, int tile, int step, Barrier& full) {
+    const int entry = Codec::side_entry(step);
     full.arrive_expecting(USED);
     copy_box(bytes, maps.codes, tile, step * (TILE_BYTES / 128), 0, full);
     if (Codec::SCALE_BYTES) copy_box(bytes + SCALES, maps.scales, 0, tile, entry * Codec::SCALE_BYTES, full);
@@ -103,7 +103,7 @@ struct Stage {
 // Each block of the cluster adds up a share of the rows, four adjacent outputs to a thread.
 template <class Codec, class Out, int WIDTH, int THREADS>
 __device__ void write_tile(const Operands& op, const typename Codec::Sum* partial, const Factors<Codec, Out>* factors,
-                           int first_row, int rows, int splits) {
+                           int first_row, int rows, u32 first_column, int splits) {
   using Stored = typename Out::Stored;
   struct alignas(16) Sums {
     typename Codec::Sum of[4];
@@ -113,7 +113,7 @@ __device__ void write_tile(const Operands& op, const typename Codec::Sum* partia
   };
   constexpr int QUADS = WIDTH / 4, STRIDE = THREADS / QUADS, IN_FLIGHT = 4;
   const int rank = blockIdx.x % splits, end = rows * (rank + 1) / splits,
-            n = blockIdx.y * WIDTH + threadIdx.x % QUADS * 4;
+            n = first_column + threadIdx.x % QUADS * 4;
   if (n >= op.N) return;
   Factors<Codec, Out> columns[4];
 #pragma unroll
@@ -154,9 +154,11 @@ template <int TILES, int BATCH>
 constexpr int COPYING_THREADS = TILES * BATCH > 128 ? 128 : 32;
 
 // RESIDENT blocks fit on a multiprocessor. tiled.py works out SHARED_BYTES, which is checked here.
-template <class Codec, class Out, int GROUPS, int TILES, int BATCH, int STAGES, int RESIDENT, int SHARED_BYTES>
+// With EXPERTS, the blocks of one batch are neighbours, so that they find its rows in L2, and K is not split.
+template <class Codec, class Out, int GROUPS, int TILES, int BATCH, int STAGES, int RESIDENT, int SHARED_BYTES,
+          bool EXPERTS>
 __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, RESIDENT)
-    tiled(const __grid_constant__ TensorMaps maps, const Operands op, const int splits) {
+    tiled(const __grid_constant__ TensorMaps maps, const Operands op, const int cluster_size) {
   constexpr int THREADS = GROUPS * 128, WIDTH = GROUPS * TILES * 64;
   constexpr bool TRADES_REGISTERS = COPYING_THREADS<TILES, BATCH> == 128;
   using Slot = Stage<Codec, GROUPS, TILES, BATCH>;
@@ -172,7 +174,10 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
   Work& work = *(Work*)shared;
   Barrier *full = (Barrier*)(&work + 1), *empty = full + STAGES;
 
-  const int rank = blockIdx.x % splits, first_row = blockIdx.x / splits * BATCH;
+  const int splits = EXPERTS ? 1 : cluster_size, rank = blockIdx.x % splits;
+  const u32 column_block = EXPERTS ? blockIdx.x : blockIdx.y;
+  const Batch batch = op.batch<EXPERTS, BATCH>(blockIdx.x / splits);
+  if (EXPERTS && batch.first >= batch.end) return wait_for_previous_kernel();
   const int first = op.steps() * rank / splits, count = op.steps() * (rank + 1) / splits - first;
   if (threadIdx.x < STAGES) full[threadIdx.x].init(1), empty[threadIdx.x].init(THREADS / 32);
   __syncthreads();
@@ -180,17 +185,18 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
   if (threadIdx.x >= THREADS) {
     if constexpr (TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x == THREADS) {
+      const int tile = batch.expert * op.tiles() + column_block * Slot::ALL_TILES;
       prefetch(maps.x);
-      for (int i = 0; i < min(count, STAGES); i++) work.stages[i].copy_weights(maps, first + i, full[i]);
+      for (int i = 0; i < min(count, STAGES); i++) work.stages[i].copy_weights(maps, tile, first + i, full[i]);
       wait_for_previous_kernel();
       release_next_kernel();  // any earlier, and its blocks would crowd onto the multiprocessors that come free first
       for (int i = 0; i < count; i++) {
         const int slot = i % STAGES;
         if (i >= STAGES) {
           empty[slot].wait((i / STAGES - 1) % 2);
-          work.stages[slot].copy_weights(maps, first + i, full[slot]);
+          work.stages[slot].copy_weights(maps, tile, first + i, full[slot]);
         }
-        work.stages[slot].copy_inputs(maps, first + i, first_row, full[slot]);
+        work.stages[slot].copy_inputs(maps, first + i, batch.input, full[slot]);
       }
     }
   } else {
@@ -199,11 +205,12 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
     int tiles[TILES];  // past the matrix's end a warp repeats the last tile, since zeros are no valid positions
     typename Codec::Sum sums[TILES][BATCH / 2] = {};
 #pragma unroll
-    for (int i = 0; i < TILES; i++) tiles[i] = min(warp * TILES + i, op.tiles() - 1 - blockIdx.y * Slot::ALL_TILES);
+    for (int i = 0; i < TILES; i++) tiles[i] = min(warp * TILES + i, op.tiles() - 1 - column_block * Slot::ALL_TILES);
 #pragma unroll
     for (int e = 0; e < TILES * BATCH / 2; e++) pin(sums[e % TILES][e / TILES]);
     wait_for_previous_kernel();
-    const auto factors = Factors<Codec, Out>::fetch(op, blockIdx.y * WIDTH + threadIdx.x, first_row + threadIdx.x);
+    const auto factors =
+        Factors<Codec, Out>::fetch(op, batch.expert, column_block * WIDTH + threadIdx.x, batch.input + threadIdx.x);
 
 #pragma unroll 1
     for (int i = 0, slot = 0, before = 0, phase = 0; i < count; i++) {
@@ -227,8 +234,8 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
       for (int e = 0; e < BATCH / 2; e++)
         work.result.partial[e / 4 * 8 + t * 2 + e % 2][(warp * TILES + i) * TILE_ROWS + e / 2 % 2 * 8 + g] = sums[i][e];
     splits > 1 ? sync_cluster() : sync_block();
-    write_tile<Codec, Out, WIDTH, THREADS>(op, work.result.partial[0], work.result.factors, first_row,
-                                           min(BATCH, op.M - first_row), splits);
+    write_tile<Codec, Out, WIDTH, THREADS>(op, work.result.partial[0], work.result.factors, batch.first,
+                                           min(BATCH, batch.end - batch.first), column_block * WIDTH, splits);
     if (splits > 1) meet_cluster();  // a block's memory must outlast its readers
   }
 }

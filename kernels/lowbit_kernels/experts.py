@@ -1,0 +1,171 @@
+"""A layer's experts in one product, on the kernels that serve a single matrix."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lowbit_kernels import pointwise, product, tiling
+from lowbit_kernels.activations import fake_quantize
+from lowbit_kernels.codec import Operands, Packed, RouteOperands
+from lowbit_kernels.errors import UnsupportedError
+from lowbit_kernels.launcher import architecture, launch, multiprocessors, pointer
+from lowbit_kernels.layout import STEP_COLUMNS, TILE_ROWS, aligned
+from lowbit_kernels.ops import PackedLinear
+from lowbit_kernels.rounding import round_activations, rounding_twin
+from lowbit_kernels.routing import Routes, combine, dispatch
+from lowbit_kernels.tiled import launch_tiled
+from lowbit_kernels.unpacking import UnpackingLinear
+from lowbit_kernels.w8a8 import W8A8Linear
+
+_MOST_BATCHES = 65535  # the depth of a grid
+
+
+class ExpertLinear(torch.nn.Module):
+    """One projection of all `experts`. The outputs of `layers`, end to end, are those of the experts in turn.
+
+    So there may be a layer for each expert, or a gate and an up projection for each, or one tall layer for all.
+    """
+
+    input_scales: Tensor | None  # float32 kept as int32: one, or one for each expert
+
+    def __init__(self, layers: Sequence[PackedLinear], experts: int) -> None:
+        super().__init__()
+        layers = [layer.as_weight_only() if isinstance(layer, W8A8Linear) else layer for layer in layers]
+        outputs = sum(layer.out_features for layer in layers)
+        if not layers or experts < 1 or outputs % experts:
+            raise ValueError(f"{outputs} outputs cannot be divided among {experts} experts")
+        self.experts, self.in_features, self.out_features = experts, layers[0].in_features, outputs // experts
+        if any(size % TILE_ROWS for size in (self.out_features, *(layer.out_features for layer in layers))):
+            raise UnsupportedError(f"the expert kernel needs matrices whose outputs are a multiple of {TILE_ROWS}")
+        self.register_buffer("input_scales", _input_scales(layers, experts))
+        if self.input_scales is not None:
+            layers = [layer.with_buffers(layer.out_features, input_scale=None) for layer in layers]
+        stack = layers[0] if len(layers) == 1 else PackedLinear.joined(layers)
+        if stack is None:
+            raise UnsupportedError("the expert kernel needs one scheme and input width for all experts")
+        self.stack = stack
+
+    def forward(self, rows: Tensor, routes: Routes, *, settled: bool = False) -> Tensor:
+        """A row of outputs for each choice. `rows` come from `dispatch`, or from a product with the same routes.
+
+        `settled` says that such a product ran before on this stream. The weights then load while it ends.
+        """
+        self.stack.check_input(rows)
+        total = routes.choices.numel()
+        shared = routes.places is None and len(rows) == len(routes.choices)
+        if rows.ndim != 2 or not (len(rows) == total or shared) or routes.experts != self.experts:
+            raise ValueError(f"rows {[*rows.shape]} and their routes are not what `dispatch` gives for these experts")
+        if rows.device != routes.choices.device:
+            raise ValueError(f"the rows are on {rows.device}, but their routes are on {routes.choices.device}")
+        if total == 0:
+            return rows.new_empty(0, self.out_features)
+        if not rows.is_cuda:
+            return self.twin(rows, routes)
+        weights, bias = self.stack.packed(rows.dtype), self.stack.bias_as(rows.dtype)
+        x, x_scales = self._rounded(rows, routes, weights.codec.activations)
+        y = rows.new_empty(total, self.out_features)
+        _multiply(weights, aligned(x), x_scales, bias, y, routes, settled)
+        return y
+
+    def twin(self, rows: Tensor, routes: Routes) -> Tensor:
+        """The same, an expert at a time."""
+        rows = _one_for_each_choice(rows, routes)
+        y = rows.new_zeros(len(rows), self.out_features)
+        for index in routes.row_experts.unique().tolist():
+            if 0 <= index < self.experts:
+                chosen = routes.row_experts == index
+                y[chosen] = self.expert(index)(rows[chosen])
+        return y
+
+    def expert(self, index: int) -> PackedLinear:
+        """One expert as a layer, which shares the stack's memory."""
+        buffers = {name: held.unflatten(0, (self.experts, -1))[index] for name, held in self.stack.named_buffers()}
+        if self.input_scales is not None:
+            buffers["input_scale"] = self.input_scales.expand(self.experts)[index, None]
+        return self.stack.with_buffers(self.out_features, **buffers)
+
+    def _rounded(self, rows: Tensor, routes: Routes, codes: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+        """The input as the codec takes it. If that is as 8-bit `codes`, each row has a scale."""
+        given = None if self.input_scales is None else self.input_scales.view(torch.float32)
+        if given is not None and len(given) > 1:
+            rows, given = _one_for_each_choice(rows, routes), given[routes.row_experts.clamp(0, self.experts - 1)]
+            if codes is not None:
+                return rounding_twin(rows, codes, given)
+        if codes is not None:
+            rounded: tuple[Tensor, Tensor] = round_activations(rows, codes, given)
+            return rounded
+        if isinstance(self.stack, UnpackingLinear) and self.stack.activations is not None:
+            return fake_quantize(rows, self.stack.activations, given), None
+        return rows, None
+
+    def extra_repr(self) -> str:
+        return f"experts={self.experts}, in_features={self.in_features}, out_features={self.out_features}"
+
+
+class PackedExperts(torch.nn.Module):
+    """A mixture of experts, each of which computes down(activation(up(x))).
+
+    `activation` is a function of each row, or the name of one that gates the second half of a row with the first.
+    """
+
+    def __init__(self, up: ExpertLinear, down: ExpertLinear, activation: str | Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        if up.experts != down.experts:
+            raise ValueError(f"the up projection has {up.experts} experts, but the down projection {down.experts}")
+        if isinstance(activation, str):
+            if activation not in pointwise.ACTIVATIONS:
+                raise UnsupportedError(f"{activation!r} is not among {[*pointwise.ACTIVATIONS]}; pass a function")
+            if up.out_features != 2 * down.in_features:
+                raise ValueError(f"a gate halves {up.out_features} outputs, but {down.in_features} inputs follow")
+            activation = partial(pointwise.gated, activation=activation)
+        self.up, self.down, self.activation = up, down, activation
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Tokens [T, K], with their experts and those experts' weights, both [T, top_k]."""
+        rows, routes = dispatch(hidden_states, top_k_index, self.up.experts)
+        if len(rows) == 0:
+            return rows.new_empty(0, self.down.out_features)
+        inner = self.activation(self.up(rows, routes))
+        return combine(self.down(inner, routes, settled=True), routes, top_k_weights)
+
+
+def _input_scales(layers: Sequence[PackedLinear], experts: int) -> Tensor | None:
+    held = [getattr(layer, "input_scale", None) for layer in layers]
+    scales = [scale.reshape(1) for scale in held if scale is not None]
+    if len(scales) < len(layers):
+        return None
+    by_tile = torch.cat([s.expand(layer.out_features // TILE_ROWS) for s, layer in zip(scales, layers, strict=True)])
+    by_expert = by_tile.view(experts, -1)
+    if (by_expert != by_expert[:, :1]).any():
+        raise UnsupportedError("the expert kernel needs one input scale for an expert's gate and up projections")
+    return (by_tile[:1] if (by_tile == by_tile[0]).all() else by_expert[:, 0]).clone()
+
+
+def _one_for_each_choice(rows: Tensor, routes: Routes) -> Tensor:
+    return rows if len(rows) == routes.choices.numel() else rows.repeat_interleave(routes.choices.shape[1], 0)
+
+
+def _multiply(
+    weights: Packed, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, y: Tensor, routes: Routes, settled: bool
+) -> None:
+    codec, codes, scales, extra = weights
+    (total, n), (m, k) = y.shape, x.shape
+    if routes.batches is None:
+        batches, parts = m, total // m
+    else:
+        batches, parts = len(routes.batches), -(-routes.batch_size // tiling.LARGEST_BATCH)
+    if batches > _MOST_BATCHES:
+        raise UnsupportedError(f"{len(routes.choices)} tokens are too many for one expert product; pass them in parts")
+    where = RouteOperands(pointer(routes.batches), pointer(routes.choices), routes.experts, settled)
+    operands = Operands(*map(pointer, (codes, scales, extra, x, x_scales, bias, y)), m, n, k, where)
+    if tiling.prefers_tiled(codec, routes.batch_size, architecture(x.device)):
+        block = tiling.choose_expert_block(codec, routes.batch_size)
+        launch_tiled(codec, block, 1, operands, (codes, scales, extra, x), y.dtype, batches)
+        return
+    tiles, steps = n // TILE_ROWS, codes.shape[1]
+    all_tiles = batches * parts * tiles
+    shape = tiling.choose_expert_tiling(codec, routes.batch_size, all_tiles, steps, multiprocessors(x.device))
+    kernel = product.kernel(codec, y.dtype, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds=False, experts=True)
+    launch(kernel, x.device, (-(-tiles // shape.tiles), parts, batches), 32 * shape.warps, [operands])
