@@ -71,8 +71,8 @@ def twin(x: Tensor, given: Tensor | None, element: str, group: int, scale: str) 
     scales = _scales(
         groups.abs().amax(2, keepdim=True), None if given is None else given[:, None, None], element, scale
     )
-    rounded: Tensor = _nearest(groups / scales, element) * scales
-    return rounded.flatten(1)[:, : x.shape[1]].to(x.dtype).contiguous()
+    rounded: Tensor = (_nearest(groups / scales, element) * scales).flatten(1).to(x.dtype)
+    return rounded[:, : x.shape[1]].contiguous()
 
 
 def _scales(largest: Tensor, given: Tensor | None, element: str, scale: str) -> Tensor:
