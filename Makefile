@@ -5,13 +5,20 @@ TORCH ?= torch
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 
-.PHONY: run test lint format sanitize
+.PHONY: run test lint format sanitize cuda12
 
 run: $(VENV)/installed
 	$(BIN)/lowbit compress $(MODEL) --recipe rtn4.yaml -o out/$(notdir $(MODEL))-rtn4 --overwrite
 
 test: $(VENV)/installed
 	$(BIN)/pytest
+
+# Compiles the kernels with CUDA 12.6's NVRTC, in place of the one that torch brought. Needs no GPU.
+CUDA12 = $(abspath $(VENV))/cuda12
+cuda12: $(VENV)/installed
+	$(BIN)/pip install --quiet --upgrade --target $(CUDA12) "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.6.*"
+	PYTHONPATH=$(CUDA12) LD_PRELOAD=$(CUDA12)/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 EXPECTED_NVRTC=12.6 \
+		$(BIN)/pytest tests/kernels/test_compiler.py
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. cuda-bindings probes for newer driver calls, which is no error.
 sanitize: $(VENV)/installed

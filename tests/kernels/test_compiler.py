@@ -1,5 +1,6 @@
 """NVRTC needs no GPU, so every kernel is compiled wherever the tests run."""
 
+import os
 import sys
 
 import pytest
@@ -58,7 +59,7 @@ def kernels(arch):
             blocks = {choose_block(m, 8192, 4096, 132)[0] for m in (32, 64, 2048) if prefers_tiled(codec, m, arch)}
             yield from (tiled.kernel(codec, dtype, block) for block in sorted(blocks, key=str))
     for codec, dtype in (CODECS[0], CODECS[-2]):
-        yield product.kernel(codec, dtype, choose_expert_tiling(codec, 8, 4096, 16, 132), False, False, experts=True)
+        yield product.kernel(codec, dtype, choose_expert_tiling(8, 4096, 16, 132), False, False, experts=True)
         if prefers_tiled(codec, 32, arch):
             yield tiled.kernel(codec, dtype, choose_expert_block(codec, 32), experts=True)
     yield from (routing.DISPATCH_KERNEL, routing.combine_kernel(BF16, FP32, 8))
@@ -79,6 +80,11 @@ def test_compiles(kernel, arch):
     binary = compiler.compile_kernel(kernel, arch)
     assert binary.cubin.startswith(b"\x7fELF")
     assert binary.symbol in binary.cubin
+
+
+@pytest.mark.skipif("EXPECTED_NVRTC" not in os.environ, reason="`make cuda12` asks for one version of NVRTC")
+def test_the_compiler_is_the_one_asked_for():
+    assert ".".join(map(str, compiler.nvrtc_version())) == os.environ["EXPECTED_NVRTC"]
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
