@@ -71,8 +71,8 @@ def twin(x: Tensor, given: Tensor | None, element: str, group: int, scale: str) 
     scales = _scales(
         groups.abs().amax(2, keepdim=True), None if given is None else given[:, None, None], element, scale
     )
-    rounded: Tensor = (_nearest(groups / scales, element) * scales).flatten(1).to(x.dtype)
-    return rounded[:, : x.shape[1]].contiguous()
+    rounded = _nearest(groups / scales, element) * scales
+    return rounded.flatten(1)[:, : x.shape[1]].to(x.dtype).contiguous()
 
 
 def _scales(largest: Tensor, given: Tensor | None, element: str, scale: str) -> Tensor:
@@ -81,7 +81,7 @@ def _scales(largest: Tensor, given: Tensor | None, element: str, scale: str) -> 
     if scale == "e8m0":
         one = round(1 / eps)
         power = (largest.view(_INTEGERS[dtype.itemsize]) + one // 4 & -one).view(dtype)  # upwards from 1.75
-        scales = (power.float() / 2 ** int(math.log2(_TOPS[element]))).clamp(min=2.0**-127).to(dtype)
+        scales = (power.float() / (1 << int(math.log2(_TOPS[element])))).clamp(min=2.0**-127).to(dtype)
         return scales.masked_fill(scales == 0, 1)
     scales = largest / torch.full_like(largest, _TOPS[element])  # with a plain number, torch would not divide exactly
     if given is None:

@@ -37,6 +37,7 @@ class Codec:
     activations: torch.dtype | None = None  # the 8-bit type that inputs are rounded to
     sparse: bool = False
     tiles_well: bool = True  # whether the tiled kernel takes it
+    slow_to_unpack: bool = False  # enough so that more warps gain more than shared loads of x do
 
     @property
     def input_bytes(self) -> int:

@@ -102,7 +102,8 @@ def _unpack(packed: Tensor) -> Tensor:
 
 @functools.cache
 def codec(dtype: torch.dtype, group: int) -> Codec:
-    return Codec("fp4.cu", f"FP4<{CUDA_TYPES[dtype]},{group}>", code_bytes=1024, scale_bytes=2048 // group)
+    name = f"FP4<{CUDA_TYPES[dtype]},{group}>"
+    return Codec("fp4.cu", name, code_bytes=1024, scale_bytes=2048 // group, slow_to_unpack=True)
 
 
 def _cuda(x: Tensor, codes: Tensor, scales: Tensor, factors: Tensor, bias: Tensor | None, group: int) -> Tensor:

@@ -54,12 +54,16 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     if m > 16:
         return Tiling(tiles=2, batch8=LARGEST_BATCH // 8, warps=4, resident=2, unroll=1)
     # Two tiles share each load of x, and its rounding. `room` is in warps: 32 get 64 registers each, and 16 get 128.
-    if m > 8:
+    if codec.slow_to_unpack:
+        shared, unroll, room = 1, 1, 32
+    elif m > 8:
         shared, unroll, room = 2, 1, 32 if codec.activations and codec.code_bytes == 512 else 16
     elif codec.activations:
         shared, unroll, room = 2, 1, 32
-    else:
-        shared, unroll, room = (2, 2, 16) if codec.sparse else (1, 1, 32)
+    elif codec.sparse:
+        shared, unroll, room = 2, 2, 16
+    else:  # a warp needs about 1 KiB of weights in flight
+        shared, unroll, room = 1, 2 if codec.code_bytes < 1024 else 1, 32
     resident = min(-(-tiles // (shared * multiprocessors)), room // 2)
     warps = max(count for count in (2, 4, 8, 16) if count == 2 or count <= min(room // resident, steps // unroll))
     return Tiling(shared, -(-m // 8), warps, resident, unroll)
@@ -75,13 +79,20 @@ def choose_batch_size(tokens: int, top_k: int, experts: int) -> int:
     mean = tokens * top_k / experts
     if tokens <= 1 or mean <= 0.25:  # too few tokens share an expert to pay for the sorting
         return 1
-    return next((size for size, most in ((8, 4), (16, 8), (32, 24), (64, 52)) if mean <= most), 128)
+    return next((size for size, most in ((8, 4), (16, 8), (32, 32), (64, 160)) if mean <= most), 128)
 
 
-def choose_expert_tiling(codec: Codec, batch_size: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
-    """`tiles` counts those of all batches."""
-    return choose_tiling(codec, batch_size, tiles, steps, multiprocessors)
+def choose_expert_tiling(batch_size: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
+    """For `tiles` in all batches: enough warps to fill the GPU, each of which takes from 2 to 8 steps if it can."""
+    filling = 24 * multiprocessors // -(-tiles // 2)
+    most = max(min(filling, steps // 2), steps // 8, 1)
+    each = -(-steps // min(most, 8))
+    warps, batch8 = -(-steps // each), -(-min(batch_size, LARGEST_BATCH) // 8)
+    return Tiling(tiles=2, batch8=batch8, warps=warps, resident=(16 if batch8 <= 2 else 8) // warps, unroll=1)
 
 
 def choose_expert_block(codec: Codec, batch_size: int) -> Block:
-    return Block(2, 2, 128, 1) if batch_size == 128 else Block(2, 1, batch_size, 2)
+    """An expert's blocks are short, so several share a multiprocessor: one multiplies while another starts or ends."""
+    if batch_size == 32:
+        return Block(groups=1, tiles=2, batch=32, resident=3 if codec.code_bytes <= 1024 else 2)
+    return Block(2, 1, 64, 2) if batch_size == 64 else Block(2, 2, 128, 1)

@@ -36,7 +36,7 @@ from random_layers import (
 )
 
 NVFP4 = ActivationFormat("fp4", 16, "e4m3")
-TOKENS = (1, 7, 20, 50, 130, 500)  # with two choices among six experts, these reach every batch size
+TOKENS = (1, 7, 20, 50, 130, 600)  # with two choices among six experts, these reach every batch size
 
 
 def top_k(tokens, k, experts, device):
