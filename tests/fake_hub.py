@@ -1,6 +1,6 @@
 """A loopback server that speaks as much of the hub's protocol as the real client needs here.
 
-Large files go through Git LFS, in one part or in several. It does not speak Xet.
+Large files go through Git LFS, in one part or in several. Xet uploads are accepted, and their contents dropped.
 """
 
 import base64
@@ -9,16 +9,23 @@ import json
 import re
 import threading
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 WRITER, READER = "hf_writerSecretToken123", "hf_readerSecretToken456"
 PART = 40_000  # bytes; a larger file is uploaded in parts
 
 
 class Refusal(Exception):
-    def __init__(self, status, code=""):
-        self.status, self.code = status, code
+    def __init__(self, status, code="", message=None, headers=None, body=None):
+        self.status, self.message, self.body = status, message, body
+        self.headers = {"X-Error-Code": code, **({"X-Error-Message": message} if message else {}), **(headers or {})}
+
+
+def rate_limit(seconds):
+    policy = '"fixed window";"api";q=1000;w=300'
+    return Refusal(429, headers={"RateLimit": f'"api";r=0;t={seconds}', "RateLimit-Policy": policy})
 
 
 @dataclass
@@ -51,7 +58,8 @@ class Hub(ThreadingHTTPServer):
 
     def reset(self):
         self.repos, self.objects, self.parts, self.log = {}, {}, {}, []
-        self.fault = lambda request: None  # may return a status to fail with
+        self.slept = []  # by the client, where the tests record it
+        self.fault = lambda request: None  # may return a status or a Refusal to fail with
 
     def add(self, name, files, **settings):
         self.repos[name] = Repo(**settings)
@@ -74,6 +82,13 @@ ROUTES = {
     rf"POST /api/models/{NAME}/preupload/([^/]+)": "preupload",
     rf"POST /api/models/{NAME}/commit/([^/]+)": "commit",
     rf"POST /{NAME}\.git/info/lfs/objects/batch": "batch",
+    rf"GET /api/models/{NAME}/xet-write-token/.+": "xet_token",
+    r"POST (?:/v1)?/xorbs/.+": "xorb",
+    r"POST (?:/v1)?/shards": "xet_shard",
+    rf"GET /api/datasets/{NAME}/tree/([^/]+)(?:/(.+))?": "data_tree",
+    rf"GET /api/datasets/{NAME}(?:/revision/([^/]+))?": "data_set",
+    rf"POST /api/datasets/{NAME}/paths-info/([^/]+)": "data_paths",
+    rf"(?:GET|HEAD) /datasets/{NAME}/resolve/([^/]+)/(.+)": "data_file",
     r"PUT /store/(\w+)/(\d+)": "store",
     r"POST /store/(\w+)": "complete",
     rf"(?:GET|HEAD) /{NAME}/resolve/([^/]+)/(.+)": "download",
@@ -83,20 +98,20 @@ ROUTES = {
 class Handler(BaseHTTPRequestHandler):
     def handle_any(self):
         request = f"{self.command} {urlsplit(self.path).path}"
-        self.body, self.extra = self.rfile.read(int(self.headers.get("Content-Length", 0))), {}
+        self.body, self.extra = self.read_body(), {}
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         self.server.log.append(request)
         try:
-            if status := self.server.fault(request):
-                raise Refusal(status)
+            if fault := self.server.fault(request):
+                raise fault if isinstance(fault, Refusal) else Refusal(fault)
             routes = ((name, re.fullmatch(pattern, request)) for pattern, name in ROUTES.items())
             name, found = next(((name, found) for name, found in routes if found), (None, None))
             if name is None:
                 raise Refusal(404)
             status, reply = 200, getattr(self, name)(*(unquote(part) for part in found.groups() if part))
         except Refusal as refusal:  # a careless server, which echoes the token
-            status, reply = refusal.status, {"error": f"refused {self.token}"}
-            self.extra = {"X-Error-Code": refusal.code}
+            status, reply = refusal.status, refusal.body or {"error": refusal.message or f"refused {self.token}"}
+            self.extra = refusal.headers
         content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         for key, value in {"Content-Length": len(content), "Content-Type": "application/json", **self.extra}.items():
@@ -104,6 +119,14 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(content)
+
+    def read_body(self):
+        if "chunked" not in self.headers.get("Transfer-Encoding", ""):
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
+            body += chunk
+        return body
 
     do_GET = do_HEAD = do_POST = do_PUT = handle_any
 
@@ -136,6 +159,7 @@ class Handler(BaseHTTPRequestHandler):
         return {"url": f"{self.server.url}/{name}"}
 
     def validate(self):
+        self.whoami()
         if "license: nonsense" in json.loads(self.body)["content"]:
             raise Refusal(400)
         return {}
@@ -158,12 +182,53 @@ class Handler(BaseHTTPRequestHandler):
         return {}
 
     def preupload(self, name, revision):
-        self.repo(name, write=True)
+        ignored = self.repo(name, write=True).files(revision).get(".gitignore", b"").decode().split()
         modes = {
             f["path"]: "lfs" if f["path"].endswith(".safetensors") else "regular"
             for f in json.loads(self.body)["files"]
         }
-        return {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
+        return {
+            "files": [
+                {"path": path, "uploadMode": mode, "shouldIgnore": any(fnmatch(path, line) for line in ignored)}
+                for path, mode in modes.items()
+            ]
+        }
+
+    def xet_token(self, name):
+        self.repo(name, write=True)
+        self.extra = {"X-Xet-Cas-Url": self.server.url, "X-Xet-Access-Token": "x", "X-Xet-Token-Expiration": 2**40}
+        return {"casUrl": self.server.url, "accessToken": "x", "exp": 2**40}
+
+    def xorb(self):
+        return {"was_inserted": True}
+
+    def xet_shard(self):
+        return {"result": 1}
+
+    def data_set(self, name, revision="main"):
+        return self.info(f"datasets/{name}", revision) | {"id": name}
+
+    def data_tree(self, name, revision, folder=""):
+        files = self.tree(f"datasets/{name}", revision)
+        inside = [file for file in files if file["path"].startswith(f"{folder}/".lstrip("/"))]
+        if not inside:
+            raise Refusal(404, "EntryNotFound")
+        if "recursive=true" in self.path.lower():
+            above = {file["path"].rpartition("/")[0] for file in inside} - {"", folder}
+            return [*({"type": "directory", "path": path, "oid": "0"} for path in sorted(above)), *inside]
+        direct = [file for file in inside if file["path"].rpartition("/")[0] == folder]
+        above = {file["path"].rpartition("/")[0] for file in inside if file not in direct}
+        return [*({"type": "directory", "path": path, "oid": "0"} for path in sorted(above)), *direct]
+
+    def data_paths(self, name, revision):
+        wanted = parse_qs(self.body.decode())["paths"]
+        return [file for file in self.tree(f"datasets/{name}", revision) if file["path"] in wanted]
+
+    def data_file(self, name, revision, path):
+        content = self.download(f"datasets/{name}", revision, path)
+        if not (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return content
+        return content[int(span[1]) : int(span[2]) + 1]
 
     def batch(self, name):
         self.repo(name, write=True)
@@ -198,7 +263,9 @@ class Handler(BaseHTTPRequestHandler):
             if line["key"] == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif line["key"] == "lfsFile":
-                files[value["path"]] = self.server.objects[value["oid"]]
+                files[value["path"]] = (
+                    self.server.objects[value["oid"]] if self.server.objects else value["oid"].encode()
+                )
             elif line["key"] == "deletedFile":
                 del files[value["path"]]
         sha = repo.commit(branch, files)

@@ -80,6 +80,10 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def known_architectures() -> list[int]:
+    return list(_checked(_nvrtc().nvrtcGetSupportedArchs()))
+
+
 @functools.cache
 def _nvrtc() -> Any:
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lowbit_kernels.compiler import Kernel
+from lowbit_kernels.compiler import Kernel, known_architectures
 from lowbit_kernels.launcher import OLDEST_ARCH, architecture, launch, pointer
 
 _THREADS, _MOST_COLUMNS = 64, 128
@@ -14,7 +14,9 @@ KERNEL = Kernel("feedback.cu", f"round_in_turn<{_THREADS},{_MOST_COLUMNS}>")
 
 
 def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and architecture(device) >= OLDEST_ARCH
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return architecture(device) >= OLDEST_ARCH and architecture(device) in known_architectures()
 
 
 def round_in_turn(values: Tensor, ranges: Tensor, factor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowbit_kernels.compiler import Kernel, build, nvrtc_version
+from lowbit_kernels.compiler import Kernel, build, known_architectures, nvrtc_version
 from lowbit_kernels.errors import KernelError, UnsupportedError
 
 CUDA_TYPES = {
@@ -52,7 +52,9 @@ def check_gpu(device: torch.device) -> None:
     if device.type != "cuda":
         raise UnsupportedError("torch finds no GPU")
     require(device, OLDEST_ARCH, "the kernels")
-    nvrtc_version()
+    if (arch := architecture(device)) not in known_architectures():
+        version = ".".join(map(str, nvrtc_version()))
+        raise UnsupportedError(f"NVRTC {version} does not know this GPU (sm_{arch}); install a newer nvidia-cuda-nvrtc")
 
 
 def pointer(tensor: torch.Tensor | None) -> ctypes.c_void_p:

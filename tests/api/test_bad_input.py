@@ -1,5 +1,7 @@
 """Bad input ends with status 2 and a remedy, and changes nothing on disk."""
 
+import json
+
 import pytest
 import torch
 
@@ -120,3 +122,37 @@ def test_an_output_that_is_or_holds_the_source(refused, source, tmp_path, option
 )
 def test_bad_options(refused, llama, options, phrase):
     refused(llama, phrase, options=options)
+
+
+@pytest.mark.parametrize(
+    ("ignore", "phrase"),
+    [
+        (["re:(.*)*x"], "(.*)*x"),
+        (["re:(.|.?){1,99}(.|.)*\\d\\d\\d"], "limit of 2 s"),
+        (["re:((a{999}){999}){999}"], "limit of 100,000 times"),
+        ([f"*.a{i}" for i in range(19_000)], "limit of 1,000"),
+        ([f"a{i}" for i in range(19_000)], "'a0' under ignore matches no module"),
+    ],
+    ids=["nested", "backtracking", "repeats", "globs", "names"],
+)
+def test_patterns_that_would_take_for_ever(refused, llama, ignore, phrase):
+    refused(llama, phrase, recipe=json.dumps({"quantize": {}, "ignore": ignore}))
+
+
+@pytest.mark.parametrize(
+    ("values", "phrase"),
+    [
+        (lambda: {"num_hidden_layers": 100_000_000}, "num_hidden_layers is 100000000, past the limit of 2,048"),
+        (lambda: {"num_hidden_layers": "100000000"}, "limit of 2,048"),
+        (lambda: {"vision_config": {"depths": [2, 10**8]}}, "limit of 2,048"),
+        (lambda: {"num_local_experts": 10**8}, "limit of 65,536"),
+        (lambda: {"num_labels": 10**9}, "limit of 100,000"),
+        (lambda: {"notes": "a" * 30_000_000}, "limit of 16.0 MB"),
+        (lambda: {f"k{i}": 0 for i in range(400_000)}, "limit of 300,000"),
+        (lambda: {f"k{i}_size": "1" for i in range(2000)}, "limit of 1,000"),
+    ],
+    ids=range(8),
+)
+def test_a_config_past_a_limit(refused, source, values, phrase):
+    tiny.edit_json(source / "config.json", lambda config: config.update(values()))
+    refused(source, phrase)

@@ -118,6 +118,7 @@ def test_what_is_not_compressed_comes_through_unchanged(source, out):
         "generation_config.json",
         "model.safetensors",
         "recipe.yaml",
+        "README.md",
         "lowbit.json",
     }
     assert all(written[name] == content for name, content in sides.items())

@@ -1,6 +1,7 @@
 """An output appears whole or not at all."""
 
 import errno
+import shutil
 import signal
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def test_the_old_output_comes_back_if_the_last_rename_fails(llama, out, monkeypa
         return rename(path, target)
 
     monkeypatch.setattr(Path, "rename", failing)
+    monkeypatch.setattr(staging, "exchange", lambda first, second: False)
     with pytest.raises(lowbit.ResourceError):
         lowbit.compress(llama, "rtn4", out, overwrite=True)
     assert tiny.contents(out) == before
@@ -130,3 +132,84 @@ def test_an_output_inside_the_source_is_not_copied_into_the_next(source, monkeyp
     lowbit.compress(".", "rtn8")
     lowbit.compress(".", "rtn4")
     assert tiny.contents(source / "source-rtn4").keys() == tiny.contents(source / "source-rtn8").keys()
+
+
+KILLED_WHILE_REPLACING = """
+import os, pathlib, sys
+from lowbit.checkpoint import staging
+from lowbit.cli import main
+exchange, rename, has_exchange = staging.exchange, pathlib.Path.rename, sys.argv.pop(1) == "exchange"
+staging.exchange = lambda *folders: has_exchange and exchange(*folders) and os._exit(9)
+pathlib.Path.rename = lambda path, target: rename(path, target) and path.name == "out" and os._exit(9)
+main()
+"""
+
+
+@pytest.mark.parametrize("system", ["exchange", "renames"])
+def test_a_kill_while_overwriting_leaves_a_whole_model_outside_the_work_folder(
+    llama, tmp_path, out, environment, system
+):
+    lowbit.compress(llama, "rtn8", out, max_shard_size="30kB")
+    old = tiny.contents(out)
+    if system == "exchange" and not staging.exchange(out, out):
+        pytest.skip("this system cannot exchange folders")
+    command = [sys.executable, "-c", KILLED_WHILE_REPLACING, system, "compress", llama, "-r", "rtn4", "-o", out]
+    assert subprocess.run([*command, "--overwrite"], env=environment, capture_output=True).returncode == 9
+    if system == "exchange":
+        assert lowbit.verify(out).ok and "bits: 4" in (out / "recipe.yaml").read_text()
+    else:
+        shutil.rmtree(tmp_path / ".out.lowbit-partial")
+        out.mkdir()
+        with pytest.raises(lowbit.InputError, match="already exists"):
+            lowbit.compress(llama, "rtn4", out)
+        assert tiny.contents(out) == old
+    lowbit.compress(llama, "rtn4", out, overwrite=True)
+    assert list(tmp_path.iterdir()) == [out] and [path.name for path in out.glob("model*")] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("has_exchange", [True, False])
+def test_overwrite_sets_edits_aside_by_name(llama, tmp_path, out, monkeypatch, has_exchange):
+    if not has_exchange:
+        monkeypatch.setattr(staging, "exchange", lambda first, second: False)
+    lowbit.compress(llama, "rtn8", out)
+    edits = dict.fromkeys(["README.md", "generation_config.json", "model.safetensors"], b"mine")
+    for aside in ("out.edits", "out.edits-2"):
+        edits["recipe.yaml"] = f"quantize: {{bits: 4}}  # {aside}".encode()
+        for name, content in edits.items():
+            (out / name).write_bytes(content)
+        (warning,) = lowbit.compress(llama, out / "recipe.yaml", out, overwrite=True).warnings
+        assert tiny.contents(tmp_path / aside) == edits and all(name in warning for name in (*edits, aside))
+    assert not lowbit.compress(llama, "rtn4", out, overwrite=True).warnings and lowbit.verify(out).ok
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "out.edits", "out.edits-2"]
+
+
+def test_a_full_disk_is_named_and_not_the_file_that_was_copied(cli, llama, out, monkeypatch):
+    def full(source, target):
+        raise OSError(errno.ENOSPC, "No space left on device", str(source), None, str(target))
+
+    monkeypatch.setattr(shutil, "copyfile", full)
+    result = cli("compress", llama, "-r", "rtn4", "-o", out)
+    assert result.status == 3 and f"the disk of {out}" in result.err and str(llama) not in result.err
+
+
+@pytest.mark.parametrize("stage", ["Compressing", "Verifying", "Decompressing"])
+@pytest.mark.parametrize("how", ["in place", "by renaming", "shorter"])
+def test_a_source_that_is_saved_again_meanwhile(source, tmp_path, out, stage, how):
+    if stage == "Decompressing":
+        source = Path(lowbit.compress(source, "rtn4", tmp_path / "packed").output)
+    shard, before = source / "model.safetensors", set(tmp_path.iterdir())
+
+    class Trainer(lowbit.Progress):
+        def start(self, name, total=None, unit="bytes"):
+            if name == stage:
+                content = shard.read_bytes()
+                if how == "by renaming":
+                    shard.unlink()
+                shard.write_bytes(content[:9000] if how == "shorter" else content[:-2000] + bytes(2000))
+
+    with pytest.raises(lowbit.InputError, match=r"model\.safetensors changed while"):
+        if stage == "Decompressing":
+            lowbit.decompress(source, out, progress=Trainer())
+        else:
+            lowbit.compress(source, "rtn4", out, progress=Trainer())
+    assert set(tmp_path.iterdir()) == before

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 
 import pytest
 import yaml
@@ -10,41 +9,7 @@ from huggingface_hub import ModelCard, constants
 
 import lowbit
 import tiny
-from fake_hub import READER, WRITER, Hub
-
-CARD = b"---\nlicense: apache-2.0\nlanguage: [en]\nmodel-index: []\n---\n# Base\n\nCite us.\n"
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Hub() as running:
-        yield running
-        running.shutdown()
-
-
-@pytest.fixture
-def hub(server, llama, tmp_path, monkeypatch):
-    server.reset()
-    extras = {"README.md": CARD, "pytorch_model.bin": b"old", "onnx/model.onnx": b"x", "templates/a.jinja": b"t"}
-    server.add("lab/base", tiny.contents(llama) | extras)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_TOKEN", WRITER)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    return server
-
-
-@pytest.fixture
-def packed(hub, out):
-    lowbit.compress("lab/base", "rtn4", out, max_shard_size="50kB")
-    hub.log.clear()
-    return out
+from fake_hub import READER, WRITER
 
 
 def cached_weights(tmp_path):
@@ -61,7 +26,12 @@ def test_only_what_is_needed_is_downloaded_and_all_at_one_commit(hub, llama, tmp
     assert lowbit.verify(out, source="lab/base").ok
 
 
-def test_a_dry_run_and_a_bad_recipe_download_no_weights(hub, llama, tmp_path, out):
+def test_a_dry_run_and_a_bad_recipe_download_no_weights(hub, llama, tmp_path, out, monkeypatch):
+    def forbidden(*arguments, **options):
+        raise OSError("no privilege")  # as on Windows
+
+    monkeypatch.setattr("os.symlink", forbidden)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS_WARNING", True)
     assert lowbit.compress("lab/base", "rtn4", out, dry_run=True).bytes == lowbit.compress(llama, "rtn4", out).bytes
     with pytest.raises(lowbit.InputError, match="does not divide"):
         lowbit.compress("lab/base", {"quantize": {"group_size": 128}}, tmp_path / "other")
@@ -98,7 +68,8 @@ def test_compress_and_push(cli, hub, tmp_path, out):
     assert result.status == 0 and repo.private and result.json["pushed"]["commit"] == repo.heads["main"]
     uploaded, local = dict(repo.files()), tiny.contents(out)
     card = ModelCard(uploaded.pop("README.md").decode())
-    assert local.pop("README.md") == CARD and uploaded == local | {".gitattributes": b""}
+    assert ModelCard(local.pop("README.md").decode()).data.to_dict() == card.data.to_dict()
+    assert uploaded == local | {".gitattributes": b""}
     assert len(repo.commits) == 2 and any(request.startswith("POST /store/") for request in hub.log)  # in parts
     expected = {
         "base_model": "lab/base",

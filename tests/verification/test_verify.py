@@ -10,7 +10,7 @@ import lowbit
 import tiny
 from lowbit.checkpoint import data
 from lowbit.formats import pack_quantized
-from lowbit_kernels import PackedLinear, weight_only
+from lowbit_kernels import PackedLinear, feedback, weight_only
 from tiny import DOWN_PROJ
 
 
@@ -202,3 +202,45 @@ def test_a_kernel_that_drops_its_bias_fails(tmp_path, out, monkeypatch, recipe, 
     assert lowbit.verify(out, backend=backend).ok
     monkeypatch.setattr(PackedLinear, "bias_as", lambda layer, dtype: None)
     assert len(lowbit.verify(out, backend=backend).kernels.problems) == 6  # q, k and v in two blocks
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda out: tiny.edit_json(out / "config.json", lambda config: config.update(rms_norm_eps=0.1)),
+        lambda out: tiny.edit_json(out / "config.json", lambda config: config.pop("quantization_config")),
+        lambda out: (out / "config.json").write_text("{"),
+        lambda out: (out / "tokenizer.json").unlink(),
+        lambda out: (out / "adapter_config.json").write_text("{}"),
+    ],
+    ids=["edited config", "no block", "broken config", "no tokenizer", "adapter"],
+)
+def test_decompress_fails_as_verify_does(cli, talker, tmp_path, out, damage):
+    lowbit.compress(talker, "rtn4", out)
+    damage(out)
+    verified, result = cli("verify", out, "--json"), cli("decompress", out, "-o", tmp_path / "dense", "--json")
+    assert (verified.status, result.status) == (1, 1) and not (tmp_path / "dense").exists()
+    assert result.json["error"]["problems"][0] in verified.json["files"]["problems"]
+
+
+def test_files_that_were_added_and_that_loaders_read_are_named(llama, out):
+    lowbit.compress(llama, "rtn4", out)
+    for name in ("chat_template.jinja", "extra.safetensors", "notes.md"):
+        (out / name).write_text("")
+    report = lowbit.verify(out)
+    assert report.ok and "not checked: chat_template.jinja, extra.safetensors." in report.warnings[0]
+    (out / "adapter_config.json").write_text("{}")
+    assert "transformers would load" in lowbit.verify(out).problems[0]
+
+
+def test_a_gpu_that_nvrtc_does_not_know_leaves_the_kernels_unchecked(cli, llama, tmp_path, out, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    gpu = torch.device("cuda", 0)
+    monkeypatch.setattr("lowbit.verification.kernels.choose_device", lambda name: gpu)
+    for module in ("launcher", "feedback"):
+        monkeypatch.setattr(f"lowbit_kernels.{module}.architecture", lambda device: 990)
+    result = cli("compress", llama, "-r", "rtn4", "-o", out, "--device", "cpu", "--json")
+    kernels = result.json["verification"]["kernels"]
+    assert (result.status, kernels["status"]) == (0, "not checked") and "does not know this GPU" in kernels["detail"]
+    assert cli("compress", llama, "-r", "rtn4", "-o", tmp_path / "strict", "--require-gpu").status == 3
+    assert not feedback.runs_on(gpu)

@@ -25,8 +25,8 @@ from lowbit_kernels import KernelError
 
 DEFAULT_SHARD_SIZE = "2GB"
 _REMEDIES = {
-    errno.ENOSPC: "Free some space, or choose another disk with -o.",
-    errno.EDQUOT: "Free some space, or choose another disk with -o.",
+    errno.ENOSPC: "Free some space.",
+    errno.EDQUOT: "Free some space.",
     errno.EFBIG: "Use a smaller --max-shard-size, or another disk.",
     errno.EACCES: "Check the permissions.",
     errno.EROFS: "Choose a folder that can be written with -o.",
@@ -39,7 +39,8 @@ def resource_failures() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        place = f" at {error.filename}" if error.filename else ""
+        written = error.filename2 if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else None  # of a copy
+        place = f" at {written or error.filename}" if error.filename else ""
         if error.errno == errno.ENAMETOOLONG:
             raise InputError(f"A name is too long{place}. Choose a shorter one.") from error
         remedy = _REMEDIES.get(error.errno or 0, "Check the disk, and run it again.")

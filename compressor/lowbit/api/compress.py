@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 from lowbit.api.common import DEFAULT_SHARD_SIZE, check_max_kl, parse_size, resource_failures, text_parts
 from lowbit.api.job import Job, Settings
+from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.locate import PathLike, absolute, look_up, model_name
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
-from lowbit.checkpoint.staging import check_apart, check_destination
+from lowbit.checkpoint.pending import PendingUpload
 from lowbit.errors import InputError
+from lowbit.hub.card import read_card
 from lowbit.plan.measurements import needs_weights
 from lowbit.recipe.load import RecipeSource, load_recipe
 from lowbit.recipe.schema import Recipe
@@ -79,19 +81,21 @@ def compress(
         calibration=calibration,
         text_parts=text_parts(subset, split, column),
         max_kl=max_kl,
+        uploads=bool(push_to_hub),
     )
     check_apart(settings.destination, filter(Path.exists, [absolute(model)]))
-    check_destination(settings.destination, overwrite)
+    may_resume_upload = settings.uploads and not dry_run and PendingUpload(settings.destination).exists()
+    if not may_resume_upload:
+        check_destination(settings.destination, overwrite)
     origin, snapshot = look_up(model, revision, progress)
     if push_to_hub:
         from lowbit.api.push import prepare_push, push_verified
-        from lowbit.hub.card import read_card
 
         target = prepare_push(push_to_hub, private, branch, base_model or origin.hub_id, progress)
         read_card(origin.folder / CARD)  # raises now what would stop the upload later
     if snapshot and _can_rehearse(snapshot, parsed):
-        with snapshot.stand_in() as folder:
-            rehearsal = Job(replace(origin, folder=folder), parsed, settings, progress)
+        with snapshot.stand_in() as files:
+            rehearsal = Job(replace(origin, files=files), parsed, settings, progress)
             if dry_run:
                 return rehearsal.announce().report()
     if snapshot:
@@ -99,11 +103,13 @@ def compress(
     job = Job(origin, parsed, settings, progress).announce()
     if dry_run:
         return job.report()
-    report = job.run()
+    report = (job.finished_earlier() if may_resume_upload else None) or job.run()
     if push_to_hub and report.verification:
         manifest = read_manifest(settings.destination / MANIFEST)
         pushed = push_verified(settings.destination, manifest, target, base_model, report.verification, progress)
-        report = report.model_copy(update={"pushed": pushed, "warnings": report.warnings + pushed.warnings})
+        report = report.model_copy(
+            update={"pushed": pushed, "warnings": [*dict.fromkeys(report.warnings + pushed.warnings)]}
+        )
     return report
 
 

@@ -1,12 +1,17 @@
 """`lowbit.decompress`."""
 
+from pathlib import Path
+
 from lowbit.api.common import DEFAULT_SHARD_SIZE, manifest_in, open_output, parse_size, resource_failures
+from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.locate import PathLike, absolute, locate
 from lowbit.checkpoint.manifest import Manifest, SourceRecord
-from lowbit.checkpoint.names import CONFIG, MANIFEST
-from lowbit.checkpoint.staging import check_apart, check_destination, check_space, stage
+from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
+from lowbit.checkpoint.side_files import card_of
+from lowbit.checkpoint.staging import check_space, stage
 from lowbit.errors import CheckError, InputError
+from lowbit.hub.card import dense_card, read_base_card
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import DecompressReport
 from lowbit.run.executors import on_devices
@@ -14,7 +19,7 @@ from lowbit.run.output import arrange, write_files, write_shards
 from lowbit.run.pool import choose_device
 from lowbit.run.steps import Dense
 from lowbit.sources.model import StoredModel
-from lowbit.verification.checks import checksum_files
+from lowbit.verification.checks import checksum_files, checksum_problems, stray_problems
 
 
 @resource_failures()
@@ -33,26 +38,28 @@ def decompress(
     progress = progress or Progress()
     destination, shard_size, worker = absolute(output), parse_size(max_shard_size), choose_device(device)
     origin = locate(model, revision, progress)
-    source, _ = open_output(origin.folder)
+    check_apart(destination, [origin.folder])
+    check_destination(destination, overwrite)
+    source = _open_checked(origin.folder, dry_run, progress)
     if not source.layers:
         raise InputError(f"{origin.folder} is not compressed. Use it as it is.")
-    check_apart(destination, [origin.folder, *source.checkpoint.files.values()])
-    check_destination(destination, overwrite)
+    check_apart(destination, source.checkpoint.files.values())
     if source.bitnet.input_norm_eps is not None:
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
     steps = [Dense.of(source, name, spec) for name, spec in source.specs().items()]
     layout = arrange(source, steps, {CONFIG: json_bytes(source.config)}, shard_size, lambda name: (name, 0))
     check_space(destination, layout.nbytes)
+    base_card, warnings = read_base_card(card_of(source.checkpoint))
     if not dry_run:
-        _refuse_damaged(source, progress)
-        with stage(destination, overwrite) as staging:
+        with stage(destination, overwrite) as staging, source.checkpoint.blamed_if_changed():
             write_files(layout, staging)
+            staging.add(CARD, dense_card(base_card, origin.hub_id).encode())
             write_shards(layout, staging, "Decompressing", on_devices([worker]), progress)
             provenance = SourceRecord(id=origin.hub_id, revision=origin.revision)
             manifest = Manifest(source=provenance, files={}, layers={}, dense={})
             staging.add(MANIFEST, manifest.with_files(checksum_files(staging.files(), progress)).to_bytes())
-            staging.publish()
-    warnings = []
+            source.checkpoint.check_unchanged()
+            warnings += staging.publish(progress)
     if any(layer.scheme.activations for layer in source.layers.values()):
         warnings.append("The dense model does not round its activations, so its outputs differ a little.")
     return DecompressReport(
@@ -65,10 +72,21 @@ def decompress(
     )
 
 
-def _refuse_damaged(source: StoredModel, progress: Progress) -> None:
-    """The output gets checksums of its own, which must not vouch for damaged weights."""
-    checkpoint = source.checkpoint
-    if manifest := manifest_in(checkpoint.folder):
-        found = checksum_files({name: checkpoint.files[name] for name in checkpoint.shards}, progress)
-        if damaged := sorted(name for name, checksum in found.items() if manifest.files.get(name) != checksum):
-            raise CheckError(*(f"{name} does not match its checksum. Fetch it again." for name in damaged))
+def _open_checked(folder: Path, dry_run: bool, progress: Progress) -> StoredModel:
+    """Fail as `verify` does. The output gets checksums of its own, which must not vouch for damaged files."""
+    manifest = manifest_in(folder)
+    try:
+        source, _ = open_output(folder)
+    except InputError as error:
+        if manifest is None:
+            raise
+        raise CheckError(*error.problems) from None
+    problems = stray_problems(source.checkpoint, manifest)
+    if manifest and not dry_run:
+        files = {
+            name: path for name, path in source.checkpoint.files.items() if name in manifest.files and path.exists()
+        }
+        problems += checksum_problems(manifest, checksum_files(files, progress))
+    if problems:
+        raise CheckError(*problems)
+    return source

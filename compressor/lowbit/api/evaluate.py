@@ -1,13 +1,23 @@
 """`lowbit.evaluate`."""
 
-from lowbit.api.common import as_compressed, check_max_kl, open_output, open_source_of, resource_failures
+import hashlib
+from pathlib import Path
+
+from lowbit.api.common import as_compressed, check_max_kl, manifest_in, open_output, open_source_of, resource_failures
+from lowbit.api.inspect import inspect
+from lowbit.api.verify import verify
 from lowbit.calibration.text import read_documents
+from lowbit.checkpoint.files import replace_files
 from lowbit.checkpoint.locate import PathLike, absolute, locate
-from lowbit.errors import InputError
+from lowbit.checkpoint.manifest import Manifest
+from lowbit.checkpoint.names import CARD, MANIFEST
+from lowbit.errors import CheckError, InputError
+from lowbit.hub.card import is_edited, model_card, read_base_card
 from lowbit.reporting.plot import check_plot_path, draw_errors
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import EvaluateReport
+from lowbit.reporting.reports import EvaluateReport, Quality
 from lowbit.run.pool import choose_device
+from lowbit.sources.model import StoredModel
 from lowbit.verification.quality import measure_quality, output_errors
 
 
@@ -26,16 +36,22 @@ def evaluate(
     subset: str | None = None,
     split: str | None = None,
     column: str | None = None,
+    save: bool = False,
     progress: Progress | None = None,
 ) -> EvaluateReport:
     """Compare `model`'s predictions with `source`'s. The report's `ok` is false if KL is past `max_kl`.
 
     With `plot`, a PNG, SVG or PDF file, each layer's output error is measured and drawn too.
+    With `save`, the figures are recorded in the model's folder, for its card.
     """
     progress = progress or Progress()
     check_max_kl(max_kl)
     if (context is not None and context < 3) or (windows is not None and windows < 1):
         raise InputError("--context must be at least 3, and --windows at least 1.")
+    if save and not _is_own_folder(absolute(model)):
+        raise InputError(
+            f"--save needs a local folder that 'lowbit compress' wrote, and {model} is none. Leave it out."
+        )
     if plot is not None:
         check_plot_path(absolute(plot))
     if text is None and (subset or split or column):
@@ -45,7 +61,12 @@ def evaluate(
     original = open_source_of(stored, manifest, source, progress)
     if plot is not None and not stored.layers:
         raise InputError(f"{model} has no compressed layers to draw. Leave out --plot.")
-    quality = measure_quality(stored, original, worker, progress, documents, windows, context)
+    if save and not (checked := verify(model, source=source, progress=progress)).ok:
+        raise CheckError("Verification failed, so nothing was measured or saved.", *checked.problems, report=checked)
+    with stored.checkpoint.blamed_if_changed(), original.checkpoint.blamed_if_changed():
+        quality = measure_quality(stored, original, worker, progress, documents, windows, context)
+    stored.checkpoint.check_unchanged()
+    original.checkpoint.check_unchanged()
     errors = {}
     if plot is not None:
         errors = output_errors(
@@ -55,10 +76,33 @@ def evaluate(
     warnings = []
     if windows is not None and quality.windows < windows:
         warnings.append(f"The text has only {quality.windows} of the {windows} windows.")
+    if save and manifest:
+        warnings += _save(quality, stored, manifest, progress)
     return EvaluateReport(
         **dict(quality),
         ok=max_kl is None or quality.kl <= max_kl,
         max_kl=max_kl,
         output_errors=errors,
+        saved=save,
         warnings=warnings,
     )
+
+
+def _is_own_folder(folder: Path) -> bool:
+    """Not a snapshot in the hub's cache, whose files are links."""
+    manifest = manifest_in(folder)
+    return bool(manifest and manifest.layers) and not (folder / MANIFEST).is_symlink()
+
+
+def _save(quality: Quality, stored: StoredModel, manifest: Manifest, progress: Progress) -> list[str]:
+    folder, manifest = stored.checkpoint.folder, manifest.model_copy(update={"quality": quality})
+    files = {}
+    if is_edited(folder, manifest):
+        warnings = [f"{CARD} was edited, so it is left as it is. The figures are in {MANIFEST}."]
+    else:
+        base_card, warnings = read_base_card(folder / CARD)
+        files[CARD] = model_card(base_card, folder, manifest, inspect(folder), stored.config).encode()
+        manifest = manifest.with_files(manifest.files | {CARD: hashlib.sha256(files[CARD]).hexdigest()})
+    replace_files(folder, files | {MANIFEST: manifest.to_bytes()})
+    progress.published(f"The figures were saved in {folder}.")
+    return warnings

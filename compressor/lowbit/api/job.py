@@ -8,12 +8,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from lowbit.api.common import manifest_in
+from lowbit.api.verify import verify
+from lowbit.checkpoint.destination import check_apart
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import Origin, PathLike
 from lowbit.checkpoint.manifest import LayerRecord, Manifest, SourceRecord
-from lowbit.checkpoint.names import MANIFEST
-from lowbit.checkpoint.staging import Staging, check_apart, check_space, stage
+from lowbit.checkpoint.names import CARD, MANIFEST
+from lowbit.checkpoint.pending import PendingUpload
+from lowbit.checkpoint.side_files import card_of, local_path_warnings
+from lowbit.checkpoint.staging import Staging, check_space, stage
 from lowbit.errors import CheckError, InputError
+from lowbit.hub.card import model_card, read_base_card
 from lowbit.plan.measurements import measure
 from lowbit.plan.plan import make_plan, survey_for
 from lowbit.recipe.schema import Recipe
@@ -49,6 +55,7 @@ class Settings:
     calibration: PathLike | None
     text_parts: dict[str, str]  # those of subset, split and column that were given
     max_kl: float | None
+    uploads: bool
 
 
 class Job:
@@ -60,7 +67,7 @@ class Job:
     def __init__(self, origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> None:
         self.origin, self.settings, self.progress = origin, settings, progress
         progress.start("Planning")
-        self.source = self.original = open_model(open_checkpoint(origin.folder))
+        self.source = self.original = open_model(open_checkpoint(origin.folder, origin.files))
         check_apart(settings.destination, [origin.folder, *self.source.checkpoint.files.values()])
         self.survey = survey_for(self.source, recipe)
         self.plan = plan = make_plan(self.source, self.survey, recipe, measure(self.source, self.survey, recipe))
@@ -70,11 +77,12 @@ class Job:
         steps: list[Step] = [Compress(name, layer, plan.treatments[name]) for name, layer in plan.layers.items()]
         steps += [Dense.of(self.source, name, spec) for name, spec in plan.plain.items()]
         self.output = arrange(self.source, steps, plan.documents, settings.shard_size, TARGETS[plan.target].stored_as)
+        self.base_card, unread = read_base_card(card_of(self.source.checkpoint))
+        self.warnings += unread + local_path_warnings(self.output.files)
         self.calibrated = self._plan_calibration()
         self.measures_quality = self._plan_quality()
-        check_space(
-            settings.destination, self.output.nbytes + (self.calibrated.scratch_bytes if self.calibrated else 0)
-        )
+        if not self._awaits_upload():
+            self._check_space()
         self.records: Mapping[str, LayerRecord] = {}
         self.resumed: str | None = None
         self.verification: VerifyReport | None = None
@@ -86,21 +94,42 @@ class Job:
         return self
 
     def run(self) -> CompressReport:
-        with stage(self.settings.destination, self.settings.overwrite, self._identity()) as staging:
+        settings, checkpoint = self.settings, self.source.checkpoint
+        with (
+            stage(settings.destination, settings.overwrite, self._identity()) as staging,
+            checkpoint.blamed_if_changed(),
+        ):
             self._write(staging)
-            provenance = SourceRecord(id=self.origin.hub_id, revision=self.origin.revision)
             manifest = Manifest(
-                source=provenance,
+                source=SourceRecord(id=self.origin.hub_id, revision=self.origin.revision),
                 files={},
                 layers=dict(self.records),
                 dense=self.plan.dense,
                 equalized=bool(self.plan.folds),
             )
+            self._write_card(staging, manifest)
             manifest = manifest.with_files(self._verify(staging, manifest))
             if self.measures_quality:
                 self._measure_quality(_read_back(staging, manifest))
-            staging.add(MANIFEST, manifest.model_copy(update={"quality": self.quality}).to_bytes())
-            staging.publish()
+                manifest = manifest.model_copy(update={"quality": self.quality})
+                manifest = manifest.with_files(manifest.files | {CARD: self._write_card(staging, manifest)})
+            staging.add(MANIFEST, manifest.to_bytes())
+            checkpoint.check_unchanged()
+            if settings.uploads:
+                PendingUpload(settings.destination).record(self._upload_identity(), manifest)
+            self.warnings += staging.publish(self.progress)
+        return self.report()
+
+    def finished_earlier(self) -> CompressReport | None:
+        """The report of this job's output, if an earlier run wrote it and did not finish the upload."""
+        if not (manifest := self._awaits_upload()):
+            return None
+        verification = verify(self.settings.destination, require_gpu=self.settings.require_gpu, progress=self.progress)
+        if not verification.ok:
+            self._check_space()
+            return None
+        self.records, self.quality, self.verification = manifest.layers, manifest.quality, verification
+        self.resumed = "the finished output"
         return self.report()
 
     def report(self) -> CompressReport:
@@ -165,6 +194,24 @@ class Job:
             tokens = self.calibrated.tokens
             facts += [self.settings.device.type, torch.__version__, None if tokens is None else tokens.tolist()]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    def _check_space(self) -> None:
+        scratch = self.calibrated.scratch_bytes if self.calibrated else 0
+        check_space(self.settings.destination, self.output.nbytes + scratch)
+
+    def _awaits_upload(self) -> Manifest | None:
+        pending = PendingUpload(self.settings.destination)
+        manifest = manifest_in(self.settings.destination) if self.settings.uploads and pending.exists() else None
+        return manifest if manifest and pending.is_of(self._upload_identity(), manifest) else None
+
+    def _upload_identity(self) -> str:
+        return f"{self._identity()} {self.settings.max_kl}"
+
+    def _write_card(self, staging: Staging, manifest: Manifest) -> str:
+        """Returns its checksum."""
+        card = model_card(self.base_card, staging.folder, manifest, self.report(), self.source.config).encode()
+        staging.add(CARD, card)
+        return hashlib.sha256(card).hexdigest()
 
     def _write(self, staging: Staging) -> None:
         write_files(self.output, staging)

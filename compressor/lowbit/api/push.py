@@ -5,12 +5,14 @@ from pathlib import Path
 from lowbit.api.common import manifest_in, resource_failures
 from lowbit.api.inspect import inspect
 from lowbit.api.verify import verify
-from lowbit.checkpoint.files import read_json
+from lowbit.checkpoint.files import read_json, read_text
 from lowbit.checkpoint.locate import PathLike, absolute
 from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
+from lowbit.checkpoint.names import CARD, CONFIG, GIT_FILES, MANIFEST
+from lowbit.checkpoint.pending import PendingUpload
+from lowbit.checkpoint.side_files import local_path_warnings
 from lowbit.errors import CheckError, InputError, ResourceError
-from lowbit.hub.card import write_card
+from lowbit.hub.card import LARGEST_CARD, is_edited, model_card, read_card
 from lowbit.hub.upload import Repository, check_access, check_card, check_repo_id, upload
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import PushReport, VerifyReport
@@ -57,17 +59,18 @@ def push_verified(
     verification: VerifyReport,
     progress: Progress,
 ) -> PushReport:
-    base = base or manifest.source.id
-    card, warnings = write_card(folder, repository.id, base, manifest, inspect(folder), read_json(folder / CONFIG))
-    # Only what lowbit wrote and has just verified is sent. The hub keeps a .gitattributes of its own.
-    files: dict[str, Path | bytes] = {n: folder / n for n in (*manifest.files, MANIFEST) if n != ".gitattributes"}
+    card, warnings = _card_to_send(folder, manifest, repository.id, base or manifest.source.id)
+    # Only what lowbit wrote and has just verified is sent.
+    files: dict[str, Path | bytes] = {n: folder / n for n in (*manifest.files, MANIFEST) if n not in GIT_FILES}
     files[CARD] = card.encode()
+    warnings += local_path_warnings(files)
+    progress.published(f"The model is in {folder}, and was not uploaded.")
     try:
         check_card(card, progress)
         url, commit, removed = upload(repository, files, progress)
     except ResourceError as error:
-        advice = f"The model is in {folder}. Run 'lowbit push' on it to send only what is missing."
-        raise ResourceError(f"{error} {advice}") from None
+        raise ResourceError(f"{error} The model is in {folder}. The same command sends only what is missing.") from None
+    PendingUpload(folder).forget()
     return PushReport(
         repo=repository.id,
         branch=repository.branch or "main",
@@ -78,3 +81,15 @@ def push_verified(
         verification=verification,
         warnings=warnings,
     )
+
+
+def _card_to_send(folder: Path, manifest: Manifest, repo: str, base: str | None) -> tuple[str, list[str]]:
+    """The folder's card with the repository's name in it, and warnings about what it lacks."""
+    if is_edited(folder, manifest):
+        return read_text(folder / CARD, LARGEST_CARD), [f"{CARD} was edited, so it is sent as it is."]
+    base_card, warnings = read_card(folder / CARD), []
+    if not base:
+        warnings.append("The card names no base model, since the source was a local folder. Give --base-model.")
+    if "license" not in base_card.metadata:
+        warnings.append("The card has no licence, since the source's card states none.")
+    return model_card(base_card, folder, manifest, inspect(folder), read_json(folder / CONFIG), repo, base), warnings

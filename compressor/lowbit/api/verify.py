@@ -42,12 +42,11 @@ def verify(
     listed = manifest.files if manifest else {}
     files = {name: path for name, path in stored.checkpoint.files.items() if name in listed and path.exists()}
     findings = examine(stored, chosen, progress, files=files, source=original, measure=stored.layers)
-    edited = [name for name in checks.EDITABLE if listed.get(name) != findings.checksums.get(name)]
     return checks.report(
         checks.judge_files(stored, manifest, findings),
         checks.judge_kernels(chosen, findings, require_gpu),
         checks.judge_source(manifest, findings)
         if original
         else SourceCheck(status="not checked", detail="no --source was given"),
-        warnings=[f"{name} has changed since it was written." for name in edited],
+        warnings=checks.file_warnings(stored.checkpoint, manifest, findings.checksums),
     )

@@ -1,15 +1,27 @@
 """Read `config.json`, and mend the slips of hand editing that transformers would refuse, such as quoted numbers."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lowbit.checkpoint.files import read_json
+from lowbit.errors import InputError
 
+LARGEST_CONFIG = 16_000_000
+MOST_KEYS = 300_000  # a classifier lists its labels twice
+MOST_SLIPS = 1000
+# transformers builds an object for each of these, before anything compares the config with the weights.
+_COUNTS = {
+    re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?"): 2048,
+    re.compile(r"(num|n)_(\w+_)?experts"): 65_536,
+    re.compile(r"num_labels"): 100_000,
+}
 _INTEGER_KEYS = re.compile(r"num_.*|.*_(size|layers|heads|dim|rank|experts|embeddings|token_id|tp|window)")
 _FLOAT_KEYS = re.compile(r"factor|.*_(eps|theta|range|dropout|factor)")
+_LABEL_MAPS = ("id2label", "label2id")
 _NAME_KEYS = ("dtype", "torch_dtype", "hidden_act")
 # Sections and keys that transformers reads without declaring their types.
 _UNTYPED_SECTIONS = ("rope_parameters", "rope_scaling", "quantization_config")
@@ -17,11 +29,40 @@ _UNTYPED_KEYS = {"rope_theta": float, "partial_rotary_factor": float, "num_label
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
-    for sections, key, meant in _suspects(config, {"": config}):
+    """The config, without the local path that transformers 4 recorded in it."""
+    config = read_json(path, LARGEST_CONFIG)
+    if sum(map(len, _sections(config))) > MOST_KEYS:
+        raise InputError(f"{path} has more keys than the limit of {MOST_KEYS:,}. Check that it is the right file.")
+    suspects = list(itertools.islice(_suspects(config, {"": config}), MOST_SLIPS + 1))
+    if len(suspects) > MOST_SLIPS:
+        raise InputError(f"{path} has more quoted numbers than the limit of {MOST_SLIPS:,}. Remove the quotes.")
+    for sections, key, meant in suspects:
         section = [*sections.values()][-1]
         section[key] = _mended(sections, key, section[key], meant)
+    for section in _sections(config, skipped=_LABEL_MAPS):
+        _check_counts(section, path)
+        if _is_local_path(section.get("_name_or_path")):
+            del section["_name_or_path"]
     return config
+
+
+def _sections(config: dict[str, Any], skipped: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+    yield config
+    for key, value in config.items():
+        if isinstance(value, dict) and key not in skipped:
+            yield from _sections(value, skipped)
+
+
+def _check_counts(section: dict[str, Any], path: Path) -> None:
+    for (key, value), (keys, most) in itertools.product(section.items(), _COUNTS.items()):
+        numbers = value if isinstance(value, list) else [value]
+        if keys.fullmatch(key) and any(isinstance(number, int) and number > most for number in numbers):
+            raise InputError(f"{path}: {key} is {value!s:.40}, past the limit of {most:,}. Use the model's own config.")
+
+
+def _is_local_path(name: Any) -> bool:
+    """Anything but a hub id. A short relative path looks like one, and tells nothing of the machine."""
+    return isinstance(name, str) and not re.fullmatch(r"(\w[\w.-]*(/\w[\w.-]*)?)?", name)
 
 
 def _suspects(section: dict[str, Any], sections: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:

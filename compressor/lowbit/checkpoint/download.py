@@ -1,18 +1,21 @@
 """Fetch from the hub, into the standard cache, only the files that are needed and all at one commit."""
 
 import contextlib
+import errno
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
 from lowbit.checkpoint.files import LARGEST_JSON
-from lowbit.checkpoint.folder import find_shards
-from lowbit.checkpoint.names import CONFIG, INDEXES, is_clutter, is_weights
+from lowbit.checkpoint.folder import find_shards, list_files
+from lowbit.checkpoint.hub_errors import Result, reason_of, retrying, status_of
+from lowbit.checkpoint.names import ADAPTER_CONFIG, CONFIG, INDEXES, is_clutter, is_weights
 from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, without_tokens
@@ -25,10 +28,11 @@ class Snapshot:
         self.hub_id, self.progress = hub_id, progress
         progress.start(f"Looking up {hub_id}")
         with _explained(hub_id, revision):
-            config = hf_hub_download(hub_id, CONFIG, revision=revision, tqdm_class=_bar(Progress()))
-            self.folder = Path(str(config)).parent
+            self.folder = self._fetch(CONFIG, revision, Progress()).parent
             self.sizes = self._list_files()
-            self._fetch([name for name in self.sizes if name in INDEXES or not is_weights(name)], Progress())
+            for name in self.sizes:
+                if name in (*INDEXES, ADAPTER_CONFIG) or not is_weights(name):
+                    self._fetch(name, self.folder.name, Progress())
         shards = find_shards(self.folder, {name: self.folder / name for name in self.sizes})[0] if self.sizes else []
         self.absent_shards = [name for name in shards if name in self.sizes and not (self.folder / name).exists()]
 
@@ -36,26 +40,29 @@ class Snapshot:
         if self.absent_shards:
             self.progress.start("Downloading", sum(self.sizes[name] for name in self.absent_shards))
             with _explained(self.hub_id, None):
-                self._fetch(self.absent_shards, self.progress)
+                for name in self.absent_shards:
+                    self._fetch(name, self.folder.name, self.progress)
 
     @contextlib.contextmanager
-    def stand_in(self) -> Iterator[Path]:
-        """A folder like the snapshot, whose absent shards have their real headers and no data."""
+    def stand_in(self) -> Iterator[dict[str, Path]]:
+        """The snapshot's files by name, in which absent shards have their real headers and no data."""
+        files = list_files(self.folder)
         with tempfile.TemporaryDirectory() as scratch:
-            for name in self.sizes:
-                path = Path(scratch, name)
+            for name in self.absent_shards:
+                path = files[name] = Path(scratch, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                if name in self.absent_shards:
-                    with _explained(self.hub_id, None):
-                        path.write_bytes(self._header(name))
-                    os.truncate(path, self.sizes[name])
-                elif (self.folder / name).exists():
-                    path.symlink_to(self.folder / name)
-            yield Path(scratch)
+                with _explained(self.hub_id, None):
+                    path.write_bytes(self._patiently(partial(self._header, name)))
+                os.truncate(path, self.sizes[name])
+            yield files
+
+    def _patiently(self, action: Callable[[], Result]) -> Result:
+        return retrying(action, lambda error: status_of(error) == 429, self.progress)
 
     def _list_files(self) -> dict[str, int]:
         try:
-            listed = HfApi().model_info(self.hub_id, revision=self.folder.name, files_metadata=True).siblings or []
+            ask = partial(HfApi().model_info, self.hub_id, revision=self.folder.name, files_metadata=True)
+            listed = self._patiently(ask).siblings or []
         except Exception as error:
             if _refusal(error, self.hub_id, None):
                 raise
@@ -63,9 +70,9 @@ class Snapshot:
             return {}
         return {f.rfilename: f.size or 0 for f in listed if not any(map(is_clutter, f.rfilename.split("/")))}
 
-    def _fetch(self, names: list[str], progress: Progress) -> None:
-        for name in names:
-            hf_hub_download(self.hub_id, name, revision=self.folder.name, tqdm_class=_bar(progress))
+    def _fetch(self, name: str, revision: str | None, progress: Progress) -> Path:
+        download = partial(hf_hub_download, self.hub_id, name, revision=revision, tqdm_class=_bar(progress))
+        return Path(str(self._patiently(download)))
 
     def _header(self, name: str) -> bytes:
         url, data = hf_hub_url(self.hub_id, name, revision=self.folder.name), bytearray()
@@ -87,6 +94,13 @@ def _bar(progress: Progress) -> Any:
         def update(self, n: float | None = 1) -> None:
             progress.advance(int(n or 0))
 
+        # Xet reports the bytes on the wire too. Without these it would make a second bar, and count each byte twice.
+        def update_transfer(self, n: float | None = 1) -> None:
+            pass
+
+        def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
+            pass
+
     return Forwarding
 
 
@@ -97,6 +111,11 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
     except LowbitError:
         raise
     except Exception as error:  # the HTTP library's own classes differ between releases
+        if isinstance(error, OSError) and (error.errno == errno.EDQUOT or os.strerror(errno.ENOSPC) in str(error)):
+            full = f"No space is left on the disk of the hub's cache, {constants.HF_HUB_CACHE}"
+            raise ResourceError(f"{full}. Free some, or set HF_HUB_CACHE.") from None
+        if _is_over_limit(error):
+            raise ResourceError(f"The hub limits the download of {hub_id}: {reason_of(error)}. Try later.") from None
         if refusal := _refusal(error, hub_id, revision):
             raise InputError(refusal) from None
         if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
@@ -105,6 +124,12 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
                 "HF_HUB_OFFLINE, or give a local folder."
             ) from None
         raise ResourceError(f"Cannot fetch {hub_id}: {without_tokens(first_line(error))}. Try again.") from None
+
+
+def _is_over_limit(error: BaseException) -> bool:
+    """Of the rate of requests, or of the account's allowance, whose class only later clients have."""
+    is_allowance = any(type(cause).__name__ == "EgressLimitError" for cause in (error, error.__cause__))
+    return is_allowance or status_of(error) in (402, 429)
 
 
 def _refusal(error: BaseException, hub_id: str, revision: str | None) -> str | None:

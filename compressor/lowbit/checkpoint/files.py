@@ -1,12 +1,14 @@
-"""Read text and JSON files within stated limits."""
+"""Read text and JSON files within stated limits, and write them."""
 
 import codecs
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lowbit.errors import InputError
+from lowbit.checkpoint.names import WORK_SUFFIX
+from lowbit.errors import InputError, ResourceError
 from lowbit.reporting.wording import size
 
 LARGEST_JSON = 100_000_000
@@ -46,8 +48,8 @@ def _encoding(data: bytes) -> str:
     return chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data))["encoding"] or "utf-8"
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(read_text(path, LARGEST_JSON), str(path))
+def read_json(path: Path, largest: int = LARGEST_JSON) -> dict[str, Any]:
+    return parse_json(read_text(path, largest), str(path))
 
 
 def parse_json(text: str | bytes, where: str, remedy: str = "Correct it, or fetch it again.") -> dict[str, Any]:
@@ -71,3 +73,18 @@ def parse_json(text: str | bytes, where: str, remedy: str = "Correct it, or fetc
 
 def json_bytes(document: Any) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
+
+
+def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """All are written before any takes its place, so that a full disk changes none."""
+    drafts = {name: folder / f"{name}{WORK_SUFFIX}" for name in contents}
+    try:
+        for name, draft in drafts.items():
+            draft.write_bytes(contents[name])
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    except OSError as error:
+        raise ResourceError(f"Cannot write to {folder}: {error.strerror}. Check its disk and permissions.") from error
+    finally:
+        for draft in filter(Path.exists, drafts.values()):
+            draft.unlink()

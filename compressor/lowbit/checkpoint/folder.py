@@ -1,9 +1,10 @@
 """A checkpoint folder: its config, its tensors and its other files."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from lowbit.checkpoint.pickled import read_pickle_header
 from lowbit.errors import InputError
 from lowbit.reporting.wording import natural, some
 
+Stamp = tuple[int, int, int]  # a file's size and times
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -23,15 +26,40 @@ class Checkpoint:
     config: dict[str, Any]
     shards: list[str]
     tensors: dict[str, Location]  # in natural order, however the shards divide them
+    stamps: Mapping[str, Stamp | None] = field(default_factory=dict)  # taken before anything was read
 
     @property
     def shard_bytes(self) -> int:
         return sum(self.files[name].stat().st_size for name in self.shards)
 
-    def identity(self) -> list[tuple[str, int, int, int]]:
-        """Each file's size and times. ctime is included because a copying tool can preserve mtime, but not ctime."""
-        stats = {name: path.stat() for name, path in self.files.items() if path.exists()}
-        return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+    def identity(self) -> list[tuple[str, Stamp | None]]:
+        return [(name, _stamp(path)) for name, path in self.files.items()]
+
+    def check_unchanged(self) -> None:
+        """What was read from a model that is saved again meanwhile would be a mix of the two."""
+        names = [name for name in (*self.shards, CONFIG, *INDEXES) if name in self.files]
+        if changed := [name for name in names if _stamp(self.files[name]) != self.stamps[name]]:
+            raise InputError(
+                f"In {self.folder}, {some(changed)} changed while the model was read, so nothing was written. "
+                "Wait until it is saved, or work from a copy."
+            )
+
+    @contextlib.contextmanager
+    def blamed_if_changed(self) -> Iterator[None]:
+        """A file that changes under the reader shows as all sorts of errors. This reports the cause instead."""
+        try:
+            yield
+        except Exception:
+            self.check_unchanged()
+            raise
+
+
+def _stamp(path: Path) -> Stamp | None:
+    """ctime is included because a copying tool can preserve mtime, but not ctime."""
+    if not path.exists():
+        return None
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def list_files(folder: Path) -> dict[str, Path]:
@@ -53,6 +81,7 @@ def open_checkpoint(folder: Path, files: Mapping[str, Path] | None = None) -> Ch
         files = list_files(folder)
     if files is None or CONFIG not in files:
         raise InputError(f"{folder} has no {CONFIG}. Give the folder that holds a Hugging Face model.")
+    stamps = {name: _stamp(path) for name, path in files.items()}
     config = read_config(files[CONFIG])
     shards, index = find_shards(folder, files)
     tensors: dict[str, Location] = {}
@@ -72,7 +101,7 @@ def open_checkpoint(folder: Path, files: Mapping[str, Path] | None = None) -> Ch
         tensors |= header
     if problems:
         raise InputError(*problems)
-    return Checkpoint(folder, files, config, shards, {n: tensors[n] for n in sorted(tensors, key=natural)})
+    return Checkpoint(folder, files, config, shards, {n: tensors[n] for n in sorted(tensors, key=natural)}, stamps)
 
 
 def find_shards(folder: Path, files: Mapping[str, Path]) -> tuple[list[str], dict[str, str]]:

@@ -1,7 +1,9 @@
 """Turn a folder or a hub id into a local folder."""
 
+import errno
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,12 +22,19 @@ class Origin:
     folder: Path
     hub_id: str | None = None
     revision: str | None = None  # a commit
+    files: Mapping[str, Path] | None = None  # by name, if they are not simply those in the folder
 
 
 def absolute(path: PathLike) -> Path:
     if "\0" in os.fspath(path) or not os.fspath(path):
         raise InputError(f"{os.fspath(path)!r} is no path. Give a folder.")
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on an unknown user
+    real = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on an unknown user
+    try:
+        real.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(f"{path} leads into a loop of links. Remove the link, or give another path.") from None
+    return real
 
 
 def model_name(model: PathLike) -> str:

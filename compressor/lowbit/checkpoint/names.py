@@ -1,7 +1,7 @@
 """The names of files in a checkpoint folder, and which of them travel to the output."""
 
-import re
 from fnmatch import fnmatchcase
+from pathlib import PurePath
 
 CONFIG = "config.json"
 SINGLE_SHARD = "model.safetensors"
@@ -12,7 +12,10 @@ CARD = "README.md"
 MANIFEST = "lowbit.json"
 RECIPE = "recipe.yaml"
 BITBLAS_CONFIG = "quantize_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 WORK_SUFFIX = ".lowbit-partial"
+GIT_FILES = (".gitattributes", ".gitignore")  # the hub keeps its own
+EDITABLE = (CARD, *GIT_FILES)  # people and the hub change these, and no loader reads them
 
 _CLUTTER = (".git", ".cache", ".huggingface", ".venv", ".DS_Store", "._*", "Thumbs.db", "__pycache__", ".ipynb_*")
 _SECRETS = (".env", ".env.*", ".envrc", ".netrc", ".git-credentials", ".pypirc", ".ssh", ".aws")
@@ -24,7 +27,7 @@ _LOADED = (
     "pytorch_model*.bin*",
     "tf_model*.h5*",
     "flax_model*.msgpack*",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "adapter_model.bin",
 )
 # Copies of the model in other formats, or from training.
@@ -47,8 +50,8 @@ _EXPORTED = (
 
 
 def is_inside(name: str) -> bool:
-    """Whether a relative name stays within its folder."""
-    return not re.match(r"[/\\]|\w:", name) and ".." not in re.split(r"[/\\]", name)
+    """Whether a relative name stays within its folder, on this system."""
+    return not PurePath(name).anchor and ".." not in PurePath(name).parts
 
 
 def is_clutter(name: str) -> bool:

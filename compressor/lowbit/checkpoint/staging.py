@@ -1,20 +1,22 @@
 """Build an output folder beside its destination, keep a journal for resuming, and publish it by renaming."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from lowbit.checkpoint.destination import check_destination, exchange, nearest_existing, set_aside_edits, summaries
 from lowbit.checkpoint.folder import list_files
-from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CONFIG, MANIFEST, WORK_SUFFIX
 from lowbit.errors import CheckError, InputError, ResourceError
-from lowbit.reporting.wording import size, some
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import size
 
 
 class Journal:
@@ -45,53 +47,13 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-_LONGEST_NAME = 200  # bytes, which leaves room for the work folder's suffix
 _PENDING_CONFIG = CONFIG + WORK_SUFFIX
-
-
-def check_apart(destination: Path, sources: Iterable[Path]) -> None:
-    """Refuse an output that is, or holds, any of these folders or files."""
-    for source in sources:
-        if (real := source.resolve()).is_relative_to(destination):
-            relation = "is the source" if real == destination else f"holds the source ({source})"
-            raise InputError(f"The output {destination} {relation}. Choose another folder with -o.")
-
-
-def check_destination(destination: Path, overwrite: bool) -> None:
-    """The destination must be new, an empty folder, or with `overwrite` an earlier output and no more."""
-    if len(os.fsencode(destination.name)) > _LONGEST_NAME:
-        raise InputError(f"The output's name is longer than {_LONGEST_NAME} bytes. Choose a shorter one with -o.")
-    if not (existing := _nearest_existing(destination)).is_dir():
-        raise InputError(f"Cannot make the folder {destination}: {existing} is a file. Choose another with -o.")
-    if existing != destination:
-        return
-    if os.path.ismount(destination) or Path.cwd().is_relative_to(destination):
-        raise InputError(
-            f"The output {destination} is a mount point or holds the working folder, so it cannot be "
-            "replaced by renaming. Choose a folder inside it with -o."
-        )
-    if not any(destination.iterdir()):
-        return
-    if not (destination / MANIFEST).is_file():
-        raise InputError(
-            f"{destination} already exists and is no lowbit output, so --overwrite cannot replace it. "
-            "Choose another folder with -o, or remove it yourself."
-        )
-    if not overwrite:
-        raise InputError(f"{destination} already exists. Pass --overwrite to replace it, or choose another with -o.")
-    ours = {MANIFEST, *read_manifest(destination / MANIFEST).files}
-    present = (path.relative_to(destination) for path in destination.rglob("*") if not path.is_dir())
-    if foreign := sorted(n.as_posix() for n in present if n.as_posix() not in ours and n.name != ".DS_Store"):
-        raise InputError(
-            f"--overwrite would delete {some(foreign)}, which lowbit did not write, from {destination}. "
-            "Move them away, or choose another folder with -o."
-        )
 
 
 def check_space(destination: Path, needed: int) -> None:
     """What an unfinished run holds counts as free, since it is either reused or removed."""
     held = (path.stat() for path in _work_folder(destination).rglob("*"))
-    free = shutil.disk_usage(_nearest_existing(destination)).free + sum(getattr(s, "st_blocks", 0) * 512 for s in held)
+    free = shutil.disk_usage(nearest_existing(destination)).free + sum(getattr(s, "st_blocks", 0) * 512 for s in held)
     if free < needed:
         raise ResourceError(
             f"{destination} needs {size(needed)}, and its disk has {size(free)} free. "
@@ -106,7 +68,9 @@ class Staging:
         self.destination, self.overwrite = destination, overwrite
         self.work = _work_folder(destination)
         self.folder = self.work / "new"
-        self.replaced = self.work / "old"
+        self.discarded = self.work / "old"
+        # Where folders cannot be exchanged, the old output waits here, since users may delete the work folder.
+        self.previous = destination.with_name(f"{destination.name}.lowbit-previous")
         self.journal = Journal(self.work / "journal")
 
     def add(self, name: str, content: bytes | Path) -> None:
@@ -120,24 +84,48 @@ class Staging:
     def files(self) -> dict[str, Path]:
         return dict(sorted((list_files(self.folder) | {CONFIG: self.folder / _PENDING_CONFIG}).items()))
 
-    def publish(self) -> None:
+    def publish(self, progress: Progress) -> list[str]:
+        """Put the folder in its place. The warnings name edits in the one that it replaces."""
         check_destination(self.destination, self.overwrite)  # it may have changed meanwhile
-        if self.destination.exists():
-            for path in self.files().values():  # a power cut must not cost both the old and the new
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-            self.destination.rename(self.replaced)
+        warnings, staged = set_aside_edits(self.destination), self.folder.stat()
+        try:
+            if self.destination.exists():
+                self._replace()
+            else:
+                (self.folder / _PENDING_CONFIG).rename(self.folder / CONFIG)
+                self.folder.rename(self.destination)
+        finally:  # an interruption can come between any two lines
+            if self.destination.exists() and os.path.samestat(staged, self.destination.stat()):
+                progress.published(f"The model was written to {self.destination}.")
+        for warning in warnings:
+            progress.warn(warning)
+        return warnings
+
+    def _replace(self) -> None:
+        for path in self.files().values():  # a power cut must not cost both the old and the new
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        self.journal.clear()  # the folder is about to hold other files than the job's
+        for name, path in summaries(self.destination).items():
+            self.add(name, path)
         (self.folder / _PENDING_CONFIG).rename(self.folder / CONFIG)
-        self.folder.rename(self.destination)
+        if not exchange(self.folder, self.destination):
+            self.destination.rename(self.previous)
+            self.folder.rename(self.destination)
 
     def rewind(self) -> None:
-        """Undo a publication that was cut short: put back the output that it was about to replace."""
-        if self.replaced.exists() and not self.destination.exists():
-            self.replaced.rename(self.destination)
+        """Undo a publication that was cut short, or finish it by removing the output that it replaced."""
+        for replaced in filter(Path.exists, (self.discarded, self.previous)):  # release 0.1.0 used the first
+            if not any(self.destination.glob("*")):
+                with contextlib.suppress(FileNotFoundError):
+                    self.destination.rmdir()
+                replaced.rename(self.destination)
+        if self.previous.exists() and (self.destination / MANIFEST).exists() and not self.discarded.exists():
+            self.previous.rename(self.discarded)
         for name in (CONFIG, MANIFEST):
             (self.folder / name).unlink(missing_ok=True)
-        (self.replaced / CONFIG).unlink(missing_ok=True)  # first, in case the removal is cut short
-        shutil.rmtree(self.replaced, ignore_errors=True)
+        (self.discarded / CONFIG).unlink(missing_ok=True)  # first, in case the removal is cut short
+        shutil.rmtree(self.discarded, ignore_errors=True)
 
     def clear(self) -> None:
         self.journal.clear()
@@ -152,27 +140,42 @@ def stage(destination: Path, overwrite: bool, job: str | None = None) -> Iterato
     """
     staging = Staging(destination, overwrite)
     made = [folder for folder in staging.work.parents if not folder.exists()]
-    with _locked(staging.work, destination) as lock:
-        resumable = False
-        try:
-            staging.rewind()
-            check_destination(destination, overwrite)
-            if job is None or staging.journal.get("job") != job:
-                staging.clear()
-                staging.journal.put("job", job)
-            staging.folder.mkdir(exist_ok=True)
-            yield staging
-        except BaseException as error:
-            resumable = bool(job) and staging.journal.has_work() and not isinstance(error, InputError | CheckError)
-            raise
-        finally:
-            staging.rewind()
-            if not resumable:
-                staging.clear()
-                with contextlib.suppress(OSError):
-                    lock.unlink(missing_ok=True)
-                    for folder in (staging.work, *made):
-                        folder.rmdir()
+    try:
+        with _disk_named(destination), _locked(staging.work, destination) as lock:
+            resumable = False
+            try:
+                staging.rewind()
+                check_destination(destination, overwrite)
+                if job is None or staging.journal.get("job") != job:
+                    staging.clear()
+                    staging.journal.put("job", job)
+                staging.folder.mkdir(exist_ok=True)
+                yield staging
+            except BaseException as error:
+                resumable = bool(job) and staging.journal.has_work() and not isinstance(error, InputError | CheckError)
+                raise
+            finally:
+                staging.rewind()
+                if not resumable:
+                    staging.clear()
+                    with contextlib.suppress(OSError):  # Windows removes it only on release
+                        lock.unlink()
+    finally:
+        with contextlib.suppress(OSError):  # those that still hold something stay
+            for folder in (staging.work, *made):
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def _disk_named(destination: Path) -> Iterator[None]:
+    """A failed write names no file, and a failed copy names its source."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or os.strerror(errno.ENOSPC) in str(error):
+            full = f"No space is left on the disk of {destination}"
+            raise ResourceError(f"{full}. Free some space, or choose another disk with -o.") from error
+        raise
 
 
 @contextlib.contextmanager
@@ -188,7 +191,3 @@ def _locked(work: Path, destination: Path) -> Iterator[Path]:
 
 def _work_folder(destination: Path) -> Path:
     return destination.with_name(f".{destination.name}{WORK_SUFFIX}")
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(parent for parent in (path, *path.parents) if parent.exists())

@@ -1,57 +1,41 @@
-"""The `lowbit` command. Only this package knows typer and rich."""
+"""The `lowbit` command. Only this package knows typer and rich.
+
+This module imports little, so that Ctrl-C is handled before the slow imports begin.
+"""
 
 import gc
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
-import typer
+from lowbit.cli.process import GuardedStream, Interruptions, outcome
+from lowbit.errors import ResourceError
 
-from lowbit.cli.commands import app
-from lowbit.cli.terminal import print_failure
-from lowbit.errors import InputError, LowbitError
-
-INTERRUPTED = 130
+READER_LEFT = 141  # what a shell reports for SIGPIPE, as in `lowbit inspect model | head`
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
-    as_json = "--json" in arguments
-    command = typer.main.get_command(app)
-    try:
-        with command.make_context("lowbit", list(arguments) or ["--help"]) as context:
-            command.invoke(context)
-    except typer.Exit as done:
-        return done.exit_code
-    except KeyboardInterrupt:
-        message = "Interrupted. Nothing unfinished was published; the same command resumes."
-        print_failure("interrupted", INTERRUPTED, [message], None, as_json)
-        return INTERRUPTED
-    except Exception as error:
-        failure = error if isinstance(error, LowbitError) else _usage_error(error)
-        print_failure(failure.kind, failure.exit_status, failure.problems, failure.report, as_json)
-        return failure.exit_status
-    return 0
+    from lowbit.cli.dispatch import dispatch
 
-
-def _usage_error(error: Exception) -> InputError:
-    """A usage error is recognised by its method, since typer's releases define the class in different modules."""
-    if not hasattr(error, "format_message"):
-        raise error
-    context = getattr(error, "ctx", None)
-    return InputError(f"{error.format_message()} See '{context.command_path if context else 'lowbit'} --help'.")
+    return dispatch(arguments)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI runners cancel a job
+    interruptions = Interruptions(as_json="--json" in sys.argv)
+    sys.stdout = stdout = GuardedStream(sys.stdout)
+    sys.stderr = GuardedStream(sys.stderr)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     gc.set_threshold(100_000)  # importing torch makes many objects and no garbage
-    try:
-        status = run(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:  # as in `lowbit inspect model | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
+    status = run(sys.argv[1:])
+    stdout.flush()
+    interruptions.ignore()
+    if isinstance(stdout.error, BrokenPipeError):
+        status = status or READER_LEFT
+        if outcome.published:
+            print(f"error: The reader of the result has left. {outcome}", file=sys.stderr)
+    elif stdout.error:
+        status = status or ResourceError.exit_status
+        print(f"error: Cannot write to standard output: {stdout.error.strerror}. {outcome}", file=sys.stderr)
     gc.freeze()  # skips the garbage collection at exit, which is slow with torch loaded
     sys.exit(status)

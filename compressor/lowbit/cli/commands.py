@@ -9,7 +9,8 @@ import typer
 import lowbit
 from lowbit.cli import options as o
 from lowbit.cli import render
-from lowbit.cli.render import Page, summary_file
+from lowbit.cli.render import Page
+from lowbit.cli.summary import Summary
 from lowbit.cli.terminal import print_json, print_result, progress_display
 
 app = typer.Typer(
@@ -20,11 +21,21 @@ app = typer.Typer(
 )
 
 
-def _run(call: Callable[..., Any], page_of: Callable[[Any], Page], as_json: bool, summary: str | None = None) -> None:
-    with summary_file(summary) as append:
+def _run(
+    call: Callable[..., Any],
+    page_of: Callable[[Any], Page],
+    as_json: bool,
+    summary_path: str | None = None,
+    output: str | None = None,
+) -> None:
+    summary = Summary(summary_path, output)
+    try:
         with progress_display() as progress:
             report = call(progress=progress)
-        append(page_of(report))
+    except lowbit.LowbitError as error:
+        summary.add_failure(error)
+        raise
+    summary.add_result(page_of(report), report)
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
@@ -95,7 +106,7 @@ def compress(
         base_model=base_model,
         ray=ray,
     )
-    _run(call, render.compress, as_json, summary)
+    _run(call, render.compress, as_json, summary, output)
 
 
 @app.command()
@@ -155,6 +166,7 @@ def evaluate(
     context: o.Context = None,
     windows: o.Windows = None,
     plot: o.Plot = None,
+    save: o.Save = False,
     max_kl: o.MaxKl = None,
     revision: o.Revision = None,
     device: o.Device = o.DeviceName.AUTO,
@@ -173,6 +185,7 @@ def evaluate(
         context=context,
         windows=windows,
         plot=plot,
+        save=save,
         max_kl=max_kl,
         revision=revision,
         device=device,

@@ -52,6 +52,7 @@ Text = Annotated[
 Context = Annotated[int | None, Option(metavar="N", help="Tokens in a window: 1024, or 128 without --text.")]
 Windows = Annotated[int | None, Option(metavar="N", help="Windows to score: 8, or 16 without --text.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw each layer's error, as .png, .svg or .pdf.")]
+Save = Annotated[bool, Flag("--save", help="Record the figures in the folder, for its model card.")]
 MaxKl = Annotated[float | None, Option(metavar="X", help="Fail with status 1 if the mean KL is higher.")]
 
 Subset = Annotated[str | None, Option(metavar="NAME", help="A hub data set's configuration.", rich_help_panel=_DATA)]

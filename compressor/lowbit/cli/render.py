@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,8 +12,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lowbit.cli.terminal import MOST_PROBLEMS, text
-from lowbit.errors import InputError, LowbitError
 from lowbit.reporting import markdown
+from lowbit.reporting.summary import HEADING
 from lowbit.reporting.wording import condensed, count, size, some
 
 if TYPE_CHECKING:  # it needs pydantic, which --help should not wait for
@@ -37,7 +36,7 @@ class Page:
 
     def markdown(self) -> str:
         rows = [(label, [line.plain for line in lines]) for label, lines in self.rows]
-        return f"### lowbit: {markdown.escaped(self.headline.plain)}\n\n{markdown.table(rows)}\n\n"
+        return f"{HEADING}{markdown.escaped(self.headline.plain)}\n\n{markdown.table(rows)}\n\n"
 
 
 def problem_row(problems: list[str]) -> Row:
@@ -45,24 +44,6 @@ def problem_row(problems: list[str]) -> Row:
     if len(problems) > MOST_PROBLEMS:
         lines.append(text(f"... and {len(problems) - MOST_PROBLEMS} more; --json lists them all."))
     return "Problems", lines
-
-
-@contextlib.contextmanager
-def summary_file(path: str | None) -> Iterator[Callable[[Page], object]]:
-    """Yields a function that appends a page. A failure meanwhile is appended too."""
-    if not path:
-        yield lambda page: None
-        return
-    try:
-        file = Path(path).open("a", encoding="utf-8")  # noqa: SIM115 - only opening is the user's fault
-    except OSError as error:
-        raise InputError(f"Cannot write the summary {path}: {error.strerror}. Check the path.") from error
-    with file:
-        try:
-            yield lambda page: file.write(page.markdown())
-        except LowbitError as error:
-            file.write(Page(text(f"Failed with status {error.exit_status}"), [problem_row(error.problems)]).markdown())
-            raise
 
 
 def compress(report: reports.CompressReport) -> Page:
@@ -113,7 +94,9 @@ def evaluate(report: reports.EvaluateReport) -> Page:
     if report.max_kl is not None:
         headline.append(f" is {'within' if report.ok else 'past'} the limit of {report.max_kl:g}")
     worst = _errors(report.output_errors, "output")
-    return Page(headline, [("Quality", [*map(text, report.lines())]), ("Worst", worst), *_warnings(report.warnings)])
+    saved = [text("in the model's folder")] if report.saved else []
+    rows = [("Quality", [*map(text, report.lines())]), ("Worst", worst), ("Saved", saved)]
+    return Page(headline, [*rows, *_warnings(report.warnings)])
 
 
 def bench(report: reports.BenchReport) -> Page:

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, TaskID, TextColumn
 from rich.progress import Progress as Bars
 from rich.text import Text
 
+from lowbit.cli.process import failure_json, outcome
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
 
@@ -34,7 +35,8 @@ def _console(stream: Any) -> Console:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2))
+    print(json.dumps(document, indent=2), flush=True)
+    outcome.is_reported = True
 
 
 def print_result(result: RenderableType) -> None:
@@ -51,8 +53,12 @@ def print_failure(kind: str, status: int, problems: list[str], report: Any, as_j
     if len(problems) > MOST_PROBLEMS:
         console.print(f"... and {len(problems) - MOST_PROBLEMS} more; --json lists them all.")
     if as_json:
-        error = {"kind": kind, "status": status, "message": "\n".join(problems), "problems": problems}
-        print_json({"ok": False, "error": error} | ({"report": report.model_dump(mode="json")} if report else {}))
+        print(failure_json(kind, status, problems, report), flush=True)
+    outcome.is_reported = True
+
+
+def print_warning(message: str) -> None:
+    _Lines(_console(sys.stderr)).warn(message)
 
 
 class _Lines(Progress):
@@ -65,6 +71,7 @@ class _Lines(Progress):
         self.began = self.shown = time.monotonic()
 
     def start(self, stage: str, total: int | None = None, unit: str = "bytes") -> None:
+        outcome.has_begun = True
         self.stage, self.done, self.total = stage, 0, total or 0
         self.unit, self.began = unit, time.monotonic()
         self.show(first=True)
@@ -75,6 +82,9 @@ class _Lines(Progress):
 
     def warn(self, message: str) -> None:
         self.console.print(Text.assemble(("warning: ", "bold yellow"), text(message)), soft_wrap=True)
+
+    def published(self, words: str) -> None:
+        outcome.published = words
 
     def stream(self, words: str) -> None:
         """Generated text, for standard output. It keeps its lines and tabs, and no other control codes."""
@@ -127,5 +137,6 @@ def progress_display() -> Iterator[_Lines]:
         return
     bar = _Bar(console)
     with bar.bars:
-        bar.start("Starting")
+        bar.stage = "Starting"
+        bar.show(first=True)
         yield bar

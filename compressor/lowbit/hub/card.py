@@ -1,12 +1,14 @@
 """The model card: what the model came from, how it was compressed, what that cost, and how to load it."""
 
+import contextlib
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import yaml
-from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from lowbit.checkpoint.data import sha256
 from lowbit.checkpoint.files import read_text
@@ -17,10 +19,13 @@ from lowbit.recipe.syntax import compose_yaml, without_tabs
 from lowbit.reporting import markdown
 from lowbit.reporting.reports import InspectReport
 from lowbit.reporting.wording import count, size
+from lowbit.version import __version__
 
 LARGEST_CARD = 5_000_000
 # The rest, such as benchmark results, describes the source and not this model.
 _INHERITED = re.compile(r"license(_name|_link)?|language|pipeline_tag|library_name|extra_gated.*")
+_OUR_OPENING = re.compile(r"\s*# .*\n\n.*, (de)?compressed with lowbit \S+\.\n")
+_BASE_HEADING = "## The base model's card\n\nWhat follows describes the model before compression."
 
 
 class _HubLoader(yaml.SafeLoader):
@@ -31,12 +36,24 @@ class _HubLoader(yaml.SafeLoader):
         return self.DEFAULT_SCALAR_TAG if is_word else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 
-def read_card(path: Path) -> tuple[dict[str, yaml.Node], str]:
-    """A card's inheritable metadata, and its text. Values stay YAML nodes, so that they are written back unchanged."""
-    text = read_text(path, LARGEST_CARD) if path.is_file() else ""
+@dataclass(frozen=True)
+class BaseCard:
+    """What an output's card takes over from its source's. Values stay YAML nodes, so that they are not changed."""
+
+    metadata: dict[str, yaml.Node]
+    text: str
+
+
+def read_card(path: Path | None) -> BaseCard:
+    """Of a card that lowbit wrote, only the part that it took over."""
+    text = read_text(path, LARGEST_CARD) if path and path.is_file() else ""
+    if not text.lstrip().startswith("---"):
+        return BaseCard({}, text)
+    from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
     found = REGEX_YAML_BLOCK.match(re.sub(r"\A\s*---[ \t]*\n", "---\n\n", text))  # the block may be empty
     if not found:
-        return {}, text
+        return BaseCard({}, text)
     where = f"The metadata of {path}"
     try:
         roots = compose_yaml(found[2] + "\n", where, _HubLoader)
@@ -46,43 +63,74 @@ def read_card(path: Path) -> tuple[dict[str, yaml.Node], str]:
         raise InputError(f"{where} is not lines of 'key: value'. Correct it.")
     entries = {str(key.value): node for root in roots for key, node in root.value if isinstance(key, yaml.ScalarNode)}
     inherited = {key: node for key, node in entries.items() if _INHERITED.fullmatch(key) and node.value}
-    return {key: node for key, node in inherited.items() if not node.tag.endswith(":null")}, found.string[found.end() :]
+    body = found.string[found.end() :]
+    return BaseCard(
+        {key: node for key, node in inherited.items() if not node.tag.endswith(":null")},
+        body.partition(f"\n{_BASE_HEADING}\n")[2] if _OUR_OPENING.match(body) else body,
+    )
 
 
-def write_card(
-    folder: Path, repo: str, base: str | None, manifest: Manifest, contents: InspectReport, config: Mapping[str, Any]
-) -> tuple[str, list[str]]:
-    """The card, and warnings about what it lacks. A README that the user has edited is sent as it is."""
-    path = folder / CARD
-    if path.is_file() and sha256(path) != manifest.files.get(CARD):
-        return read_text(path, LARGEST_CARD), [f"{CARD} was edited, so it is sent as it is."]
-    inherited, original = read_card(path)
-    metadata: dict[str, Any] = {}
-    warnings = []
-    if base:
-        metadata |= {"base_model": base, "base_model_relation": "quantized"}
-    else:
-        warnings.append("The card names no base model, since the source was a local folder. Give --base-model.")
-    if "license" not in inherited:
-        warnings.append("The card has no licence, since the source's card states none.")
+def read_base_card(path: Path | None) -> tuple[BaseCard, list[str]]:
+    """A card that cannot be read stops no compression. What can be kept of it is kept as text."""
+    try:
+        return read_card(path), []
+    except InputError as error:
+        text = ""
+        with contextlib.suppress(InputError):
+            text = read_text(path, LARGEST_CARD) if path else ""
+        lost = "its licence and other metadata" if text else "all of it"
+        return BaseCard({}, text), [f"{error} Until then, the output's card leaves out {lost}."]
+
+
+def is_edited(folder: Path, manifest: Manifest) -> bool:
+    return (folder / CARD).is_file() and sha256(folder / CARD) != manifest.files.get(CARD)
+
+
+def model_card(
+    base_card: BaseCard,
+    folder: Path,
+    manifest: Manifest,
+    contents: InspectReport,
+    config: Mapping[str, Any],
+    repo: str | None = None,
+    base: str | None = None,
+) -> str:
+    """The card of the output in `folder`. It holds no time and no path, so that every run writes the same one."""
+    base = base or manifest.source.id
+    metadata: dict[str, Any] = {"base_model": base, "base_model_relation": "quantized"} if base else {}
     metadata["tags"] = ["lowbit", *dict.fromkeys(use.format for use in contents.schemes)]
-    pairs = [(yaml.ScalarNode(_HubLoader.DEFAULT_SCALAR_TAG, key), node) for key, node in inherited.items()]
-    kept = yaml.serialize(yaml.MappingNode(_HubLoader.DEFAULT_MAPPING_TAG, pairs), allow_unicode=True) if pairs else ""
-    origin = f"[{markdown.escaped(base)}](https://huggingface.co/{base})" if base else "A model"
+    title = repo or (f"{base}, compressed" if base else "A compressed model")
     sections = [
-        f"---\n{kept}{yaml.safe_dump(metadata, sort_keys=False)}---",
-        f"# {markdown.escaped(repo.rpartition('/')[2])}",
-        f"{origin}, compressed with lowbit {markdown.escaped(manifest.lowbit_version)}.",
+        f"# {markdown.escaped(title.rpartition('/')[2])}",
+        f"{_link(base)}, compressed with lowbit {markdown.escaped(manifest.lowbit_version)}.",
         markdown.table(_facts(manifest, contents)),
         "## How to load it",
-        _loading(repo, contents, config),
+        *([] if repo else ["`MODEL` stands for this folder, or for its id on the hub."]),
+        _loading(repo or "MODEL", contents, config),
         "## Recipe",
         markdown.fenced(read_text(folder / RECIPE, LARGEST_CARD), "yaml"),
     ]
-    if original.strip():
-        sections += ["## The base model's card", "What follows describes the model before compression."]
-        sections.append(original.strip())
-    return "\n\n".join(sections) + "\n", warnings
+    return _card(base_card, metadata, sections)
+
+
+def dense_card(base_card: BaseCard, compressed: str | None) -> str:
+    sections = [
+        "# A decompressed model",
+        f"{_link(compressed)}, decompressed with lowbit {markdown.escaped(__version__)}.",
+        "It loads as an ordinary dense model. Its weights keep the errors of the compression.",
+    ]
+    return _card(base_card, {"tags": ["lowbit"]}, sections)
+
+
+def _card(base_card: BaseCard, metadata: Mapping[str, Any], sections: list[str]) -> str:
+    pairs = [(yaml.ScalarNode(_HubLoader.DEFAULT_SCALAR_TAG, key), node) for key, node in base_card.metadata.items()]
+    kept = yaml.serialize(yaml.MappingNode(_HubLoader.DEFAULT_MAPPING_TAG, pairs), allow_unicode=True) if pairs else ""
+    original = [_BASE_HEADING, base_card.text.strip()] if base_card.text.strip() else []
+    return "\n\n".join([f"---\n{kept}{yaml.safe_dump(metadata, sort_keys=False)}---", *sections, *original]) + "\n"
+
+
+def _link(hub_id: str | None) -> str:
+    return f"[{markdown.escaped(hub_id)}](https://huggingface.co/{quote(hub_id)})" if hub_id else "A model"
 
 
 def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[str]]]:

@@ -1,25 +1,27 @@
 """Replace a repository's model in one commit, so that it never shows half of one."""
 
 import contextlib
+import json
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import quote
 
-import tenacity
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token, is_offline_mode
-from huggingface_hub.utils import get_session, hf_raise_for_status, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id  # type: ignore[attr-defined]
 
+from lowbit.checkpoint.hub_errors import Result, reason_of, retrying, status_of
 from lowbit.checkpoint.manifest import read_manifest
-from lowbit.checkpoint.names import BITBLAS_CONFIG, MANIFEST, is_loaded, is_weights
+from lowbit.checkpoint.names import BITBLAS_CONFIG, GIT_FILES, MANIFEST, is_loaded, is_weights
 from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.wording import without_tokens
+from lowbit.reporting.wording import some
 
-ATTEMPTS = 5
-Result = TypeVar("Result")
+_STORAGE = re.compile(r"storage|quota", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -78,30 +80,42 @@ def upload(repository: Repository, files: Mapping[str, Path | bytes], progress: 
     sizes = {name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in files.items()}
     progress.start("Uploading", sum(sizes.values()))
     additions = {name: CommitOperationAdd(name, file) for name, file in files.items()}
-    for name in sorted(files, key=is_weights):
-        if is_weights(name):
-            send = partial(api.preupload_lfs_files, repo, [additions[name]], revision=branch, free_memory=False)
-            _with_retries(send, repo, progress)
-        progress.advance(sizes[name])
+    batches = [[name for name in files if not is_weights(name)], *([name] for name in files if is_weights(name))]
+    for batch in batches:
+        _with_retries(partial(_send, api, repository, [additions[name] for name in batch]), repo, progress)
+        if ignored := [name for name in batch if getattr(additions[name], "_should_ignore", False)]:
+            raise InputError(f"The .gitignore of {repo} would leave out {some(ignored)}. Remove those lines from it.")
+        progress.advance(sum(sizes[name] for name in batch))
 
     def commit() -> str:
         present = set(api.list_repo_files(repo, revision=branch))  # an earlier attempt may have succeeded
         operations: list[Any] = [*additions.values(), *(CommitOperationDelete(n) for n in stale if n in present)]
         return str(api.create_commit(repo, operations, commit_message="Upload with lowbit", revision=branch).oid)
 
-    return url, _with_retries(commit, repo, progress), stale
+    progress.published(f"The upload's commit was under way, so {repo} holds either all of the model or none of it.")
+    commit_id = _with_retries(commit, repo, progress)
+    progress.published(f"The model was uploaded to {repo}.")
+    return url, commit_id, stale
+
+
+def _send(api: HfApi, repository: Repository, additions: list[CommitOperationAdd]) -> None:
+    try:
+        api.preupload_lfs_files(repository.id, additions, revision=repository.branch, free_memory=False)
+    except Exception as error:
+        if "xet-write-token" in str(error):  # the Xet client drops the hub's reason and its RateLimit header
+            revision = quote(repository.branch or "main", safe="")
+            url = f"{api.endpoint}/api/models/{repository.id}/xet-write-token/{revision}"
+            hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
+        raise
 
 
 def check_card(card: str, progress: Progress) -> None:
     """Ask the hub about the metadata before any weights are sent."""
-    # Not RepoCard.validate, which in some releases ignores HF_ENDPOINT.
+    # Not RepoCard.validate, which in some releases ignores HF_ENDPOINT, and sends no token.
     url, body = f"{HfApi().endpoint}/api/validate-yaml", {"repoType": "model", "content": card}
 
     def ask() -> None:
-        response = get_session().post(url, json=body)
-        if response.status_code == 400:
-            raise ValueError(response.text)
-        hf_raise_for_status(response)
+        hf_raise_for_status(get_session().post(url, json=body, headers=build_hf_headers()))
 
     _with_retries(ask, "the hub", progress)
 
@@ -124,7 +138,7 @@ def _stale_files(api: HfApi, repository: Repository, new: set[str]) -> list[str]
         with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(InputError):
             path = api.hf_hub_download(repository.id, MANIFEST, revision=repository.branch, cache_dir=scratch)
             earlier |= read_manifest(Path(str(path))).files.keys()
-    return sorted(name for name in present - new - {".gitattributes"} if is_loaded(name) or name in earlier)
+    return sorted(name for name in present - new - {*GIT_FILES} if is_loaded(name) or name in earlier)
 
 
 def _denied(repo: str) -> InputError:
@@ -132,39 +146,38 @@ def _denied(repo: str) -> InputError:
 
 
 def _with_retries(action: Callable[[], Result], repo: str, progress: Progress) -> Result:
-    """Repeat through server errors and broken connections. huggingface_hub does that for only some requests."""
+    try:
+        return retrying(action, _is_passing, progress)
+    except LowbitError:
+        raise
+    except Exception as error:  # the HTTP library's own classes differ between releases
+        raise _explained(error, repo) from None
 
-    def attempt() -> Result:
-        try:
-            return action()
-        except LowbitError:
-            raise
-        except Exception as error:  # the HTTP library's own classes differ between releases
-            raise _explained(error, repo) from None
 
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error, ResourceError) and not is_offline_mode()),
-        stop=tenacity.stop_after_attempt(ATTEMPTS),
-        wait=tenacity.wait_exponential(multiplier=2, exp_base=3),
-        before_sleep=lambda state: progress.warn(f"The hub failed. Trying again in {state.upcoming_sleep:.0f} s."),
-        reraise=True,
-    )(attempt)
+def _is_passing(error: BaseException) -> bool:
+    """A server error, a rate limit or a broken connection."""
+    if isinstance(error, LowbitError) or not isinstance(error, Exception) or is_offline_mode():
+        return False
+    if status := status_of(error):
+        return status >= 500 or status in (408, 409, 412, 429)  # 409 and 412: another commit got in between
+    return not _is_refusal(error)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """The client raises ValueError for what it finds wrong, and also for a proxy's error page, which is not JSON."""
+    return isinstance(error, ValueError) and not isinstance(error, json.JSONDecodeError)
 
 
 def _explained(error: Exception, repo: str) -> LowbitError:
-    """No message carries the token."""
-    status, detail = _status(error), without_tokens(" ".join(str(error).split()), get_token())
+    status, reason = status_of(error), reason_of(error)
     if status == 401:
         return InputError("The hub rejects the token. Set a valid HF_TOKEN, or run 'hf auth login'.")
+    if status == 402 or (status in (403, None) and _STORAGE.search(reason) and not _is_passing(error)):
+        return ResourceError(
+            f"The hub's plan does not allow this upload to {repo}: {reason}. Free some storage, or change the plan."
+        )
     if status == 403:
-        return _denied(repo)
-    if isinstance(error, ValueError) or status in (400, 404, 422):
-        return InputError(f"The hub refuses the upload: {detail:.400}")
-    return ResourceError(f"The hub failed: {detail:.200}. The repository's model is unchanged.")
-
-
-def _status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error, however it was wrapped."""
-    if error is None:
-        return None
-    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+        return InputError(f"{_denied(repo)} The hub says: {reason}.")
+    if not _is_passing(error) and not is_offline_mode():
+        return InputError(f"The hub refuses the upload: {reason}.")
+    return ResourceError(f"The hub {'still limits the rate of requests' if status == 429 else 'failed'}: {reason}.")

@@ -18,7 +18,8 @@ from lowbit.plan.selection import Selection, select
 from lowbit.quant.grid import FP8Grid
 from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.recipe.load import dump_recipe
-from lowbit.recipe.schema import Calibration, Recipe, matcher
+from lowbit.recipe.patterns import matcher
+from lowbit.recipe.schema import Calibration, Recipe
 from lowbit.reporting.reports import Match
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.sources.model import StoredModel, compression_of
@@ -62,7 +63,7 @@ def survey_for(source: StoredModel, recipe: Recipe) -> Survey:
     patterns, modules = [matcher(pattern) for pattern in recipe.targets], dict(survey.modules)
     for tensor, module in modules.items():
         is_matrix = tensor.endswith(".weight") and len(specs[tensor].shape) == 2
-        if is_matrix and module.role != Role.EXPERT and any(pattern.match(module.name) for pattern in patterns):
+        if is_matrix and module.role != Role.EXPERT and any(matches(module.name) for matches in patterns):
             modules[tensor] = replace(module, role=Role.LINEAR)
     return replace(survey, modules=modules)
 

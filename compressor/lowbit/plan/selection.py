@@ -13,12 +13,14 @@ from lowbit.methods import Treatment
 from lowbit.models.roles import Module, Role, Survey
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block
 from lowbit.quant.scheme import PRUNED, Layer, Scheme, ternary_scheme
-from lowbit.recipe.schema import Override, Quantize, Recipe, matcher
+from lowbit.recipe.patterns import is_plain_name, matcher
+from lowbit.recipe.schema import Override, Quantize, Recipe
 from lowbit.reporting.reports import Match
 from lowbit.reporting.wording import condensed, count, some, suggestion
 from lowbit.targets.base import loaded_dtype
 
 AUTO_GROUPS = (128, 64, 32)
+_MOST_ADVICE = 20  # it is slow to find
 IGNORED = "ignored by the recipe"
 UNTARGETED = "not among the recipe's targets"
 UNMATCHED = "matched by no override"
@@ -97,13 +99,21 @@ def _apply_patterns(selection: Selection, survey: Survey, kept: Mapping[str, str
 
 
 def _match(selection: Selection, key: str, patterns: Sequence[str], modules: Sequence[Module]) -> list[Module]:
+    by_name: dict[str, list[Module]] = {}
+    for module in modules:
+        for name in {module.name, module.loaded_as}:
+            by_name.setdefault(name, []).append(module)
     everything = []
     for pattern in patterns:
-        matches = matcher(pattern).match
-        found = [module for module in modules if matches(module.name) or matches(module.loaded_as)]
+        if is_plain_name(pattern):
+            found = by_name.get(pattern, [])
+        else:
+            matches = matcher(pattern)
+            found = [module for module in modules if matches(module.name) or matches(module.loaded_as)]
         selection.matches.append(Match(key=key, pattern=pattern, names=[module.name for module in found]))
         if not found:
-            advice = _advice_on_pattern(pattern, [module.name for module in modules])
+            is_early = len(selection.problems) < _MOST_ADVICE
+            advice = _advice_on_pattern(pattern, [module.name for module in modules]) if is_early else ""
             selection.problems.append(f"The pattern '{pattern}' under {key} matches no module.{advice}")
         everything += found
     return everything
@@ -112,7 +122,7 @@ def _match(selection: Selection, key: str, patterns: Sequence[str], modules: Seq
 def _advice_on_pattern(pattern: str, names: Sequence[str]) -> str:
     bare = pattern.removesuffix(".weight")
     for wider in (bare, f"*.{bare}", f"{bare}.*", f"*.{bare}.*"):
-        if any(map(matcher(wider).match, names)):
+        if any(map(matcher(wider), names)):
             return f" Did you mean '{wider}'?"
     leaves = sorted({f"*.{name.rpartition('.')[2]}" for name in names})
     return suggestion(pattern, [*leaves, *names[:1000]]) or f" Names look like {some(names[len(names) // 2 :][:1])}."

@@ -1,6 +1,5 @@
 """What a recipe may say, and the defaults for what it leaves out."""
 
-import fnmatch
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -20,14 +19,8 @@ from pydantic_core import core_schema
 
 from lowbit.methods import PRUNERS, QUANTIZERS
 from lowbit.quant.grid import GRIDS
+from lowbit.recipe.patterns import MOST_PATTERNS, is_plain_name, matcher
 from lowbit.reporting.wording import suggestion
-
-
-def matcher(pattern: str) -> re.Pattern[str]:
-    """A glob covers the whole name. `re:` matches from the name's start, as in compressed-tensors."""
-    if pattern[:3].lower() == "re:":
-        return re.compile(pattern[3:])
-    return re.compile(fnmatch.translate(pattern))
 
 
 def _lower(value: Any) -> Any:
@@ -57,7 +50,7 @@ def _two_of_four(value: Any) -> Any:
 def _pattern(pattern: str) -> str:
     try:
         matcher(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
+    except re.error as error:
         raise ValueError(f"'{pattern}' is no regular expression ({error}). Correct it.") from error
     return pattern
 
@@ -186,6 +179,9 @@ class Recipe(Section):
     def _keys_agree(self) -> Self:
         if not (self.prune or self.quantize or self.overrides):
             raise ValueError("it compresses nothing. Add a section such as 'quantize: {bits: 4}'.")
+        patterns = (*self.targets, *self.ignore, *(pattern for o in self.overrides for pattern in o.match))
+        if sum(not is_plain_name(pattern) for pattern in patterns) > MOST_PATTERNS:
+            raise ValueError(f"it has more patterns than the limit of {MOST_PATTERNS:,}. Use fewer and wider ones.")
         if self.equalize and not (self.quantize or self.overrides):
             raise ValueError("'equalize' prepares weights for rounding. Add a 'quantize' section, or remove it.")
         sections = {f"overrides[{i}].quantize": o.quantize.over(self.quantize) for i, o in enumerate(self.overrides)}

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping
 from pathlib import Path
 
-from lowbit.errors import InputError
+from lowbit.errors import InputError, ResourceError
 
 SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -42,4 +42,7 @@ def draw_errors(errors: Mapping[str, float], path: Path) -> None:
     axes.grid(alpha=0.3)
     for label in figure.legend(loc="outside right upper").get_texts():
         label.set_parse_math(False)
-    figure.savefig(path)
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise ResourceError(f"Cannot write the plot {path}: {error.strerror}. Check its disk.") from error

@@ -12,3 +12,6 @@ class Progress:
 
     def warn(self, message: str) -> None:
         """Something that the user should know before the work ends. The report repeats it."""
+
+    def published(self, words: str) -> None:
+        """The job has made something visible. `words` are what to tell the user if it is stopped from here on."""

@@ -114,6 +114,7 @@ class Quality(BaseModel, frozen=True):
 class EvaluateReport(Quality, Report, frozen=True):
     max_kl: float | None
     output_errors: dict[str, float] = {}  # by layer; measured for a plot
+    saved: bool = False  # in the model's folder
 
 
 class PushReport(Report, frozen=True):

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location, Spec
 from lowbit.checkpoint.manifest import LayerRecord
-from lowbit.checkpoint.names import BITBLAS_CONFIG, CONFIG, INDEXES, MANIFEST, RECIPE, is_weights
 from lowbit.checkpoint.shards import Shard, index_file, lay_out
+from lowbit.checkpoint.side_files import side_files
 from lowbit.checkpoint.staging import Staging
-from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import natural
 from lowbit.run.executors import Executor, Records, ShardJob
@@ -69,30 +67,8 @@ def arrange(
             parts[name] = stored, before.nbytes if before else 0, spec
             group[stored] = Spec(spec.dtype, (before.shape[0] + spec.shape[0], *spec.shape[1:])) if before else spec
     shards = lay_out(groups.values(), shard_size)
-    copied, left_out = _side_files(source.checkpoint)
+    copied, left_out = side_files(source.checkpoint)
     return Output(source, steps, shards, parts, {**copied, **index_file(shards), **documents}, left_out)
-
-
-def _side_files(checkpoint: Checkpoint) -> tuple[dict[str, Path], list[str]]:
-    """The files to copy, and the names of those that would be stale or a second copy of the weights."""
-    rewritten = {CONFIG, BITBLAS_CONFIG, MANIFEST, *INDEXES, *checkpoint.shards}
-    names = [name for name in checkpoint.files if name not in rewritten]
-    left_out = [name for name in names if name == RECIPE or is_weights(name)]
-    copied = {name: checkpoint.files[name] for name in names if name not in left_out}
-    for name, path in copied.items():
-        if not path.exists():
-            raise InputError(f"In {checkpoint.folder}, {name} is a link to nothing. Fetch it again, or remove it.")
-        if not path.resolve().is_relative_to(checkpoint.folder.resolve()) and not _belongs_to_a_model(path.resolve()):
-            raise InputError(
-                f"In {checkpoint.folder}, {name} links to {path.resolve()}, outside any model. It could be private, "
-                "so it is not copied. Replace the link with the file, or remove it."
-            )
-    return copied, left_out
-
-
-def _belongs_to_a_model(path: Path) -> bool:
-    """The hub's cache keeps files in a folder named blobs, and links to them."""
-    return "blobs" in path.parts or any(path.parent.glob("*.safetensors"))
 
 
 def write_files(output: Output, staging: Staging) -> None:

@@ -1,6 +1,7 @@
 """What a container provides: reading for every one, and writing for a target."""
 
 import contextlib
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.scheme import Layer
+from lowbit.recipe.patterns import Expression
 from lowbit.reporting.reports import Reader
 
 QUANTIZATION_CONFIG = "quantization_config"
@@ -29,11 +31,15 @@ class BitNetSettings:
 
     def leaves_dense(self, name: str) -> bool:
         """As transformers reads `modules_to_not_convert`."""
+        return name.endswith(self.dense_modules) or any(expression.match(name) for expression in self._expressions)
+
+    @functools.cached_property
+    def _expressions(self) -> list[Expression]:
+        expressions = []
         for pattern in self.dense_modules:
             with contextlib.suppress(re.error):
-                if name.endswith(pattern) or re.match(rf"(?:{pattern})(?:(?<=\.)|\.|$)", name):
-                    return True
-        return False
+                expressions.append(Expression(rf"(?:{pattern})(?:(?<=\.)|\.|$)"))
+        return expressions
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from lowbit.formats.read_only import SUFFIXES, ByLibrary, FP8Blocks, OpaqueLayer
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block, Grid, TernaryGrid
 from lowbit.quant.scheme import PRUNED, Layer, Scheme
+from lowbit.recipe.patterns import Expression
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import natural
 from lowbit.targets.base import (
@@ -245,7 +246,7 @@ class _Targets:
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self.entries = entries
         try:
-            self.patterns = [(re.compile(key[3:]), entries[key]) for key in entries if key.startswith("re:")]
+            self.patterns = [(Expression(key[3:]), entries[key]) for key in entries if key.startswith("re:")]
         except re.error as error:
             raise InputError(f"config.json: '{error.pattern!s}' is no regular expression. Correct it.") from None
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from lowbit.checkpoint.data import CPU, same_bytes, sha256
+from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import MANIFEST
+from lowbit.checkpoint.names import ADAPTER_CONFIG, EDITABLE, MANIFEST, is_loaded
 from lowbit.errors import InputError, ResourceError
 from lowbit.quant.pieces import all_finite
 from lowbit.reporting.progress import Progress
@@ -110,7 +111,6 @@ def _examine_layer(
             findings.unsupported[name] = str(obstacle)
 
 
-EDITABLE = ("README.md", ".gitattributes")  # people and the hub change these, and no loader reads them
 _AGAIN = "Fetch it again, or compress again."
 
 
@@ -126,10 +126,10 @@ def unreadable(problems: list[str]) -> VerifyReport:
 
 
 def judge_files(model: StoredModel, manifest: Manifest | None, findings: Findings) -> Check:
-    problems = [message for _, message in _in_order(findings.undecodable)]
+    problems = [message for _, message in _in_order(findings.undecodable)] + stray_problems(model.checkpoint, manifest)
     done = f"{count(len(model.layers), 'layer')} decoded"
     if manifest:
-        problems += _checksum_problems(model, manifest, findings) + _layer_problems(model, manifest, findings)
+        problems += checksum_problems(manifest, findings.checksums) + _layer_problems(model, manifest, findings)
         done += f" to the numbers that were packed; SHA-256 of {count(len(manifest.files), 'file')}"
     else:
         done += f"; no checksums, as there is no {MANIFEST}"
@@ -138,14 +138,35 @@ def judge_files(model: StoredModel, manifest: Manifest | None, findings: Finding
     return Check(status="passed", detail=done)
 
 
-def _checksum_problems(model: StoredModel, manifest: Manifest, findings: Findings) -> list[str]:
-    problems = [
-        f"{name} {'does not match its checksum' if name in findings.checksums else 'is missing'}. {_AGAIN}"
+def checksum_problems(manifest: Manifest, checksums: Mapping[str, str]) -> list[str]:
+    return [
+        f"{name} {'does not match its checksum' if name in checksums else 'is missing'}. {_AGAIN}"
         for name, checksum in manifest.files.items()
-        if findings.checksums.get(name) != checksum and name not in EDITABLE
+        if checksums.get(name) != checksum and name not in EDITABLE
     ]
-    strangers = [name for name in model.checkpoint.shards if name not in manifest.files]
-    return problems + [f"Loaders would read {name}, which lowbit did not write. Remove it." for name in strangers]
+
+
+def stray_problems(checkpoint: Checkpoint, manifest: Manifest | None) -> list[str]:
+    """Files that make a loader build another model than the one that is checked."""
+    strays = [name for name in checkpoint.shards if manifest and name not in manifest.files]
+    problems = [f"Loaders would read {name}, which lowbit did not write. Remove it." for name in strays]
+    if ADAPTER_CONFIG in checkpoint.files:
+        problems.append(
+            f"The folder holds an adapter ({ADAPTER_CONFIG}), which transformers would load on top of the model "
+            "that was checked. Move the adapter to a folder of its own."
+        )
+    return problems
+
+
+def file_warnings(checkpoint: Checkpoint, manifest: Manifest | None, checksums: Mapping[str, str]) -> list[str]:
+    if manifest is None:
+        return []
+    edited = [name for name in EDITABLE if name in checksums and manifest.files.get(name) != checksums[name]]
+    warnings = [f"{name} has changed since it was written." for name in edited]
+    added = [name for name in checkpoint.files if name not in manifest.files and name != MANIFEST and "/" not in name]
+    if read := [name for name in added if is_loaded(name) or name.endswith((".json", ".jinja", ".model", ".py"))]:
+        warnings.append(f"Added since it was written, and not checked: {some(read, 10)}. Loaders may read such files.")
+    return warnings
 
 
 def _layer_problems(model: StoredModel, manifest: Manifest, findings: Findings) -> list[str]:
