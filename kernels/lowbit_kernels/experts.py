@@ -165,6 +165,7 @@ def _multiply(
         launch_tiled(codec, block, 1, operands, (codes, scales, extra, x), y.dtype, batches)
         return
     tiles, steps = n // TILE_ROWS, codes.shape[1]
-    shape = tiling.choose_expert_tiling(routes.batch_size, batches * parts * tiles, steps, multiprocessors(x.device))
+    all_tiles = batches * parts * tiles
+    shape = tiling.choose_expert_tiling(codec, routes.batch_size, all_tiles, steps, multiprocessors(x.device))
     kernel = product.kernel(codec, y.dtype, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds=False, experts=True)
     launch(kernel, x.device, (-(-tiles // shape.tiles), parts, batches), 32 * shape.warps, [operands])

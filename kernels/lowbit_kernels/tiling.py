@@ -82,8 +82,10 @@ def choose_batch_size(tokens: int, top_k: int, experts: int) -> int:
     return next((size for size, most in ((8, 4), (16, 8), (32, 32), (64, 160)) if mean <= most), 128)
 
 
-def choose_expert_tiling(batch_size: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
+def choose_expert_tiling(codec: Codec, batch_size: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
     """For `tiles` in all batches: enough warps to fill the GPU, each of which takes from 2 to 8 steps if it can."""
+    if tiles <= 8 * multiprocessors:  # all blocks start at once, as those of a single matrix do
+        return choose_tiling(codec, batch_size, tiles, steps, multiprocessors)
     filling = 24 * multiprocessors // -(-tiles // 2)
     most = max(min(filling, steps // 2), steps // 8, 1)
     each = -(-steps // min(most, 8))

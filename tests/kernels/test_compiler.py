@@ -59,7 +59,7 @@ def kernels(arch):
             blocks = {choose_block(m, 8192, 4096, 132)[0] for m in (32, 64, 2048) if prefers_tiled(codec, m, arch)}
             yield from (tiled.kernel(codec, dtype, block) for block in sorted(blocks, key=str))
     for codec, dtype in (CODECS[0], CODECS[-2]):
-        yield product.kernel(codec, dtype, choose_expert_tiling(8, 4096, 16, 132), False, False, experts=True)
+        yield product.kernel(codec, dtype, choose_expert_tiling(codec, 8, 4096, 16, 132), False, False, experts=True)
         if prefers_tiled(codec, 32, arch):
             yield tiled.kernel(codec, dtype, choose_expert_block(codec, 32), experts=True)
     yield from (routing.DISPATCH_KERNEL, routing.combine_kernel(BF16, FP32, 8))

@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (float value : values) largest = fmaxf(largest, fabsf(value));
 #pragma unroll
-    for (int offset = GROUP / 16; offset > 0; offset /= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, offset));
+    for (int offset = GROUP / 16; offset > 0; offset /= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, offset));
   } else if constexpr (SCALE != Scale::fixed) {
     largest = largest_magnitude<T, THREADS>(x + row, count);
   }

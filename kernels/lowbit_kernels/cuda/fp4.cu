@@ -16,7 +16,7 @@ struct FP4 {
   static constexpr int CODE_BYTES = 1024, OPERANDS = 4, SCALE_BYTES = GROUPS_IN_CHUNK * 64, EXTRA_BYTES = 0;
 
   struct Tile {
-    uint4 codes[2];   // each for two chunks
+    uint4 codes[2];    // each for two chunks
     u32 scales[2][2];  // of those chunks, for each half j of a chunk
   };
 
@@ -70,8 +70,10 @@ struct FP4 {
     Tile w;
     w.codes[half] = tile.transposed(half);
 #pragma unroll
-    for (int j = 0; j < 2; j++)
-      w.scales[half][j] = ((const u32*)tile.scales)[(threadIdx.x % 32 / 4 * GROUPS_IN_CHUNK + j * 16 / GROUP) * 2 + half];
+    for (int j = 0; j < 2; j++) {
+      const int group = threadIdx.x % 32 / 4 * GROUPS_IN_CHUNK + j * 16 / GROUP;
+      w.scales[half][j] = ((const u32*)tile.scales)[group * 2 + half];
+    }
 #pragma unroll
     for (int o = 0; o < OPERANDS; o++) unpack<true>(a[o], w, half * 2 + o / 2, o % 2);
   }
