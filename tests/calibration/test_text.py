@@ -214,8 +214,11 @@ def test_a_link_is_read_by_its_own_name(tmp_path):
         ("a.csv", b"id,text\n1,a, b\n", "line 2 is not valid CSV .3 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "not valid CSV"),
         ("a.csv", b"text,text\na,b\n", "two columns"),
+        ("a.csv", b"Export\n\nid,text\n1,a\n", "'Export' seems to be no column's name"),
+        ("a.csv", b"Reviews,\nid,body\n1,a\n", "no column's name"),
+        ("a.csv", b"A first row of text.\nA second.\n", "no column's name"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_damaged_files(tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(rows, "LARGEST_TEXT", 1000)

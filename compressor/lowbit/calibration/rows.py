@@ -8,6 +8,7 @@ import io
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _JSON, _CSV, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow", ".feather")
 _DATA = (*_JSON, *_CSV, *_ARROW, ".txt", ".md")
 _METADATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(state|dataset_infos?|dataset_dict)\.json", re.IGNORECASE)
+_USUAL_HEADER = re.compile(r"(.*[,;\t|])?\W*(text|messages|conversations?|instruction)\W*([,;\t|].*)?", re.IGNORECASE)
 _USUAL_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 
 Rows = Iterator[tuple[str, Any]]  # where each row is, for messages, and the row: a string or a mapping
@@ -140,8 +142,7 @@ def _csv_rows(content: str, path: Path) -> Rows:
     rows = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         header = [name.strip() for name in next(rows, [])]
-        if repeated := [name for name in header if name and header.count(name) > 1]:
-            raise csv.Error(f"two columns are named '{repeated[0]}'")
+        _check_header(header, content)
         for cells in rows:
             if any(cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells under {len(header)} names")
@@ -152,6 +153,17 @@ def _csv_rows(content: str, path: Path) -> Rows:
             f"{path}, line {reader.line_num + bool(stated)} is not valid CSV ({error}). "
             "Name the columns in the first row, and put cells that hold separators in quotes."
         ) from None
+
+
+def _check_header(header: list[str], content: str) -> None:
+    """A title above a table, or a first row of text, would pass for the name of a lone column."""
+    names = [name for name in header if name]
+    if repeated := [name for name, times in Counter(names).items() if times > 1]:
+        raise csv.Error(f"two columns are named '{repeated[0]}'")
+    if len(names) == 1 and not _USUAL_HEADER.fullmatch(names[0]):
+        is_name = re.fullmatch(r"[\w-]+( [\w-]+)?", names[0]) and header[-1]
+        if not is_name or any(map(_USUAL_HEADER.fullmatch, content[:2000].split("\n")[:6])):
+            raise csv.Error(f"'{names[0]:.40}' seems to be no column's name")
 
 
 def _arrow_rows(path: Path) -> Rows:
