@@ -149,10 +149,19 @@ def test_patterns_that_would_take_for_ever(refused, llama, ignore, phrase):
         (lambda: {"num_labels": 10**9}, "limit of 100,000"),
         (lambda: {"notes": "a" * 30_000_000}, "limit of 16.0 MB"),
         (lambda: {f"k{i}": 0 for i in range(400_000)}, "limit of 300,000"),
+        (lambda: {"notes": [[]] * 400_000}, "limit of 300,000"),
         (lambda: {f"k{i}_size": "1" for i in range(2000)}, "limit of 1,000"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_config_past_a_limit(refused, source, values, phrase):
     tiny.edit_json(source / "config.json", lambda config: config.update(values()))
     refused(source, phrase)
+
+
+@pytest.mark.parametrize("ignore", [[r"re:(.|.?){1,99}(.|.)*\d\d\d"], [f"re:a{i}" for i in range(19_000)]], ids=len)
+def test_a_configs_patterns_are_bounded_too(cli, llama, out, ignore):
+    lowbit.compress(llama, "rtn4", out)
+    tiny.edit_json(out / "config.json", lambda config: config["quantization_config"].update(ignore=ignore))
+    result = cli("inspect", out)
+    assert result.status == 2 and "than the limit" in result.err

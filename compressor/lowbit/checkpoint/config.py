@@ -11,7 +11,7 @@ from lowbit.checkpoint.files import read_json
 from lowbit.errors import InputError
 
 LARGEST_CONFIG = 16_000_000
-MOST_KEYS = 300_000  # a classifier lists its labels twice
+MOST_VALUES = 300_000  # a classifier lists its labels twice
 MOST_SLIPS = 1000
 # transformers builds an object for each of these, before anything compares the config with the weights.
 _COUNTS = {
@@ -31,26 +31,32 @@ _UNTYPED_KEYS = {"rope_theta": float, "partial_rotary_factor": float, "num_label
 def read_config(path: Path) -> dict[str, Any]:
     """The config, without the local path that transformers 4 recorded in it."""
     config = read_json(path, LARGEST_CONFIG)
-    if sum(map(len, _sections(config))) > MOST_KEYS:
-        raise InputError(f"{path} has more keys than the limit of {MOST_KEYS:,}. Check that it is the right file.")
+    # The compression block may name every expert, and is not given to transformers, which is slow to copy values.
+    if _count_values(config | {"quantization_config": None}) > MOST_VALUES:
+        raise InputError(f"{path} has more values than the limit of {MOST_VALUES:,}. Check that it is the right file.")
     suspects = list(itertools.islice(_suspects(config, {"": config}), MOST_SLIPS + 1))
     if len(suspects) > MOST_SLIPS:
         raise InputError(f"{path} has more quoted numbers than the limit of {MOST_SLIPS:,}. Remove the quotes.")
     for sections, key, meant in suspects:
         section = [*sections.values()][-1]
         section[key] = _mended(sections, key, section[key], meant)
-    for section in _sections(config, skipped=_LABEL_MAPS):
+    for section in _sections(config):
         _check_counts(section, path)
         if _is_local_path(section.get("_name_or_path")):
             del section["_name_or_path"]
     return config
 
 
-def _sections(config: dict[str, Any], skipped: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+def _count_values(value: Any) -> int:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + sum(map(_count_values, children))
+
+
+def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield config
     for key, value in config.items():
-        if isinstance(value, dict) and key not in skipped:
-            yield from _sections(value, skipped)
+        if isinstance(value, dict) and key not in _LABEL_MAPS:
+            yield from _sections(value)
 
 
 def _check_counts(section: dict[str, Any], path: Path) -> None:

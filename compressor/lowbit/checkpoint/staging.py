@@ -152,7 +152,8 @@ def stage(destination: Path, overwrite: bool, job: str | None = None) -> Iterato
                 staging.folder.mkdir(exist_ok=True)
                 yield staging
             except BaseException as error:
-                resumable = bool(job) and staging.journal.has_work() and not isinstance(error, InputError | CheckError)
+                has_work = staging.folder.exists() and staging.journal.has_work()
+                resumable = bool(job) and has_work and not isinstance(error, InputError | CheckError)
                 raise
             finally:
                 staging.rewind()

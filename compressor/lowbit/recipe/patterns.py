@@ -11,6 +11,7 @@ import regex
 from lowbit.errors import InputError
 
 MOST_PATTERNS = 1000  # of a recipe; plain names are not counted
+MOST_CONFIG_PATTERNS = 10_000
 MOST_SECONDS = 2  # for one expression, over all the names
 _MOST_REPEATS = 100_000  # `regex` writes out counted repeats as it compiles
 
@@ -26,6 +27,11 @@ def matcher(pattern: str) -> Callable[[str], object]:
     if pattern[:3].lower() == "re:":
         return Expression(pattern[3:]).match
     return re.compile(fnmatch.translate(pattern)).match
+
+
+def check_config_patterns(number: int) -> None:
+    if number > MOST_CONFIG_PATTERNS:
+        raise InputError(f"config.json has more patterns than the limit of {MOST_CONFIG_PATTERNS:,}. Use wider ones.")
 
 
 class Expression:

@@ -14,7 +14,7 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.scheme import Layer
-from lowbit.recipe.patterns import Expression
+from lowbit.recipe.patterns import Expression, check_config_patterns
 from lowbit.reporting.reports import Reader
 
 QUANTIZATION_CONFIG = "quantization_config"
@@ -35,6 +35,7 @@ class BitNetSettings:
 
     @functools.cached_property
     def _expressions(self) -> list[Expression]:
+        check_config_patterns(len(self.dense_modules))
         expressions = []
         for pattern in self.dense_modules:
             with contextlib.suppress(re.error):

@@ -18,7 +18,7 @@ from lowbit.formats.read_only import SUFFIXES, ByLibrary, FP8Blocks, OpaqueLayer
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block, Grid, TernaryGrid
 from lowbit.quant.scheme import PRUNED, Layer, Scheme
-from lowbit.recipe.patterns import Expression
+from lowbit.recipe.patterns import Expression, check_config_patterns
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import natural
 from lowbit.targets.base import (
@@ -245,6 +245,7 @@ class _Targets:
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self.entries = entries
+        check_config_patterns(sum(key.startswith("re:") for key in entries))
         try:
             self.patterns = [(Expression(key[3:]), entries[key]) for key in entries if key.startswith("re:")]
         except re.error as error:
