@@ -5,7 +5,7 @@ TORCH ?= torch
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 
-.PHONY: run test lint format sanitize cuda12
+.PHONY: run test sweep lint format sanitize cuda12
 
 run: $(VENV)/installed
 	$(BIN)/lowbit compress $(MODEL) --recipe rtn4.yaml -o out/$(notdir $(MODEL))-rtn4 --overwrite
@@ -19,6 +19,10 @@ cuda12: $(VENV)/installed
 	$(BIN)/pip install --quiet --upgrade --target $(CUDA12) "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.6.*"
 	PYTHONPATH=$(CUDA12) LD_PRELOAD=$(CUDA12)/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 EXPECTED_NVRTC=12.6 \
 		$(BIN)/pytest tests/kernels/test_compiler.py
+
+# Every family that transformers knows. It rewrites docs/families.md.
+sweep: $(VENV)/installed
+	$(BIN)/python tests/sweep.py
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. cuda-bindings probes for newer driver calls, which is no error.
 sanitize: $(VENV)/installed

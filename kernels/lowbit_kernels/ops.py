@@ -1,6 +1,7 @@
 """Register kernels as torch operators, and the base of the layers that call them."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -29,6 +30,7 @@ class PackedLinear(torch.nn.Module):
     """A linear layer, for inference, whose weights stay packed. It lives where its codes were."""
 
     bias: Tensor | None
+    _decode: Callable[[], Tensor] | None = None
 
     def __init__(self, like: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -40,6 +42,16 @@ class PackedLinear(torch.nn.Module):
             raise ValueError(f"the bias is {list(bias.shape)}, not [{self.out_features}]")
         self._home = like.device
         self.hold(bias=bias)
+
+    def offer_weight(self, decode: Callable[[], Tensor]) -> None:
+        """Give the layer a `weight`, for model code that reads one. It is decoded when it is first asked for."""
+        self._decode = decode
+
+    @functools.cached_property
+    def weight(self) -> Tensor:
+        if self._decode is None:
+            raise AttributeError("weight")
+        return self._decode()
 
     def hold(self, **tensors: Tensor | None) -> None:
         for name, tensor in tensors.items():
@@ -98,7 +110,7 @@ class PackedLinear(torch.nn.Module):
         if len(packed) < len(layers) or any(traits(layer) != traits(packed[0]) for layer in packed):
             return None
         joined = packed[0].with_buffers(sum(layer.out_features for layer in packed))
-        joined._home = next(joined.buffers()).device
+        joined._home, joined._decode = next(joined.buffers()).device, None
         names = [name for name, _ in joined.named_buffers() if name != "input_scale"]
         joined.hold(**{name: torch.cat([layer.get_buffer(name) for layer in packed]) for name in names})
         return joined

@@ -6,8 +6,8 @@ import torch
 import lowbit
 import tiny
 from lowbit.calibration import sampling
-from lowbit.calibration.blocks import record_calls
 from lowbit.calibration.calibrator import Calibrator
+from lowbit.calibration.walks import record_calls
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.methods import Treatment
@@ -16,6 +16,7 @@ from lowbit.quant.scheme import Layer, Scheme
 from lowbit.runtime import lazy_model
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.sources.model import open_model
+from lowbit.verification import quality
 
 SMALL = {"samples": 8, "length": 32}
 
@@ -123,7 +124,14 @@ def test_the_dense_stream_goes_through_each_block_once_when_two_methods_need_it(
     }
     layers = {name: Layer(name, *lazy.specs[f"{name}.weight"].shape, torch.float32, scheme, "") for name in treatments}
     calibrator = Calibrator(lazy, tiny.IDS, layers, treatments, seed=0)
-    calibrator.compress_block(0)
+    next(calibrator.results(0, {}, stored=None))
     with torch.no_grad():
         expected = tiny.load(talker, dtype=torch.float32)(tiny.IDS, output_hidden_states=True).hidden_states[1]
-    assert tiny.distance(torch.cat(calibrator.streams.dense), expected) < 0.02
+    assert tiny.distance(torch.cat(calibrator.walk.streams.dense), expected) < 0.02
+
+
+def test_no_calibration_seed_writes_the_text_that_eval_scores_on(talker):
+    def write(seed):
+        return sampling.sample_windows(assemble(talker), None, 4, 8, seed, lowbit.Progress())
+
+    assert not torch.equal(write(0), write(quality.SEED)) and 2**31 <= quality.SEED < 2**32

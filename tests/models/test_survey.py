@@ -7,8 +7,10 @@ import torch
 
 import lowbit
 import tiny
+from lowbit.checkpoint.header import Spec
+from lowbit.models.by_class import survey_skeleton
 from lowbit.models.families import FAMILIES
-from lowbit.models.skeleton import Skeleton, survey_skeleton
+from lowbit.models.skeleton import Skeleton
 from lowbit.models.survey import survey_llama_like
 
 
@@ -22,7 +24,8 @@ def test_the_shortcut_agrees_with_transformers(tmp_path, kind, tied):
     source = tiny.save(tmp_path, kind, tie_word_embeddings=tied)
     config = json.loads((source / "config.json").read_text())
     shapes = {name: tuple(tensor.shape) for name, tensor in tiny.tensors(source).items()}
-    assert survey_llama_like(config, shapes) == survey_skeleton(Skeleton(config), config, shapes)
+    specs = {name: Spec(torch.bfloat16, shape) for name, shape in shapes.items()}
+    assert survey_llama_like(config, shapes) == survey_skeleton(Skeleton(config), config, specs)
     assert survey_llama_like(config, shapes | {"extra.weight": (4, 4)}) is None
 
 

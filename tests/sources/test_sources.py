@@ -113,7 +113,7 @@ def test_stacked_experts_give_the_bytes_of_separate_ones(tmp_path, kind):
 
 def test_experts_that_no_loader_takes_compressed_are_reported(tmp_path, out):
     source = tiny.save(tmp_path / "source", "gpt_oss", num_local_experts=2, num_experts_per_tok=1, head_dim=16)
-    assert "experts stacked in one tensor" in lowbit.compress(source, "rtn8", out).warnings[0]
+    assert "no reader takes these experts packed" in lowbit.compress(source, "rtn8", out).warnings[0]
     assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(source))) < 0.05
 
 

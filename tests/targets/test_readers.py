@@ -1,5 +1,12 @@
-"""A reader loads a checkpoint only if it loads every layer of it."""
+"""What the report says of each reader, and the config that each is given."""
 
+import json
+
+import pytest
+import torch
+from compressed_tensors.utils.match import match_name
+
+import any_family
 import lowbit
 import tiny
 
@@ -24,3 +31,120 @@ def test_our_format_beside_another_tools(llama, out):
     )
     (reader,) = lowbit.inspect(out).readers
     assert reader.name == "transformers" and "not tried" in reader.note
+
+
+def reader(report, name):
+    return next(reader for reader in report.readers if reader.name == name)
+
+
+def planned(folder, recipe, out):
+    return lowbit.compress(folder, recipe, out, dry_run=True)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "qwen2", "qwen3", "bitnet"])
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        {"bits": 3, "symmetric": False},
+        {"type": "fp8"},
+        {"type": "fp8", "activations": "token"},
+        {"activations": "token"},
+    ],
+)
+def test_the_families_that_skip_the_rehearsal_are_tested(tmp_path, out, kind, quantize):
+    report = lowbit.compress(tiny.save(tmp_path / "source", kind), {"quantize": quantize}, out)
+    assert reader(report, "transformers").evidence == "tested"
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(lowbit.load(out, device="cpu"))) < 0.1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"hidden_act": None}, {"hidden_act": "wiggle"}, {"rms_norm_eps": None}, {"rope_parameters": {"rope_type": "x"}}],
+)
+def test_a_config_that_transformers_refuses_is_claimed_for_no_reader(source, out, change):
+    tiny.edit_json(source / "config.json", lambda config: config.update(change))
+    report = lowbit.compress(source, "rtn4", out)
+    assert not any(reader.loads for reader in report.readers)
+    assert "transformers" in report.warnings[0] and not report.tensor_parallel
+
+
+@pytest.mark.parametrize(
+    ("recipe", "loads", "words"),
+    [
+        ("rtn4", True, ""),
+        ("w8a8-int8", True, "not on Blackwell"),
+        ({"quantize": {"bits": 3}}, True, "NVIDIA only"),
+        ({"quantize": {"group_size": 8}}, False, "groups of 16"),
+    ],
+)
+def test_where_vllm_runs_a_scheme(llama, out, recipe, loads, words):
+    verdict = reader(planned(llama, recipe, out), "vLLM")
+    assert verdict.loads == loads and words in verdict.note and verdict.evidence == "untested"
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return tiny.save_family(tmp_path_factory.mktemp("mixtral"), "mixtral")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "loads"),
+    [
+        ("rtn4", True),
+        ("w8a8-fp8", True),
+        ({"quantize": {"type": "fp8", "group_size": "tensor", "activations": "tensor"}}, True),
+        ("ternary-vllm", False),
+        ({"quantize": {"type": "fp8"}}, False),
+        ({"quantize": {"type": "fp8", "activations": "tensor"}}, False),
+        ({"quantize": {"type": "fp8", "group_size": "tensor", "activations": "token"}}, False),
+    ],
+)
+def test_the_schemes_in_which_vllm_takes_experts(mixtral, out, recipe, loads):
+    report = planned(mixtral, recipe, out)
+    assert reader(report, "vLLM").loads == loads
+    is_static = "activations per tensor" in report.schemes[0].scheme
+    assert ("drops the experts' input_scale" in reader(report, "transformers").note) == is_static
+
+
+def test_zero_points_that_vllm_misreads_are_called_silently_wrong(tmp_path, out):
+    source = any_family.save(tmp_path / "source", "llama4_text")
+    assert "silently wrong" in reader(planned(source, {"quantize": {"symmetric": False}}, out), "vLLM").note
+    assert reader(planned(source, {"quantize": {"symmetric": "auto"}}, out), "vLLM").loads
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "group", "sizes"),
+    [(8, 2, 16, [1, 2, 4]), (2, 2, 16, [1, 2]), (6, 3, 16, [1]), (8, 8, 32, [1, 2])],
+)
+def test_gpu_splits_cut_no_head_and_no_group(tmp_path, out, heads, key_heads, group, sizes):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "hidden_size": 192, "head_dim": 32}
+    source = tiny.save(tmp_path / "source", num_hidden_layers=1, **shape)
+    assert planned(source, {"quantize": {"group_size": group}}, out).tensor_parallel == sizes
+
+
+def block_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def test_a_tower_is_ignored_under_every_name_that_readers_give_it(tmp_path, out):
+    lowbit.compress(tiny.save_family(tmp_path / "source", "llava"), "rtn4", out)
+    ignored = block_of(out)["ignore"]
+    for root in ("vision_tower", "model.vision_tower", "vision_tower.vision_model", "model.vision_tower.vision_model"):
+        assert any(match_name(f"{root}.encoder.layers.0.self_attn.qkv_proj", target) for target in ignored)
+    assert not any(match_name("language_model.model.layers.0.self_attn.q_proj", target) for target in ignored)
+
+
+def test_an_override_names_the_fused_layer_for_servers_that_try_the_class_next(llama, out):
+    override = {"match": "*.layers.1.self_attn.[qkv]_proj", "quantize": {"bits": 8}}
+    lowbit.compress(llama, {"quantize": {}, "overrides": [override]}, out)
+    targets = block_of(out)["config_groups"]["group_1"]["targets"]
+    matched = [any(match_name(f"model.layers.{i}.self_attn.qkv_proj", target) for target in targets) for i in (0, 1)]
+    assert matched == [False, True]
+
+
+def test_an_override_of_shared_experts_does_not_take_the_routed_ones(tmp_path, out):
+    source = tiny.save_family(tmp_path / "source", "deepseek_v3")
+    override = {"match": "*.shared_experts.*", "quantize": {"bits": 8}}
+    lowbit.compress(source, {"quantize": {}, "overrides": [override]}, out)
+    lowbit.decompress(out, tmp_path / "dense")
+    assert torch.equal(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(tmp_path / "dense")))

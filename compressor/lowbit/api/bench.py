@@ -17,7 +17,8 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import BenchReport, Speed, Timing
 from lowbit.run.pool import choose_device
 from lowbit.runtime.decoding import check_length, decoder_for
-from lowbit.runtime.lazy_model import LazyModel, require_language_model
+from lowbit.runtime.language import require_language_model
+from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.loading import load_model
 from lowbit.sources.model import StoredModel, open_model
 
@@ -42,7 +43,7 @@ def bench(
         raise InputError("--batch, --input-len and --output-len must each be at least 1.")
     stored = open_model(open_checkpoint(locate(model, revision, progress).folder))
     outline = LazyModel(stored, CPU)
-    require_language_model(outline)
+    require_language_model(outline.model)
     check_length(outline.model.config, input_len, output_len)
     if (device := choose_device("auto")) == CPU:
         raise ResourceError("bench times the GPU kernels, and torch finds no GPU. Run it on a GPU machine.")

@@ -12,12 +12,13 @@ from lowbit.checkpoint.side_files import card_of
 from lowbit.checkpoint.staging import check_space, stage
 from lowbit.errors import CheckError, InputError
 from lowbit.hub.card import dense_card, read_base_card
+from lowbit.models.experts import SEPARATE
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import DecompressReport
 from lowbit.run.executors import on_devices
 from lowbit.run.output import arrange, write_files, write_shards
 from lowbit.run.pool import choose_device
-from lowbit.run.steps import Dense
+from lowbit.run.steps import dense_steps
 from lowbit.sources.model import StoredModel
 from lowbit.verification.checks import checksum_files, checksum_problems, stray_problems
 
@@ -46,7 +47,8 @@ def decompress(
     check_apart(destination, source.checkpoint.files.values())
     if source.bitnet.input_norm_eps is not None:
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
-    steps = [Dense.of(source, name, spec) for name, spec in source.specs().items()]
+    has_experts = any(SEPARATE.match(name) for name in (*source.layers, *source.matrices))
+    steps = dense_steps(source, source.specs(), source.survey().stacks if has_experts else {})
     layout = arrange(source, steps, {CONFIG: json_bytes(source.config)}, shard_size, lambda name: (name, 0))
     check_space(destination, layout.nbytes)
     base_card, warnings = read_base_card(card_of(source.checkpoint))

@@ -19,7 +19,8 @@ from lowbit.reporting.reports import GenerateReport
 from lowbit.reporting.wording import first_line
 from lowbit.run.pool import choose_device
 from lowbit.runtime.decoding import check_length, decoder_for
-from lowbit.runtime.lazy_model import LazyModel, require_language_model
+from lowbit.runtime.language import require_language_model
+from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.loading import load_model
 from lowbit.runtime.tokenizer import load_tokenizer
 from lowbit.sources.model import open_model
@@ -44,7 +45,7 @@ def generate(
     worker = choose_device(device)
     stored = open_model(open_checkpoint(locate(model, revision, progress).folder))
     tokenizer, outline = load_tokenizer(stored.checkpoint), LazyModel(stored, CPU)
-    require_language_model(outline)
+    require_language_model(outline.model)
     ids = torch.tensor([_encode(prompt, tokenizer, chat)], device=worker)
     check_length(outline.model.config, ids.shape[1], max_new_tokens)
 

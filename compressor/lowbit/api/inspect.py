@@ -2,10 +2,11 @@
 
 from lowbit.api.common import open_output, resource_failures
 from lowbit.checkpoint.locate import PathLike, locate
-from lowbit.models.families import family_of
+from lowbit.models.roles import Survey
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import InspectReport
-from lowbit.sources.model import StoredModel
+from lowbit.targets import target_of
+from lowbit.targets.base import Contents
 from lowbit.verification.inspection import describe
 
 
@@ -14,16 +15,19 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
     """Describe a checkpoint, compressed or not, from its headers."""
     folder = locate(model, revision, progress or Progress()).folder
     stored, manifest = open_output(folder)
+    survey, layers = stored.survey(), list(stored.layers.values())
+    tensors = {name: location.spec for name, location in stored.checkpoint.tensors.items()}
+    contents = Contents(stored.checkpoint.config, tensors, layers, survey)
     return describe(
-        family_of(stored.config),
-        list(stored.layers.values()),
+        contents,
+        target_of(layers).readers(contents),
         stored.dense_specs(),
         stored.checkpoint.shard_bytes,
-        reasons=manifest.dense if manifest and manifest.layers else _roles(stored),
+        reasons=manifest.dense if manifest and manifest.layers else _roles(survey),
         errors={name: record.error for name, record in manifest.layers.items()} if manifest else {},
     )
 
 
-def _roles(stored: StoredModel) -> dict[str, str]:
-    modules = stored.survey().modules
+def _roles(survey: Survey) -> dict[str, str]:
+    modules = survey.modules
     return {name: f"{m.role}, not compressed" if m.role.compressible else m.role.value for name, m in modules.items()}

@@ -1,6 +1,7 @@
 """One compression, from its plan to its published folder."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from lowbit.checkpoint.destination import check_apart
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import Origin, PathLike
 from lowbit.checkpoint.manifest import LayerRecord, Manifest, SourceRecord
-from lowbit.checkpoint.names import CARD, MANIFEST
+from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
 from lowbit.checkpoint.pending import PendingUpload
 from lowbit.checkpoint.side_files import card_of, local_path_warnings
 from lowbit.checkpoint.staging import Staging, check_space, stage
@@ -29,9 +30,10 @@ from lowbit.reporting.wording import count, natural
 from lowbit.run.equalized import EqualizedModel
 from lowbit.run.executors import Executor
 from lowbit.run.output import arrange, write_files, write_shards
-from lowbit.run.steps import Compress, Dense, Step
+from lowbit.run.steps import Compress, Step, dense_steps
 from lowbit.sources.model import StoredModel, open_model
 from lowbit.targets import TARGETS
+from lowbit.targets.base import Contents
 from lowbit.verification import checks
 from lowbit.verification.checks import checksum_files, examine
 from lowbit.verification.inspection import describe
@@ -75,10 +77,14 @@ class Job:
         if plan.folds:
             self.source = EqualizedModel.of(self.original, plan.folds)
         steps: list[Step] = [Compress(name, layer, plan.treatments[name]) for name, layer in plan.layers.items()]
-        steps += [Dense.of(self.source, name, spec) for name, spec in plan.plain.items()]
+        steps += dense_steps(self.source, plan.plain, plan.stacks)
         self.output = arrange(self.source, steps, plan.documents, settings.shard_size, TARGETS[plan.target].stored_as)
         self.base_card, unread = read_base_card(card_of(self.source.checkpoint))
         self.warnings += unread + local_path_warnings(self.output.files)
+        config, layers = json.loads(plan.documents[CONFIG]), list(plan.layers.values())
+        self.contents = Contents(config, self.output.stored_specs(), layers, self.survey)
+        self.readers = TARGETS[plan.target].readers(self.contents)
+        self.warnings += [f"In {r.name}, {r.note}." for r in self.readers if "silently wrong" in r.note]
         self.calibrated = self._plan_calibration()
         self.measures_quality = self._plan_quality()
         if not self._awaits_upload():
@@ -134,8 +140,7 @@ class Job:
 
     def report(self) -> CompressReport:
         plan, errors = self.plan, {name: record.error for name, record in self.records.items()}
-        layers = list(plan.layers.values())
-        contents = describe(self.survey.family, layers, plan.plain, self.output.shard_bytes, plan.dense, errors)
+        contents = describe(self.contents, self.readers, plan.plain, self.output.shard_bytes, plan.dense, errors)
         return CompressReport(
             **dict(contents.model_copy(update={"warnings": self.warnings})),
             output=str(self.settings.destination),

@@ -1,7 +1,7 @@
 """Call a model's blocks one at a time, with the arguments that the model itself would give them."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, UserDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,9 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lowbit.errors import InputError
-from lowbit.runtime.lazy_model import LazyModel
-
 
 @dataclass(frozen=True)
 class Call:
@@ -23,10 +20,18 @@ class Call:
     block: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    isolated: bool = False  # the block gets copies, since it may change its input or add to state that blocks share
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        output = self.block(hidden, *self.args, **self.kwargs)
-        return output[0] if isinstance(output, tuple) else output  # type: ignore[no-any-return]
+        args, kwargs = self.args, self.kwargs
+        if self.isolated:
+            hidden, (args, kwargs) = hidden.clone(), tree_map_only(UserDict, UserDict.copy, (args, kwargs))
+        return hidden_of(self.block(hidden, *args, **kwargs))
+
+
+def hidden_of(output: Any) -> Tensor:
+    hidden: Tensor = output if isinstance(output, Tensor) else output[0]
+    return hidden
 
 
 @contextlib.contextmanager
@@ -45,45 +50,6 @@ def fast_products() -> Iterator[None]:
             matmul.fp32_precision = "bf16" if kind == "cpu" else "tf32"
             stack.enter_context(torch.autocast(kind, torch.bfloat16, cache_enabled=False))
         yield
-
-
-@torch.no_grad()
-def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[list[Call]]]:
-    """The first block's input for each sample, and each block's call for each sample.
-
-    The model runs with its blocks replaced by recorders, so no family needs a driver of its own.
-    """
-    inputs: list[Tensor] = []
-    calls: list[list[Call]] = [[] for _ in lazy.blocks]
-    first_forward = lazy.blocks[0].forward
-    wraps_output: list[bool] = []  # whether blocks return a tuple, once the first has shown it
-
-    def record(index: int, *args: Any, **kwargs: Any) -> Any:
-        hidden = args[0] if args else kwargs.pop("hidden_states")
-        if index == 0:
-            inputs.append(hidden)
-        if hidden is not inputs[-1] or len(calls[index]) != len(inputs) - 1:
-            raise InputError(
-                f"{type(lazy.model).__name__} does more than pass each block's output to the next, so it cannot "
-                "be calibrated. Use a recipe that needs no calibration."
-            )
-        if not wraps_output:
-            wraps_output.append(isinstance(first_forward(hidden, *args[1:], **kwargs), tuple))
-        calls[index].append(Call(lazy.blocks[index], args[1:], kwargs))
-        return (hidden, None) if wraps_output[0] else hidden
-
-    needed = lazy.outside + lazy.contents[0]
-    lazy.load(needed)
-    for index, block in enumerate(lazy.blocks):
-        block.forward = partial(record, index)
-    try:
-        for sample in tokens.to(lazy.device).split(1):
-            lazy.model.base_model(input_ids=sample, use_cache=False)
-    finally:
-        for block in lazy.blocks:
-            del block.forward
-        lazy.unload(needed)
-    return inputs, calls
 
 
 class OutputCache(ExitStack):

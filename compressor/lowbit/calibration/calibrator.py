@@ -1,31 +1,23 @@
 """Compress a model block by block, each on the outputs of the compressed blocks before it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowbit.calibration.blocks import Call, OutputCache, fast_products, record_calls
+from lowbit.calibration.blocks import Call, OutputCache, fast_products
 from lowbit.calibration.inputs import Stage, advance_dense, collecting, compare_inputs
 from lowbit.calibration.refine import refine_
+from lowbit.calibration.walks import start_walk
 from lowbit.errors import InputError
 from lowbit.methods import Needs, Treatment
 from lowbit.methods.statistics import Statistics
-from lowbit.models.roles import Role
 from lowbit.quant.scheme import Layer
 from lowbit.quant.sparsity import masked
 from lowbit.quant.weights import Weights
 from lowbit.runtime.lazy_model import LazyModel
-
-
-@dataclass
-class Streams:
-    """What enters the next block: in the compressed model, and in the dense one if a method is fitted to it."""
-
-    compressed: list[Tensor]
-    dense: list[Tensor] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -45,20 +37,44 @@ class Calibrator:
     ) -> None:
         self.lazy, self.layers, self.treatments, self.seed = lazy, layers, treatments, seed
         self.epochs = max(treatment.refine for treatment in treatments.values())
-        inputs, self.calls = record_calls(lazy, tokens)
-        follows_dense = self.epochs or any(map(self._corrects_drift, layers))
-        self.streams = Streams(inputs, list(inputs) if follows_dense else [])
+        self.walk = start_walk(lazy, tokens, follow_dense=bool(self.epochs) or any(map(self._corrects_drift, layers)))
 
-    def layers_in(self, index: int) -> list[str]:
-        names = (tensor.removesuffix(".weight") for tensor in self.lazy.contents[index])
-        return [name for name in names if name in self.layers]
+    def results(self, start: int, done: Collection[str], stored: Callable[[str], Weights]) -> Iterator[BlockResult]:
+        """Compress each block in turn. The caller enters each result's layers in `done`, and `stored` reads them back.
+
+        Only one block's weights are in memory at a time.
+        """
+        for index, calls in self.walk.blocks(start):
+            self.lazy.load(self.lazy.contents[index])
+            linears = self.lazy.linears(index, self.layers)
+            repeated = any(name in done for name in linears)  # the model calls it again, or a resumed run catches up
+            result = self._repeat(linears, calls, stored) if repeated else self._compress(index, linears, calls)
+            self.lazy.unload(self.lazy.contents[index])
+            if result:
+                yield result
+        for name in [name for name in self.layers if name not in done]:
+            yield BlockResult({name: self._without_inputs(name)}, [name])
 
     @torch.no_grad()
-    def compress_block(self, index: int) -> BlockResult:
-        """Blocks must come in order. Only this one's weights are in memory meanwhile."""
-        self.lazy.load(self.lazy.contents[index])
-        linears: dict[str, Any] = {name: self.lazy.module_of(f"{name}.weight") for name in self.layers_in(index)}
-        calls, streams = self.calls[index], self.streams
+    def _repeat(self, linears: Mapping[str, Any], calls: list[Call], stored: Callable[[str], Weights]) -> None:
+        if self.walk.streams.dense:
+            advance_dense({}, calls, self.walk.streams.dense)
+        for name, linear in linears.items():
+            linear.weight.data = stored(name).dense()
+        self.walk.advance(calls)
+
+    def _without_inputs(self, name: str) -> Weights:
+        """For a layer in a block that text never enters, or one that transformers does not run as a layer."""
+        layer, treatment = self.layers[name], self.treatments[name]
+        if layer.scheme.is_static:
+            raise _no_input_scale(name)
+        matrix = self.lazy.stored.matrix(name, self.lazy.device)
+        matrix, mask = Treatment(prune="magnitude" if treatment.prune else None).prune_matrix(matrix)
+        return treatment.quantize_matrix(matrix, mask, layer)
+
+    @torch.no_grad()
+    def _compress(self, index: int, linears: Mapping[str, Any], calls: list[Call]) -> BlockResult:
+        streams = self.walk.streams
         stages = []
         if streams.dense:
             stages = advance_dense({n: linears[n] for n in linears if self._corrects_drift(n)}, calls, streams.dense)
@@ -67,8 +83,9 @@ class Calibrator:
         static = {name: linears[name] for name in linears if self.layers[name].scheme.is_static}
         results = {}
         with OutputCache(self.lazy.blocks[index]) as cache:
-            # Static scales need every layer to run once more, so nothing is remembered then.
-            for name, inputs in self._inputs_in_turn(linears, calls, stages, None if static else cache):
+            # Static scales, and state that blocks share, need every part to run once more.
+            remembering = cache if self.walk.is_chain and not static else None
+            for name, inputs in self._inputs_in_turn(linears, calls, stages, remembering):
                 weight = linears[name].weight
                 matrix = masked(weight.data, masks[name]) if name in masks else weight.data
                 results[name] = self.treatments[name].quantize_matrix(
@@ -78,14 +95,13 @@ class Calibrator:
                 if inputs is None and self.treatments[name].quantizer_needs:
                     unreached.append(name)
             with collecting(static, hessians=()) as seen:
-                _advance(calls, streams.compressed)
+                self.walk.advance(calls)
         if not all(hidden.isfinite().all() for hidden in streams.compressed):
             raise InputError(f"Block {index} gives NaN or Inf on the calibration text. Check the source model.")
         for name in static:
             grid = self.layers[name].grid
             scale = grid.stored_scales(_largest_input(name, seen).reshape(1) / grid.limits[1])
             results[name] = replace(results[name], input_scale=scale)
-        self.lazy.unload(self.lazy.contents[index])
         return BlockResult(results, sorted({*unreached, *(static.keys() - seen.keys())}))
 
     def _prune(
@@ -101,7 +117,7 @@ class Calibrator:
             if mask is not None:
                 masks[name] = mask
         if trained := [(linears[name].weight, masks[name]) for name in masks if self.treatments[name].refine]:
-            samples = list(zip(calls, self.streams.compressed, self.streams.dense, strict=True))
+            samples = list(zip(calls, self.walk.streams.compressed, self.walk.streams.dense, strict=True))
             refine_(trained, samples, self.epochs, torch.Generator().manual_seed(self.seed + index))
         return masks, unreached
 
@@ -111,8 +127,7 @@ class Calibrator:
         A pruned layer is too far from the dense one, and the two models send different tokens to an expert.
         """
         treatment = self.treatments[name]
-        is_expert = self.lazy.survey.module(name).role == Role.EXPERT
-        return bool(treatment.quantizer_needs) and not treatment.prune and not is_expert
+        return bool(treatment.quantizer_needs) and not treatment.prune and ".experts." not in name
 
     def _inputs_in_turn(
         self, linears: Mapping[str, Any], calls: Sequence[Call], stages: Sequence[Stage], cache: OutputCache | None
@@ -122,7 +137,7 @@ class Calibrator:
         yield from ((name, None) for name in needs if not needs[name])
         waiting = {name: need for name, need in needs.items() if need}
         for stage in stages:
-            shared = compare_inputs(linears[stage.names[0]], stage, calls, self.streams.compressed)
+            shared = compare_inputs(linears[stage.names[0]], stage, calls, self.walk.streams.compressed)
             yield from ((name, shared) for name in stage.names)
             waiting = {name: need for name, need in waiting.items() if name not in stage.names}
             if cache:
@@ -138,15 +153,9 @@ class Calibrator:
             return {}
         hessians = {name for name in needs if needs[name] == Needs.HESSIAN}
         with collecting({name: linears[name] for name in needs}, hessians) as inputs:
-            for call, hidden in zip(calls, self.streams.compressed, strict=True):
+            for call, hidden in zip(calls, self.walk.streams.compressed, strict=True):
                 call(hidden)
         return inputs
-
-
-@fast_products()
-def _advance(calls: Sequence[Call], stream: list[Tensor]) -> None:
-    for i, hidden in enumerate(stream):
-        stream[i] = calls[i](hidden)
 
 
 def _largest_input(name: str, seen: Mapping[str, Statistics]) -> Tensor:
@@ -156,5 +165,9 @@ def _largest_input(name: str, seen: Mapping[str, Statistics]) -> Tensor:
     leaf = name.rpartition(".")[2]
     fellows = [statistics.largest for other, statistics in seen.items() if other.endswith(f".{leaf}")]
     if not fellows:
-        raise InputError(f"No calibration text reaches {name}, so it has no input scale. Use activations: token.")
+        raise _no_input_scale(name)
     return torch.stack(fellows).max()
+
+
+def _no_input_scale(name: str) -> InputError:
+    return InputError(f"No calibration text reaches {name}, so it has no input scale. Use activations: token.")

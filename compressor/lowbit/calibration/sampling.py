@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, DynamicLayer, GenerationConfig
+from transformers import DynamicCache, DynamicLayer
 
 from lowbit.calibration.text import Text, start_tokens, windows
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import first_line
+from lowbit.runtime.language import plain_generation
 from lowbit.runtime.lazy_model import LazyModel, streamed
 from lowbit.runtime.tokenizer import has_tokenizer, load_tokenizer
 
@@ -18,6 +20,12 @@ CACHE_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # fixed, since the batch size c
 
 def longest_context(lazy: LazyModel) -> int | None:
     return getattr(lazy.model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def hidden_size(lazy: LazyModel) -> int:
+    """The narrower side of the largest embedding, where the config has no key for it."""
+    stated = getattr(lazy.model.config.get_text_config(), "hidden_size", None)
+    return stated or min(max(lazy.specs.values(), key=lambda spec: spec.size).shape)
 
 
 def sample_windows(
@@ -53,15 +61,21 @@ def _continue(model: Any, prompts: Tensor, draws: Tensor, progress: Progress) ->
         progress.advance(len(logits))
         return torch.zeros_like(logits).scatter_(1, chosen.clamp(max=logits.shape[1] - 1), 1)
 
-    model.generation_config = GenerationConfig()  # no end token, and no penalties
-    with quietly():
-        tokens: Tensor = model.generate(
-            input_ids=prompts,
-            attention_mask=torch.ones_like(prompts),
-            max_new_tokens=draws.shape[1],
-            logits_processor=[choose],
-            **_reserved_cache(model, prompts.shape[1] + draws.shape[1]),
-        )
+    model.generation_config = plain_generation(model)
+    try:
+        with quietly():
+            tokens: Tensor = model.generate(
+                input_ids=prompts,
+                attention_mask=torch.ones_like(prompts),
+                max_new_tokens=draws.shape[1],
+                logits_processor=[choose],
+                **_reserved_cache(model, draws.shape[1]),
+            )
+    except (AttributeError, IndexError, KeyError, NotImplementedError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{type(model).__name__} fails to write its own text in transformers ({first_line(error)}). "
+            "Give a file of text, with --calibration or --text."
+        ) from error
     return tokens
 
 
@@ -76,7 +90,8 @@ class _ReservedLayer(DynamicLayer):
         used, new = self.get_seq_length(), (key_states, value_states)
         if not self.is_initialized:
             self.lazy_initialization(*new)
-            self.room = [x.new_empty(*x.shape[:2], self.length, x.shape[3]) for x in new]
+            # The prompt may be longer than its tokens, since some models put states of their own before it.
+            self.room = [x.new_empty(*x.shape[:2], x.shape[2] + self.length, x.shape[3]) for x in new]
         end = used + key_states.shape[2]
         for room, x in zip(self.room, new, strict=True):
             room[:, :, used:end] = x
@@ -95,5 +110,5 @@ def _reserved_cache(model: Any, length: int) -> dict[str, Any]:
 def _cache_bytes_per_token(lazy: LazyModel) -> int:
     config = lazy.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    width = hidden_size(lazy) * (getattr(config, "num_key_value_heads", None) or heads) // heads
     return int(2 * width * len(lazy.blocks) * lazy.dtype.itemsize)

@@ -165,9 +165,9 @@ def _readers(report: reports.InspectReport) -> Rows:
     for label, loads, style in (("Loads in", True, ""), ("Not in", False, "yellow")):
         readers = (reader for reader in report.readers if reader.loads == loads)
         yield label, [text(str(reader), style) for reader in readers]
-    if report.layers:
+    if report.layers and report.tensor_parallel:
         counts = ", ".join(map(str, report.tensor_parallel))
-        yield "GPU splits", [text(f"tensor-parallel sizes that cut no group: {counts}")]
+        yield "GPU splits", [text(f"vLLM's tensor-parallel sizes for the language model: {counts}")]
 
 
 def _warnings(warnings: list[str]) -> Rows:

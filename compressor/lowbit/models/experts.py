@@ -1,56 +1,108 @@
-"""Experts that are stacked in 3-D tensors, seen as the separate layers that loaders take compressed."""
+"""Experts, which transformers holds in 3-D stacks, seen as the separate layers that loaders take compressed."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
-from lowbit.checkpoint.header import Location
-from lowbit.models.families import ExpertNames, family_of
-from lowbit.models.matrix import Matrix
+from lowbit.checkpoint.header import Location, Spec
+from lowbit.models.families import EXPERT_SPELLINGS, ExpertNames
+from lowbit.models.matrix import Matrix, Stack
 
-_GATE_UP, _DOWN = ".experts.gate_up_proj", ".experts.down_proj"
+if TYPE_CHECKING:
+    from lowbit.models.skeleton import Skeleton
 
-
-def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> tuple[dict[str, Location], dict[str, Matrix]]:
-    """The tensors without their stacks, and each expert's matrices by module name.
-
-    Stacks are split only where transformers would stack the separate layers again.
-    """
-    parents = [name.removesuffix(_GATE_UP) for name in tensors if name.endswith(_GATE_UP)]
-    if not parents or not all(_is_plain_stack(parent, tensors) for parent in parents):
-        return tensors, {}
-    names = _separate_names(parents[0], config)
-    if names is None:
-        return tensors, {}
-    rest, matrices = dict(tensors), {}
-    for parent in parents:
-        gate_up, down = rest.pop(parent + _GATE_UP), rest.pop(parent + _DOWN)
-        experts, _, inner = down.spec.shape
-        for i in range(experts):
-            prefix, both = f"{parent.replace('.mlp', f'.{names.parent}')}.experts.{i}", Matrix.of_expert(gate_up, i)
-            matrices[f"{prefix}.{names.gate}"] = both.select(slice(inner))
-            matrices[f"{prefix}.{names.up}"] = both.select(slice(inner, None))
-            matrices[f"{prefix}.{names.down}"] = Matrix.of_expert(down, i)
-    return {name.replace(".mlp.", f".{names.parent}."): location for name, location in rest.items()}, matrices
+SEPARATE = re.compile(r"(?P<prefix>.*\.experts)\.(?P<index>\d+)\.(?P<leaf>\w+)(\.weight)?$")
+_STACKED = re.compile(r"(?P<parent>.*?)\.(experts\..*|(in|out)put_linear\.weight)$")
 
 
-def _is_plain_stack(parent: str, tensors: Mapping[str, Location]) -> bool:
-    down = tensors.get(parent + _DOWN)
-    match tensors[parent + _GATE_UP].spec.shape, down and down.spec.shape:
-        case (experts, twice, width), (_, _, inner) as shape:
-            return bool(shape == (experts, width, inner) and twice == 2 * inner)
-    return False
+@dataclass(frozen=True)
+class ExpertLayout:
+    """How a module of transformers holds its experts."""
+
+    count: int
+    width: int
+    inner: int
+    gated: bool
+    transposed: bool
+    interleaved: bool
+
+    @classmethod
+    def of(cls, module: Any) -> Self | None:
+        """None unless the module is a stack of experts whose arithmetic is known."""
+        if not (hasattr(module, "is_transposed") or takes_equal_batches(module)):
+            return None
+        if getattr(getattr(module, "down_proj", None), "ndim", 0) != 3:
+            return None
+        transposed = getattr(module, "is_transposed", True)
+        count, width, inner = (module.down_proj.mT if transposed else module.down_proj).shape
+        interleaved = not getattr(module, "is_concatenated", True)
+        return cls(count, width, inner, hasattr(module, "gate_up_proj"), transposed, interleaved)
+
+    def leaves(self, names: ExpertNames) -> dict[str, tuple[str, ...]]:
+        """Each stacked parameter, and the separate layers that it holds."""
+        first = {"gate_up_proj": (names.gate, names.up)} if self.gated else {"up_proj": (names.up,)}
+        return first | {"down_proj": (names.down,)}
+
+    def stack(self, parameter: str, prefix: str, names: ExpertNames, spec: Spec, transposed: bool) -> Stack:
+        leaves = self.leaves(names)[parameter]
+        experts = tuple(tuple(f"{prefix}.{i}.{leaf}" for leaf in leaves) for i in range(self.count))
+        return Stack(spec, experts, transposed, self.interleaved)
 
 
-def _separate_names(parent: str, config: Mapping[str, Any]) -> ExpertNames | None:
+def takes_equal_batches(module: Any) -> bool:
+    """Llama 4's experts are given no routing: each gets an equal share of the input's rows."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def spelling_of(leaf: str) -> ExpertNames | None:
+    return next((names for names in EXPERT_SPELLINGS if leaf in (names.gate, names.up, names.down)), None)
+
+
+@dataclass(frozen=True)
+class Unstacked:
+    rest: dict[str, Location]
+    matrices: dict[str, Matrix]  # each expert's, by module name
+    stacks: dict[str, Stack]  # those that transformers would not build again from separate layers
+
+
+def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacked:
+    """Take the stacks of experts out of a checkpoint's tensors. One that transformers cannot place stays whole."""
+    found = {name: match for name, t in tensors.items() if len(t.spec.shape) == 3 and (match := _STACKED.match(name))}
+    untouched = Unstacked(tensors, {}, {})
+    if not found:
+        return untouched
     from lowbit.models.skeleton import Skeleton, UnknownModel
 
     try:
         skeleton = Skeleton(config)
     except UnknownModel:
-        return None
-    stacked = skeleton.destination(parent + _GATE_UP)[0]
-    for names in family_of(config).experts:
-        separate = f"{parent.replace('.mlp', f'.{names.parent}')}.experts.0.{names.gate}.weight"
-        if stacked and skeleton.destination(separate) == (stacked, True):
+        return untouched
+    rest, stacks, parent = dict(tensors), {}, "mlp"
+    matrices: dict[str, Matrix] = {}
+    for name, match in found.items():
+        if (placed := skeleton.stack_of(name, tensors[name].spec.shape)) is None:
+            return untouched
+        path, parameter, transposed = placed
+        prefix = f"{match['parent']}.experts"
+        merged = _merged_spelling(skeleton, prefix, path)
+        names = merged or EXPERT_SPELLINGS[0]
+        parent = names.parent or parent
+        stack = skeleton.experts[path].stack(parameter, _under(parent, prefix), names, tensors[name].spec, transposed)
+        matrices |= stack.split(rest.pop(name))
+        if merged is None:
+            stacks[name] = stack
+    return Unstacked({_under(parent, name): location for name, location in rest.items()}, matrices, stacks)
+
+
+def _merged_spelling(skeleton: "Skeleton", prefix: str, path: str) -> ExpertNames | None:
+    """The spelling under which transformers stacks separate experts as it loads, if there is one."""
+    for names in EXPERT_SPELLINGS:
+        separate = f"{_under(names.parent or 'mlp', prefix)}.0.{names.down}.weight"
+        if skeleton.destination(separate) == (f"{path}.down_proj", True):
             return names
     return None
+
+
+def _under(parent: str, name: str) -> str:
+    return name.replace(".mlp.", f".{parent}.")

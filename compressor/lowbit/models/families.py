@@ -28,10 +28,34 @@ class Fold:
 class ExpertNames:
     """An expert's projections are stored as `<parent>.experts.<number>.<gate, up or down>`."""
 
-    parent: str
     gate: str
     up: str
     down: str
+    parent: str | None = None  # what readers call the block's `mlp` under this spelling, if not that
+
+
+# The first is what readers expect of experts that have no spelling of their own.
+EXPERT_SPELLINGS = (
+    ExpertNames("gate_proj", "up_proj", "down_proj"),
+    ExpertNames("w1", "w3", "w2", parent="block_sparse_moe"),
+    ExpertNames("w1", "w3", "w2"),
+)
+_QKV_LEAVES = ("q_proj", "k_proj", "v_proj")
+_FUSED = {
+    "qkv_proj": _QKV_LEAVES,
+    "qkv": ("query", "key", "value"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "fused_wqa_wkv": ("wq_a", "wkv"),
+    "qkvr": ("wq_du", "wk_dv", "wv_dv", "wr_du"),
+}
+
+
+def _fused_with_qkv(*leaves: str) -> dict[str, tuple[str, ...]]:
+    return _FUSED | {"qkv_proj": (*_QKV_LEAVES, *leaves)}
 
 
 @dataclass(frozen=True)
@@ -47,21 +71,13 @@ class LlamaLike:
 
 @dataclass(frozen=True)
 class Family:
-    # Layers that servers join into one matrix.
-    fused: tuple[tuple[str, ...], ...] = (
-        ("q_proj", "k_proj", "v_proj"),
-        ("query", "key", "value"),
-        ("gate_proj", "up_proj"),
-        ("w1", "w3"),
-        ("q_a_proj", "kv_a_proj_with_mqa"),
-    )
-    # Layers that tensor parallelism splits by their inputs. Others are split by their outputs.
-    row_parallel: tuple[str, ...] = ("o_proj", "out_proj", "down_proj", "w2", "fc2", "dense", "dense_4h_to_h")
-    # The spellings that its experts may have.
-    experts: tuple[ExpertNames, ...] = (
-        ExpertNames("mlp", "gate_proj", "up_proj", "down_proj"),
-        ExpertNames("block_sparse_moe", "w1", "w3", "w2"),
-    )
+    # Sibling layers that vLLM joins into one matrix, by that matrix's name.
+    fused: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: _FUSED)
+    dense: Mapping[str, str] = field(default_factory=dict)  # a pattern of layers that must stay dense -> why
+    misread_zero_points: tuple[str, ...] = ()  # layers whose rows vLLM reorders, but not their zero points
+    renamed_in_vllm: bool = False  # so that only the last part of a layer's name selects it in a config
+    unpack_on_load: bool = False  # its code breaks if transformers unpacks at the first call
+    splits_experts: bool = False  # transformers wants its experts stacked if dense, and separate if quantized
     folds: tuple[Fold, ...] = ()
     llama_like: LlamaLike | None = None
     trained_ternary: bool = False
@@ -113,17 +129,30 @@ FAMILIES = {
             ".mlp.ffn_sub_norm.": ".mlp.ffn_layernorm.",
         },
     ),
+    "bailing_hybrid": Family(fused=_fused_with_qkv("b_proj")),
+    "beam": Family(fused=_fused_with_qkv("output_gate_proj")),
+    "bloom": Family(dense={r"\.query_key_value$": "vLLM reshapes it while loading, which fails if it is packed"}),
+    "ctrl": Family(unpack_on_load=True),
     "deepseek_v3": Family(folds=_DEEPSEEK),
+    "falcon_h1": Family(renamed_in_vllm=True),
     "gemma2": Family(folds=_GEMMA),
     "gemma3_text": Family(folds=_GEMMA),
+    "glm5_next_text": Family(fused=_fused_with_qkv("b_proj", "f_a_proj", "g_a_proj")),
+    "gpt_oss": Family(dense={r"\.experts\.": "no reader takes these experts packed, except in their own MXFP4"}),
+    "granitemoehybrid": Family(renamed_in_vllm=True),
+    "kimi_linear": Family(fused=_fused_with_qkv("b_proj", "f_a_proj")),
     "llama": Family(folds=_LLAMA, llama_like=LlamaLike("LlamaForCausalLM")),
+    "llama4_text": Family(misread_zero_points=("q_proj", "k_proj"), splits_experts=True),
     "mistral": Family(folds=_LLAMA, llama_like=LlamaLike("MistralForCausalLM")),
     "mixtral": Family(folds=(*_LLAMA, *_EXPERTS)),
+    "muse_spark_text": Family(fused=_fused_with_qkv("gate_proj")),
+    "olmo_hybrid": Family(fused=_fused_with_qkv("g_proj")),
     "opt": Family(folds=_OPT),
     "phi3": Family(folds=_PHI3),
     "qwen2": Family(folds=_LLAMA, llama_like=LlamaLike("Qwen2ForCausalLM", qkv_bias=True)),
     "qwen3": Family(folds=_LLAMA, llama_like=LlamaLike("Qwen3ForCausalLM", head_dim=128, qk_norm=True)),
     "qwen3_moe": Family(folds=(*_LLAMA, *_EXPERTS)),
+    "zamba2": Family(renamed_in_vllm=True),
 }
 
 

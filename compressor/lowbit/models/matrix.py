@@ -1,5 +1,6 @@
 """A linear layer's weights as outputs x inputs, however a checkpoint stores them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -39,3 +40,33 @@ class Matrix:
         whole = data.read(self.stored, device)
         whole = whole.t() if self.transposed else whole
         return (whole if rows is None else whole[rows.start : rows.stop : rows.step]).contiguous()
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A 3-D tensor that holds one projection of each expert, or the gate's rows together with the up projection's."""
+
+    spec: Spec
+    experts: tuple[tuple[str, ...], ...]  # each expert's modules in it
+    transposed: bool = False  # an expert is inputs x outputs
+    interleaved: bool = False  # the gate is the even rows, and not the first half
+
+    @property
+    def modules(self) -> list[str]:
+        return [name for names in self.experts for name in names]
+
+    def split(self, stored: Location) -> dict[str, Matrix]:
+        matrices = {}
+        for index, names in enumerate(self.experts):
+            whole = Matrix.of_expert(stored, index, self.transposed)
+            rows = whole.spec.shape[0] // len(names)
+            for i, name in enumerate(names):
+                matrices[name] = whole.select(
+                    slice(i, None, len(names)) if self.interleaved else slice(i * rows, (i + 1) * rows)
+                )
+        return matrices
+
+    def join(self, matrices: Sequence[Tensor]) -> Tensor:
+        """One expert's slice of the stack, from its modules' matrices."""
+        whole = torch.stack(list(matrices), 1 if self.interleaved else 0).flatten(0, 1)
+        return whole.t() if self.transposed else whole

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from lowbit.models.families import Family
+from lowbit.models.matrix import Stack
 
 
 class Role(StrEnum):
@@ -17,13 +18,21 @@ class Role(StrEnum):
     ROUTER = "expert router"
     TOWER = "vision or audio tower"
     TRANSPOSED = "stored transposed (Conv1D), which transformers cannot load compressed"
-    STACKED = "experts stacked in one tensor, which lowbit does not compress"
+    STACKED = "experts stacked in a way that no reader takes packed"
+    SHARED = "tied to another layer, which transformers cannot load packed"
+    FLOAT32 = "the model keeps it in float32"
+    CONVERTED = "transformers converts it while loading"
     UNKNOWN = "unknown to the model's class"
     OTHER = "not a plain linear layer"
 
     @property
     def compressible(self) -> bool:
         return self in (Role.LINEAR, Role.EXPERT)
+
+    @property
+    def is_linear_in_block(self) -> bool:
+        """Whether a server may take it for a linear layer of the language model's blocks."""
+        return self.compressible or self in (Role.ROUTER, Role.SHARED, Role.FLOAT32, Role.CONVERTED)
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class Module:
     name: str
     role: Role
     loaded_as: str
+    converted: bool = False  # transformers merges, splits or reorders it while loading
 
     @property
     def names(self) -> list[str]:
@@ -47,9 +57,12 @@ class Survey:
     modules: dict[str, Module]  # by the name of the tensor, for each with two or more dimensions
     ties: dict[str, str] = field(default_factory=dict)  # a stored tensor -> the stored one that the config ties it to
     guessed: bool = False  # from names and shapes alone
+    unbuildable: bool = False  # transformers knows its type, and refuses its config
     unstored: list[str] = field(default_factory=list)  # linear modules with no tensor, such as a tied head
     problems: list[str] = field(default_factory=list)  # where the tensors disagree with the config
     warnings: list[str] = field(default_factory=list)
+    stacks: dict[str, Stack] = field(default_factory=dict)  # of experts that transformers loads only stacked
+    llama_like: bool = field(default=False, compare=False)  # a layout and config that our tests cover
 
     def module(self, name: str) -> Module:
         return self.modules[f"{name}.weight"]
@@ -63,7 +76,7 @@ class Survey:
 
 
 _TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|speech|projector|connector|resampler)([._]|$)")
-_ROUTER = re.compile(r"\.(gate|shared_expert_gate|router)(\.\w+)?$")
+_ROUTER = re.compile(r"\.(gate|shared_expert_gate)(\.\w+)?$|\.router(\.|$)")
 _HEAD = re.compile(r"(^|[._])heads?([._]|$)")
 _IN_LIST = re.compile(r"\.\d+\.")
 _EXPERT = re.compile(r"\.experts\.\d+\.")

@@ -1,28 +1,36 @@
-"""A transformers model without weights: how checkpoint names map onto it, and what its modules say about them."""
+"""A transformers model without weights: and how a checkpoint's names map onto it."""
 
 import contextlib
 import copy
 import logging
-import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
-from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.pytorch_utils import Conv1D
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
-from lowbit.models.families import family_of
-from lowbit.models.roles import Module, Role, Survey, role_of_linear, role_of_other
-from lowbit.reporting.wording import first_line, some
+from lowbit.models.experts import SEPARATE, ExpertLayout, spelling_of
+from lowbit.reporting.wording import first_line
 
 
 class UnknownModel(Exception):
     """transformers cannot build this model without running the checkpoint's own code."""
+
+
+class Unbuildable(UnknownModel):
+    """transformers knows the model's type, and refuses its config."""
 
 
 @contextlib.contextmanager
@@ -37,30 +45,93 @@ def quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
+@dataclass(frozen=True)
+class Conversion:
+    parameter: str  # the first, if the tensor is split
+    pattern: str | None = None
+    converter: Any = None
+
+    @property
+    def operations(self) -> list[Any]:
+        return self.converter.operations if self.converter else []
+
+    def only(self, *kinds: type) -> bool:
+        return all(type(operation) in kinds for operation in self.operations)
+
+
 class Skeleton:
     def __init__(self, config: Mapping[str, Any], runnable: torch.dtype | None = None) -> None:
         """With `runnable`, the parameters have that dtype, and buffers that the model computes are real."""
-        kind = config.get("model_type")
-        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-            raise UnknownModel(f"transformers does not know the model type '{kind}'")
+        parsed, kind = parse_config(config), config["model_type"]
         try:
             with quietly(), _meta_parameters() if runnable else torch.device("meta"):
-                parsed = transformers.CONFIG_MAPPING[kind].from_dict(_without_implementations(config))
-                self.model: Any = _model_class(parsed)._from_config(parsed, dtype=runnable or torch.float32)
+                self.model: Any = model_class(parsed)._from_config(parsed, dtype=runnable or torch.float32)
         except Exception as error:  # each model's code has its own ways to reject a config
-            raise UnknownModel(f"transformers cannot build this '{kind}' model ({first_line(error)})") from error
+            raise Unbuildable(f"transformers cannot build this '{kind}' model ({first_line(error)})") from error
         self.state: dict[str, torch.Tensor] = self.model.state_dict()
+        self.experts = {path: found for path, m in self.model.named_modules() if (found := ExpertLayout.of(m))}
         transforms = get_model_conversion_mapping(self.model)
-        self.renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        self.converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        self._renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+        self._converters = [t for t in transforms if isinstance(t, WeightConverter)]
+
+    def conversion(self, tensor: str) -> Conversion | None:
+        """How a stored tensor is loaded. None if the model has no place for it."""
+        prefix = self.model.base_model_prefix
+        name, pattern = rename_source_key(tensor, self._renamings, self._converters, prefix, self.state)
+        if name not in self.state:
+            return Conversion(tensor) if tensor in self.state else None
+        return Conversion(name, pattern, next((c for c in self._converters if pattern in c.source_patterns), None))
 
     def destination(self, tensor: str) -> tuple[str | None, bool]:
         """The parameter that a stored tensor loads into, and whether it is split or merged on the way."""
-        prefix = self.model.base_model_prefix
-        name, converter = rename_source_key(tensor, self.renamings, self.converters, prefix, self.state)
-        if name in self.state:
-            return name, converter is not None
-        return (tensor if tensor in self.state else None), False
+        found = self.conversion(tensor)
+        return (found.parameter, found.converter is not None) if found else (None, False)
+
+    def stack_of(self, tensor: str, shape: tuple[int, ...]) -> tuple[str, str, bool] | None:
+        """For a stored stack: the experts' module, its parameter, and whether an expert is inputs x outputs."""
+        if (found := self.conversion(tensor)) is None:
+            return None
+        path, _, parameter = found.parameter.rpartition(".")
+        if path not in self.experts or not parameter.endswith("_proj") or not found.only(Transpose):
+            return None
+        expected = self.state[found.parameter].shape
+        flipped = any(not operation.check_dims or shape != expected for operation in found.operations)
+        if shape != ((expected[0], expected[2], expected[1]) if flipped else expected):
+            return None
+        return path, parameter, self.experts[path].transposed != flipped
+
+    def experts_of(self, tensor: str) -> str | None:
+        """For one expert's matrix: the module that holds it, whether or not transformers would put it there."""
+        if not (separate := SEPARATE.match(tensor)) or not spelling_of(separate["leaf"]):
+            return None
+        found = self.conversion(tensor) or self.conversion(f"{separate['prefix']}.down_proj")
+        if found is None or not found.only(MergeModulelist, Concatenate, Transpose):
+            return None
+        path = found.parameter.rpartition(".")[0]
+        return path if path in self.experts else None
+
+    def saved_name(self, parameter: str) -> str:
+        """The name under which transformers saves a parameter that it saves whole."""
+        saved = revert_weight_conversion(self.model, {parameter: self.state[parameter]})
+        return str(next(iter(saved)))
+
+    def split_off(self, parameters: Iterable[str]) -> set[str]:
+        """The other parameters that converters fill when they fill these."""
+        pairs = {(c.target_patterns[0], other) for c in self._converters for other in c.target_patterns[1:]}
+        return {name.replace(first, other) for name in parameters for first, other in pairs if first in name}
+
+
+def parse_config(config: Mapping[str, Any]) -> Any:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise UnknownModel(f"transformers does not know the model type '{kind}'")
+    config_class: Any = transformers.CONFIG_MAPPING[kind]
+    try:
+        with quietly():
+            return config_class.from_dict(config_class._decode_special_floats(_without_implementations(config)))
+    except Exception as error:  # each config class has its own ways to reject a value
+        reason = first_line(error.__cause__ or error)
+        raise Unbuildable(f"transformers refuses the config of this '{kind}' model ({reason})") from error
 
 
 def _meta_parameters() -> Any:
@@ -72,7 +143,7 @@ def _meta_parameters() -> Any:
     return torch.nn.modules.module.register_module_parameter_registration_hook(to_meta)
 
 
-def _model_class(config: Any) -> Any:
+def model_class(config: Any) -> Any:
     for name in config.architectures or ():
         found = getattr(transformers, name, None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
@@ -90,68 +161,3 @@ def _without_implementations(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if "_implementation" not in key
     }
-
-
-def survey_skeleton(skeleton: Skeleton, config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Survey:
-    by_name = dict(skeleton.model.named_modules(remove_duplicate=False))
-    towers = _towers(skeleton.model)
-    modules, filled, misshapen = {}, {}, []
-    for tensor, shape in shapes.items():
-        parameter, converted = skeleton.destination(tensor)
-        name = tensor.removesuffix(".weight")
-        if parameter is None:
-            module = Module(name, Role.UNKNOWN, name)
-        else:
-            filled[parameter] = tensor
-            if not converted and shape != (expected := tuple(skeleton.state[parameter].shape)):
-                misshapen.append(f"{tensor} is {list(shape)}, not {list(expected)}")
-            owner = by_name[parameter.rpartition(".")[0]] if parameter.endswith(".weight") else None
-            role = Role.TOWER if parameter.startswith(towers) else _role(name, shape, owner, converted)
-            module = Module(name, role, name if owner is None else parameter.removesuffix(".weight"))
-        if len(shape) >= 2:
-            modules[tensor] = module
-
-    problems = []
-    if missing := _missing(skeleton, set(filled)):
-        problems.append(f"The checkpoint lacks {some(missing)}, which config.json calls for. Fetch the whole model.")
-    if misshapen:
-        problems.append(f"config.json does not describe these weights: {some(misshapen, 2)}. Use their own config.")
-    if problems and "auto_map" in config:
-        raise UnknownModel("The model has code of its own, which lowbit never runs")
-    unstored = [n for n, module in by_name.items() if isinstance(module, nn.Linear) and f"{n}.weight" not in filled]
-    ties = skeleton.model.all_tied_weights_keys.items()
-    twins = {filled[copy]: filled[original] for copy, original in ties if copy in filled and original in filled}
-    return Survey(family_of(config), modules, twins, unstored=unstored, problems=problems)
-
-
-def _role(name: str, shape: tuple[int, ...], owner: nn.Module | None, converted: bool) -> Role:
-    if isinstance(owner, nn.Embedding):
-        return Role.EMBEDDING
-    if isinstance(owner, Conv1D):
-        return Role.TRANSPOSED
-    if converted and len(shape) == 2 and role_of_linear(name) == Role.EXPERT:
-        return Role.EXPERT  # stored one by one, and stacked as they load
-    if type(owner) is nn.Linear and not converted:
-        return role_of_linear(name)
-    return role_of_other(name, shape)
-
-
-def _towers(model: Any) -> tuple[str, ...]:
-    """Name prefixes of the sub-models that stand beside a language model."""
-    own = {type(model.config), type(model.config.get_text_config())}
-    if len(own) == 1:
-        return ()
-    models = ((name, module) for name, module in model.named_modules() if isinstance(module, PreTrainedModel))
-    return tuple(f"{name}." for name, module in models if type(module.config) not in own)
-
-
-def _missing(skeleton: Skeleton, filled: set[str]) -> list[str]:
-    """Parameters that transformers would leave random."""
-    model = skeleton.model
-    ties = model.all_tied_weights_keys
-    tied = {ties[name] for name in filled & ties.keys()} | filled
-    tied |= {name for name, source in ties.items() if source in tied}
-    optional = [*(model._keys_to_ignore_on_load_missing or ()), r"(^|\.)pooler\."]
-    optional += [re.escape(target) for c in skeleton.converters for target in c.target_patterns[1:]]
-    names = (name for name, _ in model.named_parameters() if name not in tied)
-    return [name for name in names if not any(re.search(pattern, name) for pattern in optional)]

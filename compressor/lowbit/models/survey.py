@@ -2,33 +2,56 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from types import NoneType
 from typing import Any
 
+from lowbit.checkpoint.header import Spec
 from lowbit.models.families import LlamaLike, family_of
 from lowbit.models.roles import Module, Role, Survey, role_of_linear, role_of_other
 
 Shapes = Mapping[str, tuple[int, ...]]
 _EMBEDDING = re.compile(r"embed|(^|[._])(emb|wte|wpe|shared|relative_attention_bias)(\.|$)")
+_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"), (int,)),
+    **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), (int,)),
+    **dict.fromkeys(("num_key_value_heads", "head_dim", "sliding_window"), (int, NoneType)),
+    **dict.fromkeys(("bos_token_id", "pad_token_id"), (int, NoneType)),
+    **dict.fromkeys(("tie_word_embeddings", "use_cache", "attention_bias", "mlp_bias"), (bool,)),
+    **dict.fromkeys(("rope_theta", "attention_dropout"), (int, float)),
+    **dict.fromkeys(("rms_norm_eps", "initializer_range"), (float,)),
+    "eos_token_id": (int, list, NoneType),
+}
+_ROPE_KEYS = {
+    "default": (),
+    **dict.fromkeys(("linear", "dynamic", "yarn"), ("factor",)),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
 
 
-def survey(config: Mapping[str, Any], shapes: Shapes) -> Survey:
+def survey(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> Survey:
+    shapes = {name: spec.shape for name, spec in specs.items()}
     if known := survey_llama_like(config, shapes):
         return known
-    from lowbit.models.skeleton import Skeleton, UnknownModel, survey_skeleton
+    from lowbit.models.by_class import survey_skeleton
+    from lowbit.models.skeleton import Skeleton, Unbuildable, UnknownModel
 
     try:
-        return survey_skeleton(Skeleton(config), config, shapes)
+        return survey_skeleton(Skeleton(config), config, specs)
     except UnknownModel as reason:
-        return _survey_by_name(config, shapes, f"{reason}, so layers were told apart by their names and shapes.")
+        guess = _survey_by_name(config, shapes, f"{reason}, so layers were told apart by their names and shapes.")
+        return replace(guess, unbuildable=isinstance(reason, Unbuildable))
 
 
 def survey_llama_like(config: Mapping[str, Any], shapes: Shapes) -> Survey | None:
     """A shortcut, since importing transformers takes longer than small jobs do.
 
-    It answers only if the checkpoint has exactly the tensors that the config implies.
+    It answers only if the config is an ordinary one, and the checkpoint has exactly the tensors that it implies.
     """
     family = family_of(config)
     if family.llama_like is None or config.get("architectures") != [family.llama_like.causal_class]:
+        return None
+    if not _is_ordinary(config):
         return None
     try:
         if config["num_hidden_layers"] > len(shapes) or config.get("attention_bias") or config.get("mlp_bias"):
@@ -41,7 +64,21 @@ def survey_llama_like(config: Mapping[str, Any], shapes: Shapes) -> Survey | Non
     for tensor in (name for name, shape in shapes.items() if len(shape) == 2):
         name = tensor.removesuffix(".weight")
         modules[tensor] = Module(name, Role.EMBEDDING if "embed" in name else role_of_linear(name), name)
-    return Survey(family, modules, unstored=_unstored_head(shapes))
+    return Survey(family, modules, unstored=_unstored_head(shapes), llama_like=True)
+
+
+def _is_ordinary(config: Mapping[str, Any]) -> bool:
+    """Whether each key that the model's code reads has a value that transformers is known to take."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if not isinstance(rope, dict):
+        return False
+    needed = _ROPE_KEYS.get(str(rope.get("rope_type", rope.get("type", "default"))))
+    return (
+        needed is not None
+        and all(type(rope.get(key)) in (int, float) for key in needed)
+        and all(type(value) in _TYPES[key] for key, value in (*config.items(), *rope.items()) if key in _TYPES)
+        and config.get("hidden_act", "silu") in ("silu", "relu2", "gelu", "gelu_pytorch_tanh")
+    )
 
 
 def _unstored_head(shapes: Shapes) -> list[str]:

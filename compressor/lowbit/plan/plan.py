@@ -1,5 +1,6 @@
 """The plan, and the decisions that concern the model as a whole."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -11,20 +12,21 @@ from lowbit.errors import InputError
 from lowbit.methods import Treatment
 from lowbit.models.families import Fold
 from lowbit.models.folds import find_folds
+from lowbit.models.matrix import Stack
 from lowbit.models.roles import Role, Survey
 from lowbit.plan import ternary
 from lowbit.plan.measurements import Measurements
-from lowbit.plan.selection import Selection, select
+from lowbit.plan.selection import Selection, left_dense, select
 from lowbit.quant.grid import FP8Grid
 from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.recipe.load import dump_recipe
 from lowbit.recipe.patterns import matcher
 from lowbit.recipe.schema import Calibration, Recipe
 from lowbit.reporting.reports import Match
-from lowbit.reporting.wording import condensed, count, some
+from lowbit.reporting.wording import condensed, count, natural, some
 from lowbit.sources.model import StoredModel, compression_of
 from lowbit.targets import target_of
-from lowbit.targets.rules import broken_rules
+from lowbit.targets.rules import broken_rules, with_fused
 
 UNTRAINED = (
     "EXPECT A RUINED MODEL. Nothing shows that this one was trained as ternary (BitNet), and rounding an "
@@ -46,6 +48,7 @@ class Plan:
     treatments: dict[str, Treatment]  # by layer
     plain: dict[str, Spec]  # tensors that are written dense
     dense: dict[str, str]  # those of them that are matrices, and why each stays dense
+    stacks: dict[str, Stack]  # where dense experts among them go
     folds: list[Fold]  # for `equalize`
     calibration: Calibration | None  # None if no layer needs any
     documents: dict[str, bytes]  # files that lowbit writes itself, by name
@@ -72,7 +75,7 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
     """Reads no weights. Raises one InputError with every problem that it finds."""
     _refuse_compressed(source)
     specs = source.specs()
-    selection = select(recipe, survey, specs, source.config, ternary.kept_dense(source, survey))
+    selection = _select_loadable(source, survey, recipe)
     problems = [
         *survey.problems,
         *selection.problems,
@@ -126,6 +129,7 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         treatments=treatments,
         plain={name: spec for name, spec in specs.items() if name not in left_out},
         dense=selection.dense,
+        stacks=_dense_stacks(layers, survey),
         folds=folds,
         calibration=calibration,
         documents=documents,
@@ -134,6 +138,31 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         damaging=damaging,
         warnings=warnings,
     )
+
+
+def _select_loadable(source: StoredModel, survey: Survey, recipe: Recipe) -> Selection:
+    """What the recipe selects, less the layers that would stop a reader."""
+    specs, kept = source.specs(), ternary.kept_dense(source, survey)
+    selection = select(recipe, survey, specs, source.config, kept)
+    layers = list(selection.layers.values())
+    obstacles = target_of(layers).obstacles(layers, source.declared, survey)
+    for pattern, reason in survey.family.dense.items():
+        obstacles |= {x.name: reason for x in layers if x.format != "dense" and re.search(pattern, x.name)}
+    if not obstacles:
+        return selection
+    obstacles = with_fused(obstacles, survey)
+    selection = select(recipe, survey, specs, source.config, obstacles | kept)
+    for reason in dict.fromkeys(obstacles.values()):
+        names = sorted((name for name in obstacles if obstacles[name] == reason), key=natural)
+        selection.warnings.append(left_dense(names, reason))
+    return selection
+
+
+def _dense_stacks(layers: Mapping[str, Layer], survey: Survey) -> dict[str, Stack]:
+    """Experts that stay dense are written stacked, where that is the only way in which transformers takes them."""
+    if survey.family.splits_experts and any(layer.scheme.weights for layer in layers.values()):
+        return {}
+    return {name: stack for name, stack in survey.stacks.items() if layers.keys().isdisjoint(stack.modules)}
 
 
 def _refuse_compressed(source: StoredModel) -> None:

@@ -53,7 +53,9 @@ def select(
             selection.problems.append(f"{tensor} is {spec}, not a bf16, fp16 or fp32 matrix. Use the original model.")
         elif tensor not in selection.dense:
             (rows, columns), dtype = spec.shape, loaded_dtype(config, spec.dtype) if settings else spec.dtype
-            scheme = _scheme(settings, group, dtype, recipe, survey.modules[tensor].role) if settings else PRUNED
+            # transformers cannot load zero points on experts, and vLLM misreads those of some families.
+            symmetric = survey.modules[tensor].role == Role.EXPERT or bool(survey.family.misread_zero_points)
+            scheme = _scheme(settings, group, dtype, recipe, symmetric) if settings else PRUNED
             format = _format(recipe.format, scheme, selection.problems)
             if settings:  # a format may store the zeros of pruned weights
                 scheme = replace(scheme, sparse=WRITABLE[format].sparse)
@@ -135,7 +137,7 @@ def _choose_auto_group(selection: Selection, wanted: Mapping[str, Quantize | Non
     return next(group for group in AUTO_GROUPS if all(width % group == 0 for width in divisible))
 
 
-def _scheme(settings: Quantize, auto_group: int, dtype: torch.dtype, recipe: Recipe, role: Role) -> Scheme:
+def _scheme(settings: Quantize, auto_group: int, dtype: torch.dtype, recipe: Recipe, auto_symmetric: bool) -> Scheme:
     """Scales have the model's dtype, since loaders cast them to it."""
     if settings.method == "ternary":
         return ternary_scheme(CHANNEL if recipe.ternary_by_row else TENSOR, dtype)
@@ -143,7 +145,7 @@ def _scheme(settings: Quantize, auto_group: int, dtype: torch.dtype, recipe: Rec
     grid, size = GRIDS[settings.type], settings.group_size
     named = {"auto": Block(1, auto_group), "channel": CHANNEL, "tensor": TENSOR, "token": TOKEN}
     block = Block(1, size) if isinstance(size, int) else named[size]
-    symmetric = role == Role.EXPERT if settings.symmetric == "auto" else settings.symmetric  # as transformers needs
+    symmetric = auto_symmetric if settings.symmetric == "auto" else settings.symmetric
     activations = None if settings.activations == "none" else grid(8, named[settings.activations], dtype)
     return Scheme(grid(settings.bits, block, dtype, zero_points=not symmetric), activations, bool(recipe.prune))
 
@@ -190,8 +192,10 @@ def _report_dense(selection: Selection) -> None:
         remedy = "Narrow 'ignore'." if IGNORED in by_reason else "Use another model."
         remedy = "Set group_size: channel." if INDIVISIBLE in by_reason else remedy
         selection.problems.append(f"The recipe compresses nothing, as every matrix stays dense ({reasons}). {remedy}")
-    for reason in (INDIVISIBLE, Role.STACKED, Role.TRANSPOSED):
+    for reason in (INDIVISIBLE, Role.STACKED, Role.TRANSPOSED, Role.SHARED, Role.CONVERTED):
         if names := by_reason.get(reason):
-            selection.warnings.append(
-                f"Left dense ({reason}): {count(len(names), 'tensor')}, {some(condensed(names))}."
-            )
+            selection.warnings.append(left_dense(names, reason))
+
+
+def left_dense(names: Sequence[str], reason: str) -> str:
+    return f"Left dense ({reason}): {count(len(names), 'tensor')}, {some(condensed(names))}."

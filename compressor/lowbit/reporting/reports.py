@@ -18,9 +18,11 @@ class Reader(BaseModel, frozen=True):
     name: str
     loads: bool
     note: str = ""
+    # checked: this checkpoint went through the reader's own loader. tested: our tests put its family and scheme there.
+    evidence: Literal["checked", "tested", "untested"] = "untested"
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.note})" if self.note else self.name
+        return f"{self.name} ({self.evidence}: {self.note})" if self.note else f"{self.name} ({self.evidence})"
 
 
 class LayerReport(BaseModel, frozen=True):
@@ -60,7 +62,7 @@ class InspectReport(Report, frozen=True):
     worst_layers: list[LayerReport]
     dense: list[DenseGroup]
     readers: list[Reader]
-    tensor_parallel: list[int]  # GPU counts, up to 8, that cut no group
+    tensor_parallel: list[int]  # GPU counts, up to 8, that vLLM can split it over; empty if that is not known
 
 
 class Check(BaseModel, frozen=True):

@@ -12,9 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lowbit.calibration.calibrator import Calibrator, Streams
-from lowbit.calibration.sampling import longest_context, sample_windows
+from lowbit.calibration.calibrator import Calibrator
+from lowbit.calibration.sampling import hidden_size, longest_context, sample_windows
 from lowbit.calibration.text import Text
+from lowbit.calibration.walks import Streams
 from lowbit.checkpoint.staging import Staging
 from lowbit.errors import InputError
 from lowbit.recipe.schema import Calibration
@@ -22,8 +23,9 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.run.executors import Records, run_steps
 from lowbit.run.output import Output, records_from_json, records_to_json
-from lowbit.run.steps import Compress, require_finite, store
-from lowbit.runtime.lazy_model import LazyModel, writes_text
+from lowbit.run.steps import Compress, read_back, require_finite, store
+from lowbit.runtime.language import reads_text, writes_text
+from lowbit.runtime.lazy_model import LazyModel
 from lowbit.sources.model import StoredModel
 
 _STATE = "calibration.safetensors"
@@ -59,7 +61,7 @@ class _State:
             for name, stream in vars(streams).items():
                 keys = (f"{name}.{i}" for i in range(len(tokens)))
                 stream += [file.get_tensor(key).to(device, copy=True) for key in keys if key in stored]
-        return cls(tokens, done, streams if done else None, records_from_json(records), unreached)
+        return cls(tokens, done, streams if streams.compressed else None, records_from_json(records), unreached)
 
 
 class CalibratedRun:
@@ -68,10 +70,13 @@ class CalibratedRun:
     def __init__(self, source: StoredModel, settings: Calibration, text: Text | None, device: torch.device) -> None:
         self.lazy, self.settings, self.text = LazyModel(source, device), settings, text
         self.lazy.check_blocks()
+        if not reads_text(self.lazy.model):
+            name = type(self.lazy.model).__name__
+            raise InputError(f"{name} does not run on text alone. Use a recipe with no calibration, such as rtn4-hq.")
         self.length = min(settings.length, longest_context(self.lazy) or settings.length)
         self.warnings: list[str] = []
         self.tokens = None if text is None else self._sample(Progress())
-        if text is None and not writes_text(self.lazy):
+        if text is None and not writes_text(self.lazy.model):
             name = type(self.lazy.model).__name__
             raise InputError(f"{name} cannot write its own calibration text. Give a file with --calibration.")
         if text and self.tokens is not None and self.tokens.numel() < settings.samples * self.length:
@@ -83,7 +88,7 @@ class CalibratedRun:
     @property
     def scratch_bytes(self) -> int:
         """Two saved states, each with two streams."""
-        width: int = self.lazy.model.config.get_text_config().hidden_size
+        width = hidden_size(self.lazy)
         return 4 * self.settings.samples * self.length * width * self.lazy.dtype.itemsize
 
     def write(self, output: Output, staging: Staging, progress: Progress) -> tuple[Records, int]:
@@ -95,14 +100,14 @@ class CalibratedRun:
         progress.start("Calibrating", sum(steps[name].dense_spec().nbytes for name in steps.keys() - state.records))
         layers, treatments = {n: s.layer for n, s in steps.items()}, {n: s.treatment for n, s in steps.items()}
         calibrator = Calibrator(self.lazy, state.tokens, layers, treatments, self.settings.seed)
-        state.streams = calibrator.streams = state.streams or calibrator.streams
+        if calibrator.walk.is_chain:  # any other walk catches up by running the finished blocks again
+            state.streams = calibrator.walk.streams = state.streams or calibrator.walk.streams
         due = 0.0
-        for index in range(state.blocks_done, len(self.lazy.blocks)):
-            result = calibrator.compress_block(index)
+        for result in calibrator.results(reused, state.records, lambda name: read_back(layers[name], places, device)):
             for name, weights in result.weights.items():
                 state.records[name] = store(layers[name], weights, source.matrix(name, device), places)
             state.unreached += result.unreached
-            state.blocks_done = index + 1
+            state.blocks_done += 1
             if (now := time.monotonic()) >= due:  # on a GPU, saving can take as long as a block
                 staging.journal.put_file(_STATE, state.save)
                 due = now + _WORK_PER_SAVE * (time.monotonic() - now) - 1

@@ -30,6 +30,9 @@ class Output:
         stored = {name: place for shard in self.shards for name, place in shard.locations(folder).items()}
         return {name: stored[whole].part(spec, offset) for name, (whole, offset, spec) in self.parts.items()}
 
+    def stored_specs(self) -> dict[str, Spec]:
+        return {name: place.spec for shard in self.shards for name, place in shard.locations(Path()).items()}
+
     def jobs(self, folder: Path) -> list[ShardJob]:
         places = self.places(folder)
         jobs = {shard.name: ShardJob(shard, folder, [], {}) for shard in self.shards}

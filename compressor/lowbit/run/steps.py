@@ -13,6 +13,7 @@ from lowbit.checkpoint.manifest import LayerRecord
 from lowbit.errors import InputError
 from lowbit.formats import FORMATS
 from lowbit.methods import Treatment
+from lowbit.models.matrix import Matrix, Stack
 from lowbit.quant.pieces import all_finite
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
@@ -47,10 +48,6 @@ class Dense(Step):
     spec: Spec
     copied: bool
 
-    @classmethod
-    def of(cls, source: StoredModel, name: str, spec: Spec) -> "Dense":
-        return cls(name, spec, copied=source.is_verbatim(name))
-
     def specs(self) -> dict[str, Spec]:
         return {self.name: self.spec}
 
@@ -72,6 +69,36 @@ class Dense(Step):
         if learned and tensor.dtype in FLOATS and "mask" not in self.name:  # masks hold infinities on purpose
             require_finite(self.name, tensor)
         data.write(place, tensor)
+
+
+@dataclass(frozen=True)
+class DenseStack(Step):
+    """Dense experts, which are written into their stack one at a time."""
+
+    name: str
+    stack: Stack
+
+    def specs(self) -> dict[str, Spec]:
+        return {self.name: self.stack.spec}
+
+    def dense_spec(self) -> Spec:
+        return self.stack.spec
+
+    def memory(self) -> int:
+        return super().memory() // len(self.stack.experts)
+
+    def run(self, source: StoredModel, places: Places, device: torch.device) -> None:
+        for index, names in enumerate(self.stack.experts):
+            expert = self.stack.join([source.tensor(f"{name}.weight", device) for name in names])
+            require_finite(self.name, expert)
+            data.write(Matrix.of_expert(places[self.name], index).stored, expert)
+
+
+def dense_steps(source: StoredModel, specs: Mapping[str, Spec], stacks: Mapping[str, Stack]) -> list[Step]:
+    """The steps that write the tensors of `specs`, with the experts of `stacks` in those."""
+    stacked = {f"{name}.weight" for stack in stacks.values() for name in stack.modules}
+    steps: list[Step] = [DenseStack(name, stack) for name, stack in stacks.items()]
+    return steps + [Dense(name, spec, source.is_verbatim(name)) for name, spec in specs.items() if name not in stacked]
 
 
 @dataclass(frozen=True)
@@ -102,6 +129,11 @@ def store(layer: Layer, weights: Weights, source: Tensor, places: Places) -> Lay
     return LayerRecord(
         format=layer.format, scheme=str(layer.scheme), error=weights.error(source), fingerprint=weights.fingerprint()
     )
+
+
+def read_back(layer: Layer, places: Places, device: torch.device) -> Weights:
+    format = FORMATS[layer.format]
+    return format.decode({s: data.read(places[f"{layer.name}.{s}"], device) for s in format.specs(layer)}, layer)
 
 
 def require_finite(name: str, tensor: Tensor) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.runtime.fused import can_fuse, fuse
+from lowbit.runtime.language import plain_generation
 from lowbit_kernels.attention import AttentionCache
 
 # Is given each step's tokens [batch], and returns whether to stop.
@@ -43,7 +43,7 @@ class PlainDecoder:
         def stop(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
             return torch.full((len(so_far),), listener(so_far[:, -1]), device=so_far.device)
 
-        own, self.model.generation_config = self.model.generation_config, GenerationConfig()  # no sampling or penalties
+        own, self.model.generation_config = self.model.generation_config, plain_generation(self.model)
         try:
             with quietly():
                 self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=steps, stopping_criteria=[stop])

@@ -1,7 +1,5 @@
 """Modules that stand in for transformers' own, and the kernel that serves each scheme."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -46,27 +44,3 @@ class RoundingLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         codes, scales = rounding_twin(x.reshape(-1, x.shape[-1]), self.code_dtype, self.input_scale)
         return nn.functional.linear((codes.float() * scales[:, None]).to(x.dtype).view(x.shape), self.weight, self.bias)
-
-
-class SeparateExperts(nn.ModuleList):
-    """Each expert's projections as linear layers, where transformers stacks them in 3-D tensors."""
-
-    def __init__(self, stacked: Any, names: tuple[str, str, str]) -> None:
-        count, width, inner = stacked.down_proj.shape
-        gate, up, down = self.names = names
-        shapes = {gate: (width, inner), up: (width, inner), down: (inner, width)}
-        super().__init__(
-            nn.ModuleDict({name: nn.Linear(*shape, bias=False, device="meta") for name, shape in shapes.items()})
-            for _ in range(count)
-        )
-        self.apply_gate = stacked._apply_gate
-
-    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        output = torch.zeros_like(hidden)
-        for index in chosen[chosen < len(self)].unique().tolist():
-            tokens, ranks = torch.where(chosen == index)
-            gate, up, down = (self[index].get_submodule(name) for name in self.names)
-            x = hidden[tokens]
-            y = down(self.apply_gate(torch.cat([gate(x), up(x)], -1))) * shares[tokens, ranks, None]
-            output.index_add_(0, tokens, y.to(output.dtype))
-        return output

@@ -1,8 +1,10 @@
 """transformers' own model for a checkpoint, with its weights loaded a part at a time."""
 
 import contextlib
+import copy
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,14 +13,15 @@ from torch import Tensor, nn
 
 from lowbit.errors import InputError
 from lowbit.methods.ternary import ternarize
-from lowbit.models.roles import Role
-from lowbit.models.skeleton import Skeleton, UnknownModel, survey_skeleton
+from lowbit.models.by_class import survey_skeleton
+from lowbit.models.experts import SEPARATE, spelling_of
+from lowbit.models.skeleton import Conversion, Skeleton, UnknownModel
 from lowbit.quant.grid import TENSOR
 from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.wording import some
-from lowbit.runtime.layers import RoundingLinear, SeparateExperts
+from lowbit.runtime.experts import SeparateExperts, separate
+from lowbit.runtime.layers import RoundingLinear
 from lowbit.sources.model import StoredModel
 
 
@@ -28,43 +31,56 @@ class LazyModel:
     def __init__(self, stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.stored, self.device, self.dtype = stored, device, dtype
         self.specs = stored.specs()
-        shapes = {name: spec.shape for name, spec in self.specs.items()}
         try:
             skeleton = Skeleton(stored.config, runnable=dtype)
-            self.survey = survey_skeleton(skeleton, stored.config, shapes)
+            self.survey = survey_skeleton(skeleton, stored.config, self.specs)
         except UnknownModel as reason:
             raise self._cannot_run(str(reason)) from None
         if self.survey.problems:
             raise InputError(*self.survey.problems)
-        self.model: Any = skeleton.model.eval().requires_grad_(False)
-        self.homes = self._find_homes(skeleton)  # stored tensor -> the model's parameter
+        self.model: Any = skeleton.model.eval()
+        self.homes: dict[str, str] = {}  # stored tensor -> the model's parameter
+        self._conversions: dict[str, Conversion] = {}  # of tensors that are merged, split or reordered on the way
+        self._filled: dict[str, list[str]] = {}  # a conversion's first parameter -> all that it has filled
+        self._find_homes(skeleton)
+        self.model.requires_grad_(False)
         masters = self.survey.compressible if stored.bitnet.master_weights else []
         self._ternary = {f"{name}.weight" for name in masters if not stored.bitnet.leaves_dense(name)}
         self._replaced: dict[str, nn.Module] = {}
         for module in self.model.modules():  # those that the model computes itself, such as rotary tables
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
+        self._compute_unstored(skeleton)
 
-    @property
-    def blocks(self) -> nn.ModuleList:
-        blocks: nn.ModuleList = self.model.get_submodule(self._blocks_path)
-        return blocks
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        return [self.model.get_submodule(path) for path in self._block_paths]
 
     @cached_property
     def contents(self) -> list[list[str]]:
-        contents: list[list[str]] = [[] for _ in self.blocks]
+        """A tensor that blocks share is in each of them."""
+        contents: dict[str | None, list[str]] = {path: [] for path in (*self._block_paths, None)}
+        stored = {home: name for name, home in self.homes.items()}
         for name, home in self.homes.items():
-            if home.startswith(prefix := f"{self._blocks_path}."):
-                contents[int(home.removeprefix(prefix).partition(".")[0])].append(name)
-        return contents
+            contents[self._block_of(home)].append(name)
+        for pair in self.model.all_tied_weights_keys.items():
+            for user, original in (pair, pair[::-1]):
+                if user not in stored and original in stored and self._block_of(original):
+                    contents[self._block_of(user)].append(stored[original])
+        return [contents[path] for path in self._block_paths]
 
     @property
     def outside(self) -> list[str]:
-        return [name for name, home in self.homes.items() if not home.startswith(f"{self._blocks_path}.")]
+        return [name for name, home in self.homes.items() if self._block_of(home) is None]
 
     def check_blocks(self) -> None:
         """Raise now if the model cannot be run a block at a time."""
-        _ = self._blocks_path
+        _ = self._block_paths
+
+    def linears(self, block: int, layers: Collection[str]) -> dict[str, Any]:
+        """The modules of those of `layers` that are in a block, unless transformers converts their weights."""
+        names = (name.removesuffix(".weight") for name in self.contents[block] if name not in self._conversions)
+        return {name: self.module_of(f"{name}.weight") for name in names if name in layers}
 
     def module_of(self, tensor: str) -> nn.Module:
         module: nn.Module = self.model.get_submodule(self.homes[tensor].rpartition(".")[0])
@@ -75,12 +91,18 @@ class LazyModel:
 
     def load(self, names: Iterable[str], progress: Progress | None = None) -> None:
         layers, progress = {}, progress or Progress()
+        converted: dict[str, list[str]] = {}
         for name in names:
-            if (module := name.removesuffix(".weight")) in self.stored.layers or name in self._ternary:
+            if name in self._conversions:
+                converted.setdefault(self.homes[name], []).append(name)
+            elif (module := name.removesuffix(".weight")) in self.stored.layers or name in self._ternary:
                 layers[name] = module
             else:
-                self._set(name, self.stored.tensor(name, self.device))
+                self._set(self.homes[name], self.stored.tensor(name, self.device))
                 progress.advance(self.nbytes([name]))
+        for parameter, parts in converted.items():
+            self._convert(parameter, parts)
+            progress.advance(self.nbytes(parts))
         for name, module in layers.items():  # after their biases
             self._load_layer(name, *self._layer(module))
             progress.advance(self.nbytes([name]))
@@ -91,9 +113,22 @@ class LazyModel:
         for name in names:
             if name in self._replaced:
                 self.model.set_submodule(self.homes[name].rpartition(".")[0], self._replaced.pop(name))
-        for name in names:
-            self._set(name, torch.empty(self.specs[name].shape, dtype=self.specs[name].dtype, device="meta"))
+        for home in (self.homes[name] for name in names):
+            for parameter in self._filled.get(home, [home]):
+                self._set(parameter, torch.empty_like(self.model.get_parameter_or_buffer(parameter), device="meta"))
         self._tie()
+
+    def _convert(self, parameter: str, parts: list[str]) -> None:
+        """With transformers' own converter. Compressed parts are decoded first."""
+        converter = copy.deepcopy(self._conversions[parts[0]].converter)
+        for name in parts:
+            converter.add_tensor(
+                parameter, name, self._conversions[name].pattern, self.stored.tensor(name, self.device)
+            )
+        results = converter.convert(parameter, model=self.model, config=self.model.config)
+        self._filled[parameter] = list(results)
+        for name, tensor in results.items():
+            self._set(name, tensor[0] if isinstance(tensor, list) else tensor)
 
     def _layer(self, module: str) -> tuple[Layer, Weights]:
         if module in self.stored.layers:
@@ -104,7 +139,7 @@ class LazyModel:
 
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         if layer.scheme.activations is None:
-            self._set(name, weights.dense(self.dtype))
+            self._set(self.homes[name], weights.dense(self.dtype))
         else:
             bias: Any = self.module_of(name).bias
             code_dtype = layer.scheme.activations.code_dtype
@@ -119,11 +154,16 @@ class LazyModel:
         self._replaced[name] = self.module_of(name)
         self.model.set_submodule(self.homes[name].rpartition(".")[0], module)
 
-    def _set(self, name: str, tensor: Tensor) -> None:
-        module, attribute = self.module_of(name), self.homes[name].rpartition(".")[2]
+    def _set(self, parameter: str, tensor: Tensor) -> None:
+        path, _, attribute = parameter.rpartition(".")
+        module = self.model.get_submodule(path)
         current = getattr(module, attribute)
-        tensor = tensor.to(current.dtype)
+        tensor = tensor.to(torch.float32 if self._keeps_float32(parameter, current) else current.dtype)
         setattr(module, attribute, nn.Parameter(tensor, False) if isinstance(current, nn.Parameter) else tensor)
+
+    def _keeps_float32(self, parameter: str, current: Tensor) -> bool:
+        patterns = self.model._keep_in_fp32_modules_strict or ()
+        return current.is_floating_point() and any(re.search(pattern, parameter) for pattern in patterns)
 
     def _tie(self) -> None:
         """A tied weight is stored once, under either of its names."""
@@ -134,33 +174,39 @@ class LazyModel:
                     module, _, attribute = target.rpartition(".")
                     setattr(self.model.get_submodule(module), attribute, self.model.get_parameter(source))
 
-    def _find_homes(self, skeleton: Skeleton) -> dict[str, str]:
-        homes = {}
+    def _find_homes(self, skeleton: Skeleton) -> None:
         for name in self.specs:
-            home, converted = skeleton.destination(name)
-            if home is not None:
-                homes[name] = self._expert_home(name, home) if converted else home
-        return homes
+            if (path := skeleton.experts_of(name)) and (expert := SEPARATE.match(name)):
+                module, names = self.model.get_submodule(path), spelling_of(expert["leaf"])
+                if names and not isinstance(module, SeparateExperts):
+                    self.model.set_submodule(path, separate(module, skeleton.experts[path], names))
+                self.homes[name] = f"{path}.{expert['index']}.{expert['leaf']}.weight"
+            elif conversion := skeleton.conversion(name):
+                self.homes[name] = conversion.parameter
+                if conversion.converter:
+                    self._conversions[name] = conversion
 
-    def _expert_home(self, name: str, stacked_parameter: str) -> str:
-        path = stacked_parameter.rpartition(".")[0]
-        experts = self.model.get_submodule(path)
-        found = re.search(r"\.experts\.(\d+\.(\w+)\.weight)$", name)
-        spellings = ((names.gate, names.up, names.down) for names in self.survey.family.experts)
-        names = next((names for names in spellings if found and found[2] in names), None)
-        if not found or not names or not (isinstance(experts, SeparateExperts) or hasattr(experts, "_apply_gate")):
-            raise self._cannot_run(f"transformers rearranges {name} as it loads")
-        if not isinstance(experts, SeparateExperts):
-            self.model.set_submodule(path, SeparateExperts(experts, names).to(self.dtype))
-        return f"{path}.{found[1]}"
+    def _compute_unstored(self, skeleton: Skeleton) -> None:
+        """Parameters that no checkpoint holds, since the model makes them itself, such as sinusoidal positions."""
+        stored, ties = set(self.homes.values()), self.model.all_tied_weights_keys
+        accounted = stored | skeleton.split_off(stored) | {*ties, *ties.values()}
+        for name, parameter in list(self.model.named_parameters()):
+            if name not in accounted and any(re.search(p, name) for p in self.model._keys_to_ignore_on_load_missing):
+                self._set(name, torch.zeros_like(parameter, device=self.device))
+                self.model._init_weights(self.model.get_submodule(name.rpartition(".")[0]))
 
     @cached_property
-    def _blocks_path(self) -> str:
-        layers = [self.homes[tensor] for tensor, module in self.survey.modules.items() if module.role == Role.LINEAR]
-        lists = sorted({re.split(r"\.\d+\.", home)[0] for home in layers})
-        if len(lists) != 1:
-            raise self._cannot_run(f"it has no single list of blocks ({some(lists)})")
-        return lists[0]
+    def _block_paths(self) -> dict[str, None]:
+        """Every member of each outermost list that has linear layers, such as an encoder's and a decoder's."""
+        layers = (self.homes[tensor] for tensor, module in self.survey.modules.items() if module.role.compressible)
+        lists = dict.fromkeys(re.split(r"\.\d+\.", home)[0] for home in layers if re.search(r"\.\d+\.", home))
+        if not lists:
+            raise self._cannot_run("it has no list of blocks")
+        return dict.fromkeys(block for path in lists for block in _callable(self.model.get_submodule(path), path))
+
+    def _block_of(self, parameter: str) -> str | None:
+        prefixes = itertools.accumulate(parameter.split("."), "{}.{}".format)
+        return next((prefix for prefix in prefixes if prefix in self._block_paths), None)
 
     def _cannot_run(self, reason: str) -> InputError:
         return InputError(
@@ -169,19 +215,16 @@ class LazyModel:
         )
 
 
+def _callable(module: nn.Module, path: str) -> Iterator[str]:
+    """The modules in a list, and in the lists within it."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _callable(child, f"{path}.{name}")
+        else:
+            yield f"{path}.{name}"
+
+
 HOST_RESIDENT_BYTES = 1 << 30
-
-
-def writes_text(lazy: LazyModel) -> bool:
-    return bool(lazy.model.can_generate()) and type(lazy.model).__name__.endswith(
-        ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    )
-
-
-def require_language_model(lazy: LazyModel) -> None:
-    if not writes_text(lazy):
-        name = type(lazy.model).__name__
-        raise InputError(f"{name} is no causal language model, so it predicts no text. Give one that is.")
 
 
 @contextlib.contextmanager

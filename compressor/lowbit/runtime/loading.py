@@ -1,9 +1,11 @@
 """Load a checkpoint as a transformers model whose compressed layers stay packed."""
 
 import contextlib
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from lowbit.checkpoint.files import read_json
@@ -27,14 +29,20 @@ class _Packed(LazyModel):
             return
         try:
             bias: Any = self.module_of(name).bias
-            self._replace(name, packed_linear(weights, layer.scheme, None if bias is None else bias.data))
+            packed = packed_linear(weights, layer.scheme, None if bias is None else bias.data)
         except UnsupportedError as obstacle:
             raise ResourceError(f"{layer.name} cannot run here: {obstacle}. Use the CPU, or another GPU.") from None
+        packed.offer_weight(partial(_decoded, self.stored, layer.name, self.device, self.dtype))
+        self._replace(name, packed)
+
+
+def _decoded(stored: StoredModel, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return stored.matrix(name, device).to(dtype)
 
 
 class _Dense(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        self._set(name, weights.dense(self.dtype))
+        self._set(self.homes[name], weights.dense(self.dtype))
 
 
 def load_model(stored: StoredModel, device: torch.device, progress: Progress, packed: bool = True) -> Any:

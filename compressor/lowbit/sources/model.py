@@ -1,7 +1,7 @@
 """A checkpoint seen as a model: compressed layers, and plain tensors."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from lowbit.checkpoint.header import Location, Spec
 from lowbit.errors import InputError
 from lowbit.formats import FORMATS
 from lowbit.models.experts import unstack
-from lowbit.models.matrix import Matrix
+from lowbit.models.matrix import Matrix, Stack
 from lowbit.models.roles import Survey
 from lowbit.models.survey import survey
 from lowbit.quant.scheme import PRUNED, Layer
@@ -43,6 +43,7 @@ class StoredModel:
     parts: dict[str, dict[str, Location]]  # each layer's tensors, by suffix
     plain: dict[str, Location]  # the other tensors, but for stacks of experts
     matrices: dict[str, Matrix]  # the dense weight of each module that has one, experts included
+    stacks: dict[str, Stack]  # stored stacks that transformers would not build again from `matrices`
 
     @property
     def config(self) -> dict[str, Any]:
@@ -63,7 +64,8 @@ class StoredModel:
         return {name: specs[name] for name in sorted(specs, key=natural)}
 
     def survey(self) -> Survey:
-        return survey(self.config, {name: spec.shape for name, spec in self.specs().items()})
+        found = survey(self.config, self.specs())
+        return replace(found, stacks=self.stacks) if self.stacks else found
 
     def stored_ties(self, survey: Survey) -> dict[str, str]:
         """Tied tensors that are both stored dense: the copy -> the original."""
@@ -118,7 +120,8 @@ def open_model(checkpoint: Checkpoint, pruned: Iterable[str] = ()) -> StoredMode
             f"{checkpoint.folder} is already compressed, in a way that lowbit cannot read ({sign}). "
             "Use the original model."
         )
-    plain, matrices = unstack(declared.config, dict(declared.tensors))
+    unstacked = unstack(declared.config, dict(declared.tensors))
+    plain, matrices = unstacked.rest, unstacked.matrices
     for name in pruned:
         if (found := plain.get(f"{name}.weight")) and len(found.spec.shape) == 2:
             (rows, columns), dtype = found.spec.shape, found.spec.dtype
@@ -132,7 +135,8 @@ def open_model(checkpoint: Checkpoint, pruned: Iterable[str] = ()) -> StoredMode
     for name, location in plain.items():
         if name.endswith(".weight") and len(location.spec.shape) == 2:
             matrices[name.removesuffix(".weight")] = Matrix(location)
-    return StoredModel(checkpoint, declared, {layer.name: layer for layer in layers}, parts, plain, matrices)
+    by_name = {layer.name: layer for layer in layers}
+    return StoredModel(checkpoint, declared, by_name, parts, plain, matrices, unstacked.stacks)
 
 
 def _looks_packed(name: str, tensor: Location) -> bool:

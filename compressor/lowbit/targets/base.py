@@ -4,14 +4,14 @@ import contextlib
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
 from lowbit.checkpoint.folder import Checkpoint
-from lowbit.checkpoint.header import Location
+from lowbit.checkpoint.header import Location, Spec
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.scheme import Layer
 from lowbit.recipe.patterns import Expression, check_config_patterns
@@ -53,6 +53,24 @@ class Declared:
     bitnet: BitNetSettings = BitNetSettings()
 
 
+@dataclass(frozen=True)
+class Contents:
+    """A checkpoint as a reader meets it, whether it is planned or on disk."""
+
+    config: Mapping[str, Any]
+    tensors: Mapping[str, Spec]  # by their stored names
+    layers: Sequence[Layer]
+    survey: Survey
+
+    @property
+    def experts(self) -> list[Layer]:
+        return experts_among(self.layers, self.survey)
+
+
+def experts_among(layers: Iterable[Layer], survey: Survey) -> list[Layer]:
+    return [layer for layer in layers if survey.module(layer.name).role == Role.EXPERT]
+
+
 class Container(ABC):
     """A way for a checkpoint to declare its compressed layers."""
 
@@ -77,8 +95,12 @@ class Target(Container):
         """Why its readers could not load these layers, each with a remedy."""
 
     @abstractmethod
-    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
-        """Which software loads a checkpoint of these layers."""
+    def readers(self, contents: Contents) -> list[Reader]:
+        """Which software loads a checkpoint, and on what evidence."""
+
+    def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
+        """Layers that would stop a reader of an otherwise good checkpoint, and so stay dense: name -> why."""
+        return {}
 
     def stored_as(self, name: str) -> tuple[str, int]:
         """A module's or tensor's name on disk, and its place among those that share the name and are joined by rows."""

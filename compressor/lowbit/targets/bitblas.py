@@ -15,7 +15,7 @@ from lowbit.quant.grid import CHANNEL
 from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import some
-from lowbit.targets.base import QUANTIZATION_CONFIG, Declared, Target, dense_config, loaded_dtype
+from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, dense_config, loaded_dtype
 
 DECLARATION = {"quant_method": "bitnet", "checkpoint_format": "bitblas", "bits": 2, "sym": True}
 
@@ -62,10 +62,10 @@ class BitBLAS(Target):
         elif dense := [name for name in survey.compressible if name not in compressed]:
             yield f"The bitblas format cannot leave {some(dense, 2)} dense. Compress every layer, or use ternary."
 
-    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
+    def readers(self, contents: Contents) -> list[Reader]:
         return [
             Reader(name="BitBLAS", loads=True, note="its kernels; its BitNet example needs a BitNet model"),
-            Reader(name="transformers", loads=False, note="use the recipe ternary"),
+            Reader(name="transformers", loads=False, note="use the recipe ternary", evidence="tested"),
             Reader(name="vLLM", loads=False, note="use the recipe ternary-vllm"),
         ]
 

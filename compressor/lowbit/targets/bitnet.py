@@ -14,9 +14,11 @@ from lowbit.models.roles import Role, Survey
 from lowbit.quant.grid import TENSOR
 from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.reporting.reports import Reader
+from lowbit.targets import in_transformers
 from lowbit.targets.base import (
     QUANTIZATION_CONFIG,
     BitNetSettings,
+    Contents,
     Declared,
     Target,
     dense_config,
@@ -86,12 +88,12 @@ class BitNet(Target):
         if any(survey.module(layer.name).role == Role.EXPERT for layer in layers):
             yield "transformers cannot load experts in the bitnet format. Use ternary-vllm, or ignore '*.experts.*'."
 
-    def readers(self, layers: Sequence[Layer]) -> list[Reader]:
+    def readers(self, contents: Contents) -> list[Reader]:
         advice = "use the recipe ternary-vllm"
-        if not layers[0].grid.inverse_scales:
+        if not contents.layers[0].grid.inverse_scales:
             advice += ", and never --quantization humming, which misreads these scales"
         return [
-            Reader(name="transformers", loads=True, note="with accelerate"),
+            in_transformers.verdict(contents, ["with accelerate"]),
             Reader(name="vLLM", loads=False, note=advice),
         ]
 

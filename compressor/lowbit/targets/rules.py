@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from lowbit.formats import FORMATS
-from lowbit.models.families import Family
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.wording import condensed, some
@@ -22,15 +21,24 @@ def broken_rules(layers: Mapping[str, Layer], survey: Survey) -> list[str]:
     ]
 
 
-def tensor_parallel_sizes(layers: Sequence[Layer], family: Family) -> list[int]:
-    """The GPU counts, up to 8, across which every layer splits without cutting a group."""
+def with_fused(reasons: Mapping[str, str], survey: Survey) -> dict[str, str]:
+    """Layers that stay dense, with those that servers fuse with them."""
+    found = dict(reasons)
+    for names in fused_sets(survey):
+        if reason := next((reasons[name] for name in names if name in reasons), None):
+            found |= {name: reasons.get(name, reason) for name in names}
+    return found
 
-    def splits(layer: Layer, gpus: int) -> bool:
-        if layer.name.rpartition(".")[2] in family.row_parallel:
-            return layer.columns % (gpus * (layer.scheme.group_size or 1)) == 0
-        return layer.rows % gpus == 0
 
-    return [gpus for gpus in (1, 2, 4, 8) if all(splits(layer, gpus) for layer in layers)]
+def fused_sets(survey: Survey) -> list[list[str]]:
+    """The linear layers that servers join into one matrix."""
+    whole = {leaf: name for name, leaves in survey.family.fused.items() for leaf in leaves}
+    sets: dict[tuple[str, str], list[str]] = {}
+    for name in survey.names(Role.LINEAR):
+        parent, _, leaf = name.rpartition(".")
+        if leaf in whole:
+            sets.setdefault((parent, whole[leaf]), []).append(name)
+    return list(sets.values())
 
 
 def _one_container(layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
@@ -71,16 +79,12 @@ def _scheme_of(name: str, layers: Mapping[str, Layer]) -> str:
 
 
 def _fused_layers_agree(layers: Mapping[str, Layer], survey: Survey) -> Iterator[str]:
-    fused_with = {leaf: leaves for leaves in survey.family.fused for leaf in leaves}
-    sets: dict[tuple[str, tuple[str, ...]], dict[str, str]] = {}
-    for name in survey.names(Role.LINEAR):
-        parent, _, leaf = name.rpartition(".")
-        if leaf in fused_with:
-            sets.setdefault((parent, fused_with[leaf]), {})[leaf] = _scheme_of(name, layers)
     mixed: dict[str, list[str]] = {}
-    for (parent, _), schemes in sets.items():
+    for names in fused_sets(survey):
+        schemes = {name.rpartition(".")[2]: _scheme_of(name, layers) for name in names}
         if len(set(schemes.values())) > 1:
-            mixed.setdefault("; ".join(f"{leaf}: {s}" for leaf, s in schemes.items()), []).append(parent)
+            text = "; ".join(f"{leaf}: {scheme}" for leaf, scheme in schemes.items())
+            mixed.setdefault(text, []).append(names[0].rpartition(".")[0])
     for schemes_text, parents in mixed.items():
         yield (
             f"In {some(condensed(parents))}, layers that servers fuse into one matrix have different schemes "

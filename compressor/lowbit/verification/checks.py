@@ -59,9 +59,9 @@ def examine(
     measured = {name for name in measure if source and (name in source.layers or name in source.matrices)}
     originals = source.dense_specs() if source else {}
     tasks = _checksum_tasks(files, findings)  # the longest tasks go first
-    for name, location in model.plain.items():
+    for name, spec in model.dense_specs().items():
         if source and name in originals:
-            tasks.append(Task(partial(_compare, name, model, source, findings), location.spec.nbytes))
+            tasks.append(Task(partial(_compare, name, model, source, findings), spec.nbytes))
     for name, layer in model.layers.items():
         check = partial(_examine_layer, name, model, source if name in measured else None, backend, findings)
         stored = sum(part.spec.nbytes for part in model.parts[name].values())

@@ -3,23 +3,23 @@
 from collections.abc import Mapping, Sequence
 
 from lowbit.checkpoint.header import Spec
-from lowbit.models.families import Family
 from lowbit.quant.scheme import Layer
-from lowbit.reporting.reports import DenseGroup, InspectReport, LayerReport, SchemeUse
+from lowbit.reporting.reports import DenseGroup, InspectReport, LayerReport, Reader, SchemeUse
 from lowbit.sources.model import layer_specs
-from lowbit.targets import target_of
-from lowbit.targets.rules import tensor_parallel_sizes
+from lowbit.targets import in_vllm
+from lowbit.targets.base import Contents
 
 
 def describe(
-    family: Family,
-    layers: Sequence[Layer],
+    contents: Contents,
+    readers: list[Reader],
     plain: Mapping[str, Spec],
     nbytes: int,
     reasons: Mapping[str, str],
     errors: Mapping[str, float],
 ) -> InspectReport:
     """`reasons` says why each dense matrix is dense, and `errors` has the layer errors that are known."""
+    layers = contents.layers
     reports = [
         LayerReport(name=x.name, shape=x.shape, format=x.format, scheme=str(x.scheme), error=errors.get(x.name))
         for x in layers
@@ -34,9 +34,13 @@ def describe(
         layers=reports,
         worst_layers=sorted((r for r in reports if r.error), key=lambda r: -(r.error or 0))[:3],
         dense=_dense(plain, reasons),
-        readers=target_of(layers).readers(layers),
-        tensor_parallel=tensor_parallel_sizes(layers, family),
+        readers=readers,
+        tensor_parallel=in_vllm.tensor_parallel_sizes(contents) if _in_vllm(readers) else [],
     )
+
+
+def _in_vllm(readers: Sequence[Reader]) -> bool:
+    return any(reader.loads and reader.name.startswith(in_vllm.NAME) for reader in readers)
 
 
 def _bits_per_weight(layers: Sequence[Layer]) -> float:

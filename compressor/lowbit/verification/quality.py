@@ -1,32 +1,32 @@
 """How differently two models predict the same text."""
 
 import math
-from typing import Any
 
 import torch
 
-from lowbit.calibration.blocks import record_calls
 from lowbit.calibration.inputs import collecting
 from lowbit.calibration.sampling import longest_context, sample_windows
 from lowbit.calibration.text import Text
+from lowbit.calibration.walks import start_walk
 from lowbit.checkpoint.data import CPU
 from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Quality
-from lowbit.runtime.lazy_model import LazyModel, require_language_model, streamed
+from lowbit.runtime.language import predicted_tokens, require_language_model, text_inputs
+from lowbit.runtime.lazy_model import LazyModel, streamed
 from lowbit.runtime.tokenizer import has_tokenizer, load_tokenizer
 from lowbit.sources.model import StoredModel
 
 # (windows, tokens in each). The model writes one token at a time, so its own text has more and shorter windows.
 FILE_DEFAULT, OWN_DEFAULT = (8, 1024), (16, 128)
-SEED = 2**32  # past every calibration seed, so that the text is never one that was trained on
+SEED = 2**31  # past every calibration seed, so that the text was never trained on; torch keeps only 32 bits
 _TOKENS_AT_ONCE = 1024
 
 
 def check_measurable(source: StoredModel) -> None:
     """Raise what `measure_quality` would raise about this kind of model."""
     lazy = LazyModel(source, CPU)
-    require_language_model(lazy)
+    require_language_model(lazy.model)
     lazy.check_blocks()
     if has_tokenizer(source.checkpoint):
         load_tokenizer(source.checkpoint)
@@ -43,17 +43,19 @@ def measure_quality(
 ) -> Quality:
     """Both run in float32, and activations are rounded where a layer's format says so."""
     original, compressed = LazyModel(source, device), LazyModel(model, device)
-    require_language_model(original)
+    require_language_model(original.model)
     tokens = sample_text(original, text, windows, context, progress)
     progress.start("Scoring", tokens.numel(), "tokens")
     totals = torch.zeros(4, dtype=torch.float64)
     with streamed(original, gpu_share=0.35) as reference, streamed(compressed) as candidate:
         for batch in tokens.to(device).split(max(1, _TOKENS_AT_ONCE // tokens.shape[1])):
-            p, q = (m(input_ids=batch, use_cache=False).logits[:, :-1].flatten(0, 1) for m in (reference, candidate))
-            for part in zip(p.split(128), q.split(128), batch[:, 1:].flatten().split(128), strict=True):
+            inputs = text_inputs(reference, batch)
+            targets = predicted_tokens(inputs)
+            p, q = (m(**inputs).logits[:, -1 - targets.shape[1] : -1].flatten(0, 1) for m in (reference, candidate))
+            for part in zip(p.split(128), q.split(128), targets.flatten().split(128), strict=True):
                 totals += _sums(*part).cpu()
             progress.advance(batch.numel())
-    predicted = tokens[:, 1:].numel()
+    predicted = predicted_tokens(text_inputs(original.model, tokens)).numel()
     source_loss, loss, kl, agreement = (totals / predicted).tolist()
     if not totals.isfinite().all():
         raise InputError(f"The {'model' if math.isfinite(source_loss) else 'source'} gives NaN or Inf. Verify it.")
@@ -85,14 +87,13 @@ def output_errors(
     """Each layer's |change in output| / |output|, on the source's own inputs. An expert may be reached by none."""
     original, errors = LazyModel(source, device), {}
     tokens = sample_text(original, text, None, None, progress)
-    streams, calls = record_calls(original, tokens[: max(1, 2 * _TOKENS_AT_ONCE // tokens.shape[1])])
-    progress.start("Measuring layers", len(calls), "blocks")
-    for names, block in zip(original.contents, calls, strict=True):
-        original.load(names)
-        layers = [layer for name in names if (layer := name.removesuffix(".weight")) in model.layers]
-        linears: dict[str, Any] = {name: original.module_of(f"{name}.weight") for name in layers}
+    walk = start_walk(original, tokens[: max(1, 2 * _TOKENS_AT_ONCE // tokens.shape[1])], follow_dense=False)
+    progress.start("Measuring layers", len(original.blocks), "blocks")
+    for index, calls in walk.blocks():
+        original.load(names := original.contents[index])
+        linears = original.linears(index, model.layers)
         with collecting(linears, hessians=linears) as seen, torch.no_grad():
-            streams = [call(hidden) for call, hidden in zip(block, streams, strict=True)]
+            walk.advance(calls)
         for name, inputs in seen.items():
             exact = source.matrix(name, device).float()
             lost, total = (inputs.output_energy(x) for x in (model.matrix(name, device) - exact, exact))

@@ -1,0 +1,198 @@
+"""Take all the samples through a model one block at a time, with no knowledge of its family.
+
+Most models only pass each block's output to the next, and their calls are recorded beforehand. Any other, such as an
+encoder-decoder or one whose blocks share state, really runs: each sample's forward pass is paused before every block.
+"""
+
+import contextlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import Cache
+
+from lowbit.calibration.blocks import Call, fast_products, hidden_of
+from lowbit.runtime.language import text_inputs
+from lowbit.runtime.lazy_model import LazyModel
+
+
+@dataclass
+class Streams:
+    """What enters the next block: in the compressed model, and in the dense one if a method is fitted to it."""
+
+    compressed: list[Tensor]
+    dense: list[Tensor] = field(default_factory=list)
+
+
+class Walk(ABC):
+    streams: Streams
+    is_chain: bool  # whether `streams` are all the state that there is
+
+    @abstractmethod
+    def blocks(self, start: int = 0) -> Iterator[tuple[int, list[Call]]]:
+        """Each block that the samples reach, and its call for each of them. Only a chain skips to `start`."""
+
+    @abstractmethod
+    def advance(self, calls: list[Call]) -> None:
+        """Take the compressed stream through the block, whose weights must be loaded."""
+
+
+def start_walk(lazy: LazyModel, tokens: Tensor, follow_dense: bool) -> Walk:
+    if not lazy.model.config.is_encoder_decoder and (recorded := record_calls(lazy, tokens)):
+        return Chain(*recorded, follow_dense)
+    return PausedPasses(lazy, tokens, follow_dense)
+
+
+class Chain(Walk):
+    is_chain = True
+
+    def __init__(self, inputs: list[Tensor], calls: list[list[Call]], follow_dense: bool) -> None:
+        self.calls, self.streams = calls, Streams(inputs, list(inputs) if follow_dense else [])
+
+    def blocks(self, start: int = 0) -> Iterator[tuple[int, list[Call]]]:
+        return ((index, self.calls[index]) for index in range(start, len(self.calls)))
+
+    @fast_products()
+    def advance(self, calls: list[Call]) -> None:
+        stream = self.streams.compressed
+        for i, hidden in enumerate(stream):
+            stream[i] = calls[i](hidden)
+
+
+class _NoChain(Exception):
+    pass
+
+
+@torch.no_grad()
+def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[list[Call]]] | None:
+    """The first block's input for each sample, and each block's call for each sample. None if they are no chain.
+
+    The blocks are replaced by recorders that return NaN, which shows in any argument that is made from their output.
+    """
+    inputs: list[Tensor] = []
+    calls: list[list[Call]] = [[] for _ in lazy.blocks]
+    first_forward = lazy.blocks[0].forward
+    extras: list[tuple[None, ...] | None] = []  # what follows the output in a tuple, once the first block has shown it
+    stand_in = torch.empty(0)
+
+    def record(index: int, *args: Any, **kwargs: Any) -> Any:
+        nonlocal stand_in
+        hidden, call = _split_call(lazy.blocks[index], args, kwargs)
+        if index == 0:
+            inputs.append(hidden)
+            stand_in = torch.full_like(hidden, torch.nan)
+        elif hidden is not stand_in or hidden._version:
+            raise _NoChain
+        if len(calls[index]) != len(inputs) - 1 or (len(inputs) == 1 and _carries_state(call)):
+            raise _NoChain
+        if not extras:
+            extras.append(_extras_of(first_forward, hidden, call))
+        calls[index].append(call)
+        return stand_in if extras[0] is None else (stand_in, *extras[0])
+
+    needed = lazy.outside + lazy.contents[0]
+    lazy.load(needed)
+    for index, block in enumerate(lazy.blocks):
+        block.forward = partial(record, index)
+    try:
+        for sample in tokens.to(lazy.device).split(1):
+            lazy.model.base_model(input_ids=sample, use_cache=False)
+    except Exception:  # the model's code is not made for recorders; any fault of its own shows when it really runs
+        return None
+    finally:
+        for block in lazy.blocks:
+            del block.forward
+        lazy.unload(needed)
+    return (inputs, calls) if all(len(made) == len(tokens) for made in calls) else None
+
+
+def _split_call(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Call]:
+    if args:
+        return args[0], Call(block, args[1:], kwargs)
+    first = [*inspect.signature(type(block).forward).parameters][1]
+    return kwargs[first], Call(block, (), {key: value for key, value in kwargs.items() if key != first})
+
+
+def _carries_state(call: Call) -> bool:
+    if any(isinstance(value, MutableMapping | list | Cache) for value in (*call.args, *call.kwargs.values())):
+        return True
+    return any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in tree_leaves((call.args, call.kwargs)))
+
+
+def _extras_of(forward: Any, hidden: Tensor, call: Call) -> tuple[None, ...] | None:
+    probe = hidden.clone()
+    output = forward(probe, *call.args, **call.kwargs)
+    extras = None if isinstance(output, Tensor) else tuple(output[1:])
+    if probe._version or any(extra is not None for extra in extras or ()):
+        raise _NoChain
+    return extras
+
+
+@dataclass
+class _Pass:
+    """One sample's forward pass, which waits before the block `index`. That is None once it has ended."""
+
+    runner: Any
+    index: int | None = None
+    call: Call | None = None
+    hidden: Any = None
+    dense: Any = None  # the block's input in the dense model
+
+
+class PausedPasses(Walk):
+    """The weights outside the blocks stay loaded until the walk ends."""
+
+    is_chain = False
+
+    def __init__(self, lazy: LazyModel, tokens: Tensor, follow_dense: bool) -> None:
+        self.lazy, self.follow_dense, self.streams = lazy, follow_dense, Streams([])
+        self.passes = [_Pass(greenlet(partial(self._forward, sample))) for sample in tokens.to(lazy.device).split(1)]
+        self.home = getcurrent()
+        self.waiting: list[_Pass] = []
+        self.latest_output: Tensor | None = None
+
+    def blocks(self, start: int = 0) -> Iterator[tuple[int, list[Call]]]:
+        with contextlib.ExitStack() as stack:
+            self.lazy.load(self.lazy.outside)
+            stack.callback(self.lazy.unload, self.lazy.outside)
+            stack.callback(self.passes.clear)
+            for index, block in enumerate(self.lazy.blocks):
+                stack.enter_context(block.register_forward_pre_hook(partial(self._pause, index), with_kwargs=True))
+                stack.enter_context(block.register_forward_hook(self._note_output))
+            self.waiting = self.passes
+            self.advance([])
+            while indexes := [one.index for one in self.passes if one.index is not None]:
+                self.waiting = [one for one in self.passes if one.index == indexes[0]]
+                self.streams.compressed = [one.hidden for one in self.waiting]
+                self.streams.dense = [one.dense for one in self.waiting] if self.follow_dense else []
+                yield indexes[0], [one.call for one in self.waiting if one.call]
+
+    @torch.no_grad()
+    @fast_products()
+    def advance(self, calls: list[Call]) -> None:
+        for i, one in enumerate(self.waiting):
+            self.latest_output = None
+            one.index, one.hidden, one.call = one.runner.switch()
+            # The dense stream starts afresh wherever the model does more than pass an output on.
+            passed_on = bool(self.streams.dense) and one.hidden is self.latest_output
+            one.dense = self.streams.dense[i] if passed_on else one.hidden
+        self.streams.compressed = [one.hidden for one in self.waiting if one.hidden is not None]
+
+    def _forward(self, sample: Tensor) -> tuple[None, None, None]:
+        self.lazy.model(**text_inputs(self.lazy.model, sample))
+        return None, None, None
+
+    def _pause(self, index: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if getcurrent() is not self.home:  # where a method itself calls the block
+            hidden, call = _split_call(block, args, kwargs)
+            self.home.switch(index, hidden, Call(block, call.args, call.kwargs, isolated=True))
+
+    def _note_output(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        self.latest_output = hidden_of(output)

@@ -1,0 +1,93 @@
+"""compressed-tensors, whose `quantization_config` tells loaders each layer's format and scheme."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lowbit.checkpoint.folder import Checkpoint
+from lowbit.checkpoint.names import CONFIG
+from lowbit.formats import WRITABLE
+from lowbit.models.roles import Survey
+from lowbit.quant.scheme import Layer
+from lowbit.reporting.reports import Reader
+from lowbit.targets import in_transformers, in_vllm
+from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, experts_among
+from lowbit.targets.compressed_tensors.reading import read_declared
+from lowbit.targets.compressed_tensors.schema import SPARSE
+from lowbit.targets.compressed_tensors.writing import declaration
+
+
+class CompressedTensors(Target):
+    name = "compressed-tensors"
+
+    def read(self, checkpoint: Checkpoint) -> Declared:
+        return read_declared(checkpoint)
+
+    def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
+        if not (block := declaration(layers, survey)):
+            return {CONFIG: source.config}
+        quantized = [layer for layer in layers if layer.scheme.weights]
+        if "sparsity_config" not in block and in_transformers.must_unpack_on_load(quantized, source, survey):
+            block["dequantize"] = True
+        return {CONFIG: source.config | {QUANTIZATION_CONFIG: {"quant_method": self.name} | block}}
+
+    def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
+        if survey.stacks:  # transformers takes these experts as ordinary layers, or not at all
+            return
+        refused = (x for x in experts_among(layers, survey) if x.scheme.has_zero_points or x.format == "int-quantized")
+        if layer := next(refused, None):
+            yield (
+                f"transformers cannot load experts in {layer.scheme}. Override '*.experts.*' with symmetric "
+                "weights and no activations, or with FP8, or ignore them."
+            )
+
+    def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
+        quantized = [layer for layer in layers if layer.scheme.weights and layer.format != SPARSE]
+        found = in_vllm.obstacles(quantized, source.config, survey)
+        return found | in_transformers.obstacles([x for x in quantized if x.name not in found], source, survey)
+
+    def readers(self, contents: Contents) -> list[Reader]:
+        """A reader loads the checkpoint only if it loads every layer."""
+        formats = {layer.format for layer in contents.layers}
+        if not formats <= WRITABLE.keys():
+            return [
+                Reader(name="transformers", loads=True, note="another tool's format, which lowbit has not tried there")
+            ]
+        if SPARSE in formats:
+            return _sparse_readers(contents)
+        return [in_transformers.verdict(contents, list(_transformers_notes(contents))), in_vllm.verdict(contents)]
+
+
+def _transformers_notes(contents: Contents) -> Iterator[str]:
+    layers = [layer for layer in contents.layers if layer.scheme.weights]
+    if any(layer.scheme.has_zero_points for layer in layers):
+        yield "with compressed-tensors 0.21 or later"
+    elif any(32 % layer.grid.bits for layer in layers):  # codes cross the ends of words
+        yield "with compressed-tensors 0.18 or later"
+    elif layers:
+        yield "with compressed-tensors"
+    if len({str(layer.scheme) for layer in layers}) > 1:
+        yield "not with dequantize=True, which assumes one scheme"
+    experts = [] if contents.survey.stacks else contents.experts
+    if any(layer.scheme.is_static for layer in experts):
+        yield "it drops the experts' input_scale, and leaves their inputs unrounded"
+    elif any(layer.scheme.activations for layer in experts):
+        yield "it leaves the experts' inputs unrounded"
+    if layers and contents.config[QUANTIZATION_CONFIG].get("dequantize"):
+        yield "it unpacks the weights while loading, and rounds no activations"
+    elif layers and contents.config.get("is_encoder_decoder"):
+        yield "call the model once before generate, which skips the unpacking"
+
+
+def _sparse_readers(contents: Contents) -> list[Reader]:
+    current = [
+        Reader(name="transformers", loads=False, note="current releases have dropped the format", evidence="tested"),
+        Reader(name="vLLM", loads=False, note="current releases refuse the format"),
+    ]
+    if any(layer.format != SPARSE for layer in contents.layers):
+        return current
+    caveat = "" if contents.survey.llama_like else ", if it knows the model"
+    return [
+        Reader(name="transformers up to 5.9", loads=True, note=f"with compressed-tensors 0.14{caveat}"),
+        Reader(name="vLLM up to 0.18", loads=True, note=f"on Hopper and later{caveat}"),
+        *current,
+    ]

@@ -1,0 +1,119 @@
+"""Layers -> the `quantization_config` that declares them to every reader."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+from lowbit.models.roles import Role, Survey
+from lowbit.quant.grid import CHANNEL, TENSOR, Block, Grid
+from lowbit.quant.scheme import Layer
+from lowbit.targets.base import (
+    dense_names,
+    experts_among,
+)
+from lowbit.targets.compressed_tensors.schema import (
+    SPARSE,
+    ConfigGroup,
+    QuantizationArgs,
+    QuantizationConfig,
+    SparsityConfig,
+)
+from lowbit.targets.patterns import EXPERTS, patterns, tower_patterns
+
+# transformers 5.27 skips `sparsity_config`, and would fill the sparse layers with random weights. These keys make
+# it raise instead, with the text of the last one, which the releases that do read the format ignore.
+_STOP_NEWER_READERS: Final = {
+    "quantization_status": "compressed",
+    "format": "dense",
+    "config_groups": {"none": {"targets": [], "format": "dense"}},
+    "moe_sparsity_config": "2:4 bitmask needs compressed-tensors 0.14",
+}
+# transformers sends every tensor that it converts while loading through the experts' scheme, even a dense one, and
+# only an FP8 scheme lets a dense tensor pass. It takes this group for the experts', and no module matches it.
+_LET_DENSE_TENSORS_PASS: Final = ConfigGroup(
+    targets=["re:no experts are quantized"],
+    format="float-quantized",
+    weights=QuantizationArgs(type="float", num_bits=8, strategy="channel"),
+)
+
+
+def declaration(layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
+    """Empty if every layer is stored dense."""
+    block: dict[str, Any] = {}
+    if quantized := [layer for layer in layers if layer.scheme.weights]:
+        block = _quantization_config(quantized, survey).model_dump()
+    if sparse := [layer for layer in layers if layer.format == SPARSE]:
+        ignore = dense_names(sparse, survey)
+        sparsity = SparsityConfig(format=SPARSE, sparsity_structure="2:4", targets=["Linear"], ignore=ignore)
+        block = _STOP_NEWER_READERS | block | {"sparsity_config": sparsity.model_dump()}
+    return block
+
+
+def _quantization_config(layers: Sequence[Layer], survey: Survey) -> QuantizationConfig:
+    """The first group targets `Linear`: the experts', since transformers gives them that one, or else the largest."""
+    members: dict[tuple[str, str], list[Layer]] = {}
+    for layer in layers:
+        members.setdefault((_format_of_codes(layer), str(layer.scheme)), []).append(layer)
+    ranked = sorted(members.values(), key=lambda group: (bool(experts_among(group, survey)), len(group)), reverse=True)
+    targets = [["Linear"], *(_targets(group, layers, survey) for group in ranked[1:])]
+    groups = [_config_group(names, group[0]) for names, group in zip(targets, ranked, strict=True)]
+    if experts_among(layers, survey):
+        if any("experts" in target for names in targets for target in names):  # transformers would take that group
+            groups[0].targets.append(EXPERTS)
+    elif any(module.converted for module in survey.modules.values()):
+        groups.insert(0, _LET_DENSE_TENSORS_PASS)
+    formats = {format for format, _ in members}
+    return QuantizationConfig(
+        quantization_status="compressed",
+        format=formats.pop() if len(formats) == 1 else "mixed-precision",
+        ignore=_ignored(layers, survey),
+        config_groups={f"group_{i}": group.model_dump() for i, group in enumerate(groups)},
+    )
+
+
+def _targets(group: Sequence[Layer], layers: Sequence[Layer], survey: Survey) -> list[str]:
+    own = {layer.name for layer in group}
+    others = (survey.module(layer.name) for layer in layers if layer.name not in own)
+    return patterns([survey.module(layer.name) for layer in group], others, survey)
+
+
+def _ignored(layers: Sequence[Layer], survey: Survey) -> list[str]:
+    """Each dense module by its exact names, and by a pattern for readers that call it something else."""
+    names = {layer.name for layer in layers}
+    compressed = [survey.module(layer.name) for layer in layers]
+    dense = [module for module in survey.modules.values() if module.name not in names]
+    towers = [module for module in dense if module.role == Role.TOWER]
+    in_blocks = [module for module in dense if module.role.is_linear_in_block]
+    experts = {name for module in dense if module.role == Role.EXPERT for name in module.names}
+    exact = [name for name in dense_names(layers, survey) if name not in experts]
+    if survey.names(Role.TOWER):  # a class for text alone has the head at its root
+        exact.append("lm_head")
+    return list(dict.fromkeys([*exact, *patterns(in_blocks, compressed, survey), *tower_patterns(towers, compressed)]))
+
+
+def _format_of_codes(layer: Layer) -> str:
+    """The format that a sparse layer's codes are in once its zeros are put back."""
+    if layer.format != SPARSE:
+        return layer.format
+    return "float-quantized" if layer.grid.is_float else "int-quantized"
+
+
+def _config_group(targets: list[str], layer: Layer) -> ConfigGroup:
+    activations = layer.scheme.activations
+    return ConfigGroup(
+        targets=targets,
+        format=_format_of_codes(layer),
+        weights=_arguments(layer.grid, dynamic=False),
+        input_activations=_arguments(activations, dynamic=not layer.scheme.is_static) if activations else None,
+    )
+
+
+def _arguments(grid: Grid, dynamic: bool) -> QuantizationArgs:
+    strategies: dict[Block, Any] = {TENSOR: "tensor", CHANNEL: "token" if dynamic else "channel"}
+    return QuantizationArgs(
+        type="float" if grid.is_float else "int",
+        num_bits=grid.bits,
+        symmetric=not grid.zero_points,
+        strategy=strategies.get(grid.block, "group"),
+        group_size=grid.block.columns,
+        dynamic=dynamic,
+    )

@@ -1,0 +1,160 @@
+"""What vLLM 0.35 does with a compressed-tensors checkpoint, by its source: what it refuses, and where it runs."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+from lowbit.models.families import text_config
+from lowbit.models.roles import Survey
+from lowbit.quant.grid import CHANNEL, TENSOR, FP8Grid, IntGrid
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.reporting.reports import Reader
+from lowbit.targets import in_transformers
+from lowbit.targets.base import Contents, experts_among
+
+NAME = "vLLM"
+NO_READER = "no reader takes this model's experts packed"
+_GROUPS = (None, 16, 32, 64, 128, 256)
+# Its transformers backend builds these, although its registry does not name them.
+_ON_ITS_BACKEND = {"BitNetForCausalLM", "Mistral4ForCausalLM"}
+_BUILT_DENSE = re.compile(r"\.(indexer|altup)\.|\.(input_mix_weight_\w+|block_inject_weight|hc_fn|\w+_res_proj)$")
+
+# How tensor parallelism divides a layer, by the last part of its name.
+_BY_INPUTS = re.compile(r"(o|out|down|c)_proj|w2|(linear_)?fc2|dense(_4h_to_h)?|wo(_b)?|output_linear")
+_BY_OUTPUTS = re.compile(
+    r"(q|k|v|qkv|gate|up|gate_up|q_b|kv_b)_proj|w[13]|fc1|c_fc|query|key|value|dense_h_to_4h|in_proj\w*|input_linear"
+)
+_WHOLE = re.compile(r"q_a_proj|kv_a_proj_with_mqa|per_layer_(input_gate|projection)|fc[12]_latent_proj")
+
+
+@functools.cache
+def _architectures() -> frozenset[str]:
+    return frozenset(resources.files(__package__).joinpath("vllm_architectures.txt").read_text().split())
+
+
+def serves(config: Mapping[str, Any]) -> bool:
+    stated = config.get("architectures")
+    return isinstance(stated, list) and any(str(name) in _architectures() | _ON_ITS_BACKEND for name in stated)
+
+
+def obstacles(layers: Sequence[Layer], config: Mapping[str, Any], survey: Survey) -> dict[str, str]:
+    found: dict[str, str] = {}
+    if in_transformers.loses_experts(survey) and not serves(config):
+        found |= {layer.name: NO_READER for layer in experts_among(layers, survey)}
+    for layer in layers:
+        if _BUILT_DENSE.search(layer.name):
+            found[layer.name] = "vLLM builds it dense, and drops or misreads it if it is packed"
+        elif _leaf(layer) == "kv_b_proj" and layer.scheme.is_static:
+            found[layer.name] = "vLLM recovers its weights through the layer, and a fixed input scale would clip them"
+    return found
+
+
+def verdict(contents: Contents) -> Reader:
+    if refusal := next(_refusals(contents), None):
+        return Reader(name=NAME, loads=False, note=refusal)
+    limits = dict.fromkeys(limit for scheme in _schemes(contents.layers) for limit in _hardware(scheme))
+    if any(x.format == "pack-quantized" and not x.scheme.group_size for x in contents.experts):
+        limits["experts with no groups need NVIDIA, and --moe-backend marlin"] = None
+    return Reader(name=NAME, loads=True, note="; ".join(limits))
+
+
+def _refusals(contents: Contents) -> Iterator[str]:
+    layers, family = contents.layers, contents.survey.family
+    if not serves(contents.config):
+        yield "its registry lacks this architecture, though its transformers backend may take it"
+    if contents.survey.unbuildable:
+        yield "it cannot build the model from this config"
+    for scheme in _schemes(layers):
+        if scheme.group_size not in _GROUPS:
+            yield "its kernels need groups of 16, 32, 64, 128 or 256"
+    for scheme in _schemes(contents.experts):
+        if not _takes_experts(scheme):
+            yield f"it refuses experts in {scheme}"
+    for layer in layers:
+        if layer.scheme.has_zero_points and _leaf(layer) in family.misread_zero_points:
+            yield f"it loads silently wrong, as it reorders {_leaf(layer)} without its zero points; use symmetric: true"
+    if family.renamed_in_vllm and _leaves_differ(contents):
+        yield "it renames this model's layers, so each kind must have one scheme in every block"
+
+
+def _takes_experts(scheme: Scheme) -> bool:
+    if scheme.weights is None or scheme.is_ternary:
+        return scheme.weights is None
+    if scheme.activations is None:
+        return not isinstance(scheme.weights, FP8Grid)
+    if scheme.is_static:
+        return isinstance(scheme.weights, FP8Grid) and scheme.weights.block == TENSOR
+    return scheme.weights.block == CHANNEL
+
+
+def _hardware(scheme: Scheme) -> Iterator[str]:
+    grid = scheme.weights
+    if scheme.is_ternary:
+        yield "NVIDIA only"
+    elif isinstance(grid, IntGrid) and scheme.activations:
+        yield "not on Blackwell"
+    elif isinstance(grid, IntGrid) and (grid.bits not in (4, 8) or (grid.bits == 8 and grid.zero_points)):
+        yield "NVIDIA only"
+    elif isinstance(grid, IntGrid) and grid.bits == 8:
+        yield "GPUs only"
+    elif isinstance(grid, FP8Grid):
+        yield "NVIDIA before Ada leaves the activations in 16 bits" if scheme.activations else "NVIDIA only"
+
+
+def _leaves_differ(contents: Contents) -> bool:
+    schemes = {layer.name: layer.scheme for layer in contents.layers}
+    kinds = {(name.rpartition(".")[2], schemes.get(name)) for name in contents.survey.compressible}
+    return len(kinds) > len({leaf for leaf, _ in kinds})
+
+
+def tensor_parallel_sizes(contents: Contents) -> list[int]:
+    """The GPU counts, up to 8, over which the language model splits. None, if a layer's split is not known."""
+    config, layers = text_config(contents.config), contents.layers
+    heads = config.get("num_attention_heads")
+    leaves = {_leaf(layer) for layer in layers}
+    known = all(any(kind.fullmatch(leaf) for kind in (_BY_INPUTS, _BY_OUTPUTS, _WHOLE)) for leaf in leaves)
+    if not (serves(contents.config) and known and type(heads) is int and heads > 0):
+        return []
+    if contents.survey.family.trained_ternary:  # its backend splits BitNet's gate and up, but not down
+        return [1]
+    return [n for n in (1, 2, 4, 8) if n == 1 or (_heads_split(config, leaves, n) and _layers_split(layers, config, n))]
+
+
+def _heads_split(config: Mapping[str, Any], leaves: set[str], gpus: int) -> bool:
+    def counts(*keys: str) -> list[int]:
+        return [config[key] for key in keys if type(config.get(key)) is int and config[key] > 0]
+
+    divided = counts("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
+    if mamba_heads := counts("mamba_num_heads", "mamba_n_heads", "n_mamba_heads"):
+        groups = counts("n_groups", "mamba_n_groups", "mamba_ngroups")
+        # One group is copied to every GPU, by a loader that a packed in_proj does not get.
+        divided += mamba_heads + [count for count in groups if count > 1 or "in_proj" in leaves]
+    shared = [] if "kv_lora_rank" in config else counts("num_key_value_heads", "num_global_key_value_heads")
+    return all(count % gpus == 0 for count in divided) and all(n % gpus == 0 or gpus % n == 0 for n in shared)
+
+
+def _layers_split(layers: Sequence[Layer], config: Mapping[str, Any], gpus: int) -> bool:
+    key_heads = config.get("num_key_value_heads")
+    for layer in layers:
+        grid, leaf = layer.scheme.weights, _leaf(layer)
+        bits = grid.bits if grid and layer.format == "pack-quantized" else 32  # no word may be cut
+        if _BY_INPUTS.fullmatch(leaf):
+            columns, rest = divmod(layer.columns, gpus)
+            if rest or columns % (layer.scheme.group_size or 1) or columns * bits % 32:
+                return False
+        elif _BY_OUTPUTS.fullmatch(leaf):
+            copied = leaf in ("k_proj", "v_proj") and type(key_heads) is int and 0 < key_heads < gpus
+            rows, rest = divmod(layer.rows, config["num_key_value_heads"] if copied else gpus)
+            if rest or (layer.scheme.has_zero_points and rows * bits % 32):
+                return False
+    return True
+
+
+def _schemes(layers: Sequence[Layer]) -> list[Scheme]:
+    return list(dict.fromkeys(layer.scheme for layer in layers))
+
+
+def _leaf(layer: Layer) -> str:
+    return layer.name.rpartition(".")[2]
