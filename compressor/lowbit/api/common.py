@@ -16,7 +16,8 @@ from lowbit.checkpoint.locate import PathLike, locate
 from lowbit.checkpoint.manifest import Manifest, read_manifest
 from lowbit.checkpoint.names import MANIFEST
 from lowbit.errors import InputError, ResourceError
-from lowbit.models.folds import find_folds
+from lowbit.models.fold_rules import unrecorded_folds
+from lowbit.models.folds import usable_folds
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, some
 from lowbit.run.equalized import EqualizedModel
@@ -101,7 +102,14 @@ def as_compressed(
     """The source that `stored`'s layers can be compared with: balanced again, if it was balanced then."""
     if not (manifest and manifest.equalized):
         return original
-    balanced = EqualizedModel.of(original, find_folds(original.config, stored.layers.values(), original.specs()))
+    specs = original.specs()
+    folds = usable_folds(manifest.folds or unrecorded_folds(original.config, specs), stored.layers.values(), specs)
+    if misfits := [fold.producer for fold in set(manifest.folds).difference(folds)]:
+        raise InputError(
+            f"{stored.checkpoint.folder / MANIFEST} is damaged (folds: {some(sorted(misfits), 2)} does not fit the "
+            "model). Fetch it again, or compress again."
+        )
+    balanced = EqualizedModel.of(original, folds)
     balanced.balance(device, progress)
     return balanced
 

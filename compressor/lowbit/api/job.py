@@ -112,6 +112,7 @@ class Job:
                 layers=dict(self.records),
                 dense=self.plan.dense,
                 equalized=bool(self.plan.folds),
+                folds=self.plan.folds,
             )
             self._write_card(staging, manifest)
             manifest = manifest.with_files(self._verify(staging, manifest))
@@ -195,6 +196,7 @@ class Job:
         """All that decides the bytes. A run resumes another only if this is the same."""
         files = self.origin.revision or self.source.checkpoint.identity()
         facts: list[object] = [__version__, files, self.plan.documents, [shard.header for shard in self.output.shards]]
+        facts += self.plan.folds
         if self.calibrated:
             tokens = self.calibrated.tokens
             facts += [self.settings.device.type, torch.__version__, None if tokens is None else tokens.tolist()]

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.checkpoint.names import is_inside
 from lowbit.errors import InputError
+from lowbit.quant.fold import Fold
 from lowbit.reporting.reports import Quality
 from lowbit.version import __version__
 
@@ -43,6 +44,7 @@ class Manifest(BaseModel, frozen=True):
     layers: dict[str, LayerRecord]
     dense: dict[str, str]  # matrix -> why it was not compressed
     equalized: bool = False  # if so, the layers' errors are measured against the equalized source
+    folds: list[Fold] = []  # those that were applied; lowbit 0.1.0 did not record them
     quality: Quality | None = None
 
     @property

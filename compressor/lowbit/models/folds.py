@@ -1,42 +1,82 @@
-"""Apply a family's folds to one checkpoint, for `equalize`."""
+"""The folds of one checkpoint, for `equalize`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from lowbit.checkpoint.header import FLOATS, Spec
-from lowbit.models.families import Fold, family_of, text_config
+from lowbit.models.families import text_config
+from lowbit.models.fold_rules import UNTRACED, folds_by_rules
+from lowbit.models.roles import Survey
+from lowbit.quant.fold import Fold
 from lowbit.quant.scheme import Layer
 
 
-def find_folds(config: Mapping[str, Any], layers: Iterable[Layer], specs: Mapping[str, Spec]) -> list[Fold]:
+@dataclass(frozen=True)
+class FoundFolds:
+    folds: tuple[Fold, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Spec]) -> FoundFolds:
+    """Every fold that keeps the model's function, whichever layers are compressed. It reads no weights."""
+    if rules := UNTRACED.get(str(text_config(config).get("model_type"))):
+        # With code of its own, a model that calls itself a Llama may compute something else.
+        return FoundFolds(() if "auto_map" in config else tuple(folds_by_rules(rules, config, specs)))
+    if survey.guessed or survey.problems or survey.family.trained_ternary:
+        return FoundFolds()
+    from lowbit.models.traced_folds import Untraceable, traced_folds
+
+    try:
+        folds = tuple(traced_folds(config, specs))
+    except Untraceable as reason:
+        return FoundFolds(warnings=(f"'equalize' does nothing, since this model cannot be traced: {reason}.",))
+    if folds and "auto_map" in config:
+        warning = (
+            "The folds of 'equalize' are proven on transformers' code for this model, not on the checkpoint's own, "
+            "which lowbit never runs. If that computes something else, leave out 'equalize'."
+        )
+        return FoundFolds(folds, (warning,))
+    return FoundFolds(folds)
+
+
+def usable_folds(folds: Iterable[Fold], layers: Iterable[Layer], specs: Mapping[str, Spec]) -> list[Fold]:
     """The folds that change no matrix but these layers. Layers that round their inputs take no part."""
-    if "auto_map" in config:  # the checkpoint's own code may compute something else
-        return []
-    text = text_config(config)
-    rules = [rule for rule in family_of(config).folds if all(text.get(key, v) == v for key, v in rule.requires)]
-    eligible = {layer.name: layer for layer in layers if layer.scheme.is_weight_only}
-    folds = []
-    for name, layer in eligible.items():
-        rule = next((rule for rule in rules if name.endswith(f".{rule.consumers[0]}")), None)
-        if rule is None:
-            continue
-        fold = _under(name.removesuffix(rule.consumers[0]), rule)
-        producer, columns = specs.get(f"{fold.producer}.weight"), layer.columns
-        if fold.by_head:
-            heads = text.get("num_attention_heads")
-            if producer is None or not isinstance(heads, int) or heads < 1 or columns % heads:
-                continue
-            rows = producer.shape[0]
-            values = (rows - columns) // 2 if rows > columns else rows  # a fused q/k/v ends in them
-            fold = replace(fold, head=columns // heads, repeats=columns // values)
-        is_norm = producer is not None and producer.shape == (columns,) and producer.dtype in FLOATS
-        if eligible.keys() >= set(fold.consumers) and (is_norm or fold.producer in eligible):
-            folds.append(fold)
-    return folds
+    eligible = {layer.name for layer in layers if layer.scheme.is_weight_only}
+
+    def is_norm(module: str) -> bool:
+        spec = specs[f"{module}.weight"]
+        return len(spec.shape) == 1 and spec.dtype in FLOATS
+
+    return [
+        fold
+        for fold in folds
+        if eligible.issuperset(fold.consumers) and fits(fold, specs)
+        if fold.producer in eligible or is_norm(fold.producer)
+    ]
 
 
-def _under(prefix: str, rule: Fold) -> Fold:
-    gate, norm = (name and prefix + name for name in (rule.gate, rule.norm))
-    consumers = tuple(prefix + name for name in rule.consumers)
-    return replace(rule, producer=prefix + rule.producer, consumers=consumers, gate=gate, norm=norm)
+def fits(fold: Fold, specs: Mapping[str, Spec]) -> bool:
+    """Whether the tensors that a fold names exist, in shapes that it can be applied to."""
+
+    def shape(module: str) -> tuple[int, ...]:
+        spec = specs.get(f"{module}.weight")
+        return spec.shape if spec else ()
+
+    widths = {shape(name)[1:] for name in fold.consumers}
+    if len(widths) != 1 or len(width := widths.pop()) != 1:
+        return False
+    if min(fold.head, fold.repeats, fold.power) < 1 or fold.first < 0 or fold.stride < fold.head:
+        return False
+    heads, remainder = divmod(width[0], fold.head * fold.repeats)
+    channels, end = heads * fold.head, fold.first + (heads - 1) * fold.stride + fold.head
+    match shape(fold.producer):
+        case _ if remainder or not heads:
+            return False
+        case (rows,):
+            return rows == channels == end and fold.power == 1
+        case (rows, inputs):
+            gate = (2 * channels if fold.gate == fold.producer else channels, inputs)
+            gate_fits = fold.gate is None or shape(fold.gate) == gate
+            return end <= rows and gate_fits and (fold.norm is None or shape(fold.norm) == (inputs,))
+    return False

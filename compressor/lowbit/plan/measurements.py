@@ -1,10 +1,11 @@
-"""Facts that a plan needs and that only the weights can give. They are taken first, so that planning reads none."""
+"""Facts that only the weights, or a run of the model's code, can give. They are taken before the plan is made."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lowbit.checkpoint.data import same_bytes
 from lowbit.checkpoint.header import FLOATS
 from lowbit.methods.ternary import exact_scales
+from lowbit.models.folds import FoundFolds, find_folds
 from lowbit.models.roles import Survey
 from lowbit.quant.sparsity import is_two_of_four
 from lowbit.recipe.schema import Recipe
@@ -19,6 +20,7 @@ class Measurements:
     sparse: frozenset[str] = frozenset()  # modules that are 2:4 already
     ternary: frozenset[str] = frozenset()  # modules that are ternary already
     untied: tuple[str, ...] = ()  # tensors that differ from the one that the config ties them to
+    found: FoundFolds = field(default_factory=FoundFolds)  # for `equalize`
 
 
 def needs_weights(recipe: Recipe) -> bool:
@@ -43,4 +45,5 @@ def measure(source: StoredModel, survey: Survey, recipe: Recipe) -> Measurements
             sparse.add(name)
     ties = source.stored_ties(survey).items()
     untied = tuple(copy for copy, original in ties if not same_bytes(source.plain[copy], source.plain[original]))
-    return Measurements(frozenset(sparse), frozenset(ternary), untied)
+    found = find_folds(source.config, survey, source.specs()) if recipe.equalize else FoundFolds()
+    return Measurements(frozenset(sparse), frozenset(ternary), untied, found)

@@ -10,13 +10,13 @@ from lowbit.checkpoint.names import RECIPE
 from lowbit.checkpoint.tokenizer import standard_tokenizer
 from lowbit.errors import InputError
 from lowbit.methods import Treatment
-from lowbit.models.families import Fold
-from lowbit.models.folds import find_folds
+from lowbit.models.folds import usable_folds
 from lowbit.models.matrix import Stack
 from lowbit.models.roles import Role, Survey
 from lowbit.plan import ternary
 from lowbit.plan.measurements import Measurements
 from lowbit.plan.selection import Selection, left_dense, select
+from lowbit.quant.fold import Fold
 from lowbit.quant.grid import FP8Grid
 from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.recipe.load import dump_recipe
@@ -93,7 +93,7 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         for name, treatment in selection.treatments.items()
     }
     removes_weights = bool(recipe.prune) and len(spared) < len(layers)
-    folds = find_folds(source.config, layers.values(), specs) if recipe.equalize else []
+    folds = usable_folds(measured.found.folds, layers.values(), specs)
     calibration = _calibration(recipe, layers, treatments)
 
     warnings = []
@@ -114,7 +114,7 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
     if any(layer.format == "sparse-24-bitmask" for layer in layers.values()):
         warnings.append(DROPPED_FORMAT)
     if recipe.equalize:
-        warnings += _not_equalized(folds, layers)
+        warnings += [*measured.found.warnings, *_not_equalized(folds, layers)]
 
     target = target_of(list(layers.values()))
     documents = {name: json_bytes(d) for name, d in target.documents(declared, list(layers.values()), survey).items()}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit.methods import equalize
-from lowbit.models.families import Fold
+from lowbit.quant.fold import Fold
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.run.pool import Task, run_tasks
@@ -22,7 +22,7 @@ class EqualizedModel(StoredModel):
 
     original: StoredModel
     folds: dict[str, Fold]  # by producer
-    rows: dict[str, Tensor] = field(default_factory=dict)  # module -> what its last rows are multiplied by
+    rows: dict[str, Tensor] = field(default_factory=dict)  # module -> what its rows are multiplied by
     columns: dict[str, Tensor] = field(default_factory=dict)  # module -> what its columns are divided by
     vectors: dict[str, Tensor] = field(default_factory=dict)  # the norms' weights and the biases that change
 
@@ -48,8 +48,7 @@ class EqualizedModel(StoredModel):
         if name in self.columns:
             matrix = matrix.float().div_(self.columns[name].to(device))
         if name in self.rows:
-            matrix = matrix.float()
-            matrix[-len(self.rows[name]) :] *= self.rows[name].to(device)[:, None]
+            matrix = matrix.float().mul_(self.rows[name].to(device)[:, None])
         return matrix
 
     def tensor(self, name: str, device: torch.device) -> Tensor:
@@ -67,22 +66,29 @@ class EqualizedModel(StoredModel):
             return tensor
 
         levels = equalize.column_levels([*map(read, fold.consumers)], fold.head, fold.repeats)
-        producer, width, feeders = read(fold.producer), len(levels), []
+        producer, rows, feeders = read(fold.producer), fold.rows(len(levels)), []
         if producer.ndim == 2:
             gain = read(fold.norm).double() + fold.offset if fold.norm else None
-            feeders = [equalize.row_levels(producer[-width:], gain)]
-            feeders += [equalize.row_levels(read(fold.gate)[:width], gain)] if fold.gate else []
+            feeders = [fold.power * equalize.row_levels(_take(producer, rows), gain)]
+            if fold.gate == fold.producer:
+                others = torch.ones(len(producer), dtype=torch.bool).index_fill_(0, rows, False)
+                feeders.append(equalize.row_levels(producer[others], gain))
+            elif fold.gate:
+                feeders.append(equalize.row_levels(read(fold.gate), gain))
         half = torch.float16 in (producer.dtype, loaded_dtype(self.config, producer.dtype))
         factors = equalize.factors(levels, feeders, narrow_range=half).cpu()
 
         if producer.ndim == 2:
-            self.rows[fold.producer] = factors
+            roots = factors.double().pow(1 / fold.power).float()
+            self.rows[fold.producer] = scales = torch.ones(len(producer)).index_copy_(0, rows, roots)
         else:
-            self.vectors[f"{fold.producer}.weight"], factors = equalize.fold_into_gain(
-                producer.cpu(), factors, fold.offset
-            )
+            weight, factors = equalize.fold_into_gain(producer.cpu(), factors, fold.offset)
+            self.vectors[f"{fold.producer}.weight"], scales = weight, factors
         if (name := f"{fold.producer}.bias") in self.plain:
-            self.vectors[name] = bias = self.original.tensor(name, factors.device)
-            bias[-width:] = bias[-width:].float() * factors
-        spread = factors.view(-1, 1, fold.head).expand(-1, fold.repeats, -1).flatten()
-        self.columns.update(dict.fromkeys(fold.consumers, spread))
+            bias = self.original.tensor(name, scales.device)
+            self.vectors[name] = (bias.float() * scales).to(bias.dtype)
+        self.columns.update(dict.fromkeys(fold.consumers, fold.spread(factors)))
+
+
+def _take(matrix: Tensor, rows: Tensor) -> Tensor:
+    return matrix if len(rows) == len(matrix) else matrix[rows]
