@@ -17,7 +17,7 @@ from lowbit.checkpoint.manifest import Manifest, read_manifest
 from lowbit.checkpoint.names import MANIFEST
 from lowbit.errors import InputError, ResourceError
 from lowbit.models.fold_rules import unrecorded_folds
-from lowbit.models.folds import usable_folds
+from lowbit.models.folds import fits, usable_folds
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, some
 from lowbit.run.equalized import EqualizedModel
@@ -103,10 +103,10 @@ def as_compressed(
     if not (manifest and manifest.equalized):
         return original
     specs = original.specs()
-    folds = usable_folds(manifest.folds or unrecorded_folds(original.config, specs), stored.layers.values(), specs)
-    if misfits := [fold.producer for fold in set(manifest.folds).difference(folds)]:
+    folds = manifest.folds or usable_folds(unrecorded_folds(original.config, specs), stored.layers.values(), specs)
+    if misfits := [fold.producer for fold in folds if not fits(fold, specs)]:
         raise InputError(
-            f"{stored.checkpoint.folder / MANIFEST} is damaged (folds: {some(sorted(misfits), 2)} does not fit the "
+            f"{stored.checkpoint.folder / MANIFEST} is damaged (folds: {some(misfits, 1)} does not fit the "
             "model). Fetch it again, or compress again."
         )
     balanced = EqualizedModel.of(original, folds)

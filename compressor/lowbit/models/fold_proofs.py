@@ -16,7 +16,7 @@ from torch import Tensor
 from lowbit.models.tracing import Flow, Part, Scaling, StandIn, Untraceable
 from lowbit.quant.fold import Fold
 
-LARGE = 4096.0  # activations of this size meet the clamps that ordinary ones miss
+LARGE = 1024.0  # activations of this size meet the clamps that ordinary ones miss
 _FACTORS = torch.tensor([1 / 8, 1 / 4, 1 / 2, 2, 4, 8])
 _BLOCK = re.compile(r".*?\.\d+\.")
 

@@ -28,9 +28,9 @@ def traced_folds(config: Mapping[str, Any], tensors: Iterable[str]) -> Iterator[
         consumers = tuple(module for parameter in fold.consumers for module in stored[parameter])
         named = replace(fold, consumers=consumers, norm=single.get(fold.norm or ""))
         path = fold.producer.rpartition(".")[0]
-        if path not in skeleton.experts:
+        if fold.producer in single and path not in skeleton.experts:
             yield replace(named, producer=single[fold.producer], gate=single.get(fold.gate or ""))
-        elif fold.consumers == (f"{path}.down_proj",):
+        elif path in skeleton.experts and fold.consumers == (f"{path}.down_proj",):
             yield from _in_each_expert(named, skeleton.experts[path])
 
 
