@@ -64,7 +64,7 @@ def imported_by(environment, *arguments):
 
 def test_slow_imports_wait_until_they_are_needed(environment, llama, out):
     assert not imported_by(environment, "--help") & {"torch", "pydantic"}
-    imported = imported_by(environment, "compress", llama, "-r", "rtn4", "-o", out)
+    imported = imported_by(environment, "compress", llama, "-r", "rtn4-hq", "-o", out)
     assert "torch" in imported and not imported & {"transformers", "torch._dynamo"}
 
 

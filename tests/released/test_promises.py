@@ -9,7 +9,7 @@ import torch
 
 import lowbit
 import tiny
-from released import record
+from released import record, record_folds
 
 RELEASE = Path(__file__).parent / "0.1.0"
 
@@ -74,3 +74,9 @@ def test_a_released_recipe_gives_the_same_tensors(name, out):
     then, now = tiny.tensors(RELEASE / name), tiny.tensors(out)
     assert then.keys() == now.keys()
     assert all(torch.equal(now[key].view(torch.uint8), tensor.view(torch.uint8)) for key, tensor in then.items())
+
+
+@pytest.mark.parametrize("case", record_folds.CASES)
+def test_a_released_equalized_checkpoint_matches_its_source(case):
+    report = lowbit.verify(RELEASE / "folds" / case / "output", source=RELEASE / "folds" / case / "source")
+    assert (report.ok, report.source.status) == (True, "passed")
