@@ -1,27 +1,8 @@
 """What lowbit knows of an architecture beyond what transformers can tell it. Most families need no entry."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
-
-
-@dataclass(frozen=True)
-class Fold:
-    """The outputs of `producer` are multiplied by factors, and the columns of all its `consumers` divided.
-
-    That leaves the model's function unchanged. A producer with more outputs than its consumers have columns,
-    such as a fused q/k/v, has the folded ones in its last rows.
-    """
-
-    producer: str
-    consumers: tuple[str, ...]
-    gate: str | None = None  # a layer whose first rows multiply the producer's outputs
-    norm: str | None = None  # the norm before the producer
-    by_head: bool = False
-    offset: int = 0  # the norms' gain is offset + weight
-    head: int = 1
-    repeats: int = 1  # heads of the consumer that read one head of the producer
-    requires: tuple[tuple[str, Any], ...] = ()  # config keys that must have these values, if they are set
 
 
 @dataclass(frozen=True)
@@ -78,49 +59,13 @@ class Family:
     renamed_in_vllm: bool = False  # so that only the last part of a layer's name selects it in a config
     unpack_on_load: bool = False  # its code breaks if transformers unpacks at the first call
     splits_experts: bool = False  # transformers wants its experts stacked if dense, and separate if quantized
-    folds: tuple[Fold, ...] = ()
     llama_like: LlamaLike | None = None
     trained_ternary: bool = False
     older_names: Mapping[str, str] = field(default_factory=dict)  # parts of names, as its first release had them
 
 
-def _mlp_folds(norm: str, gate: str = "mlp.gate_proj", up: str = "mlp.up_proj") -> tuple[Fold, ...]:
-    return Fold(norm, tuple(dict.fromkeys((gate, up)))), Fold(up, ("mlp.down_proj",), gate=gate, norm=norm)
-
-
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_ATTENTION = (
-    Fold("input_layernorm", _QKV),
-    Fold("self_attn.v_proj", ("self_attn.o_proj",), norm="input_layernorm", by_head=True),
-)
-# The norm before the experts is not folded, since the router reads it too and stays dense.
-_EXPERTS = (Fold("up_proj", ("down_proj",), gate="gate_proj"), Fold("w3", ("w2",), gate="w1"))
-_LLAMA = (*_ATTENTION, *_mlp_folds("post_attention_layernorm"))
-_GEMMA = tuple(replace(fold, offset=1) for fold in (*_ATTENTION, *_mlp_folds("pre_feedforward_layernorm")))
-_PHI3 = (
-    Fold("input_layernorm", ("self_attn.qkv_proj",)),
-    Fold("self_attn.qkv_proj", ("self_attn.o_proj",), norm="input_layernorm", by_head=True),
-    *_mlp_folds("post_attention_layernorm", "mlp.gate_up_proj", "mlp.gate_up_proj"),
-)
-_DEEPSEEK = (
-    Fold("input_layernorm", ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa")),
-    Fold("input_layernorm", ("self_attn.q_proj", "self_attn.kv_a_proj_with_mqa")),
-    Fold("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
-    Fold("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
-    *_mlp_folds("post_attention_layernorm"),
-    *_EXPERTS,
-)
-_PRE_NORM_RELU = (("do_layer_norm_before", True), ("activation_function", "relu"))
-_OPT = (
-    Fold("self_attn.v_proj", ("self_attn.out_proj",)),
-    Fold("self_attn_layer_norm", _QKV, requires=_PRE_NORM_RELU),
-    Fold("final_layer_norm", ("fc1",), requires=_PRE_NORM_RELU),
-    Fold("fc1", ("fc2",), requires=_PRE_NORM_RELU),
-)
-
 # By the text model's `model_type`.
 FAMILIES = {
-    "bert": Family(folds=(Fold("attention.self.value", ("attention.output.dense",)),)),
     "bitnet": Family(
         llama_like=LlamaLike("BitNetForCausalLM", sub_norms=True),
         trained_ternary=True,
@@ -133,25 +78,18 @@ FAMILIES = {
     "beam": Family(fused=_fused_with_qkv("output_gate_proj")),
     "bloom": Family(dense={r"\.query_key_value$": "vLLM reshapes it while loading, which fails if it is packed"}),
     "ctrl": Family(unpack_on_load=True),
-    "deepseek_v3": Family(folds=_DEEPSEEK),
     "falcon_h1": Family(renamed_in_vllm=True),
-    "gemma2": Family(folds=_GEMMA),
-    "gemma3_text": Family(folds=_GEMMA),
     "glm5_next_text": Family(fused=_fused_with_qkv("b_proj", "f_a_proj", "g_a_proj")),
     "gpt_oss": Family(dense={r"\.experts\.": "no reader takes these experts packed, except in their own MXFP4"}),
     "granitemoehybrid": Family(renamed_in_vllm=True),
     "kimi_linear": Family(fused=_fused_with_qkv("b_proj", "f_a_proj")),
-    "llama": Family(folds=_LLAMA, llama_like=LlamaLike("LlamaForCausalLM")),
+    "llama": Family(llama_like=LlamaLike("LlamaForCausalLM")),
     "llama4_text": Family(misread_zero_points=("q_proj", "k_proj"), splits_experts=True),
-    "mistral": Family(folds=_LLAMA, llama_like=LlamaLike("MistralForCausalLM")),
-    "mixtral": Family(folds=(*_LLAMA, *_EXPERTS)),
+    "mistral": Family(llama_like=LlamaLike("MistralForCausalLM")),
     "muse_spark_text": Family(fused=_fused_with_qkv("gate_proj")),
     "olmo_hybrid": Family(fused=_fused_with_qkv("g_proj")),
-    "opt": Family(folds=_OPT),
-    "phi3": Family(folds=_PHI3),
-    "qwen2": Family(folds=_LLAMA, llama_like=LlamaLike("Qwen2ForCausalLM", qkv_bias=True)),
-    "qwen3": Family(folds=_LLAMA, llama_like=LlamaLike("Qwen3ForCausalLM", head_dim=128, qk_norm=True)),
-    "qwen3_moe": Family(folds=(*_LLAMA, *_EXPERTS)),
+    "qwen2": Family(llama_like=LlamaLike("Qwen2ForCausalLM", qkv_bias=True)),
+    "qwen3": Family(llama_like=LlamaLike("Qwen3ForCausalLM", head_dim=128, qk_norm=True)),
     "zamba2": Family(renamed_in_vllm=True),
 }
 
