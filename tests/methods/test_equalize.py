@@ -1,4 +1,4 @@
-"""Folding alone must keep the logits of stock transformers, in every family that is folded."""
+"""Folding alone must keep the logits of stock transformers, and rounding must then cost less."""
 
 import shutil
 
@@ -10,8 +10,7 @@ import tiny
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.methods import equalize
-from lowbit.models.families import FAMILIES
-from lowbit.plan.measurements import Measurements
+from lowbit.plan.measurements import measure
 from lowbit.plan.plan import make_plan
 from lowbit.recipe.load import load_recipe
 from lowbit.run.equalized import EqualizedModel
@@ -38,15 +37,10 @@ def uneven(folder, kind="llama", **settings):
 
 def balanced(folder):
     source = open_model(open_checkpoint(folder))
-    model = EqualizedModel.of(
-        source, make_plan(source, source.survey(), load_recipe("rtn4-hq")[1], Measurements()).folds
-    )
+    survey, recipe = source.survey(), load_recipe("rtn4-hq")[1]
+    model = EqualizedModel.of(source, make_plan(source, survey, recipe, measure(source, survey, recipe)).folds)
     model.balance(CPU, lowbit.Progress())
     return model
-
-
-def test_every_folded_family_is_proven_below():
-    assert {kind for kind, family in FAMILIES.items() if family.folds} <= tiny.FAMILIES.keys()
 
 
 @pytest.mark.parametrize(("kind", "settings"), VARIANTS, ids=str)
@@ -142,6 +136,6 @@ def test_equalized_gptq_resumes_to_the_same_bytes(talker, tmp_path):
     assert tiny.contents(tmp_path / "broken") == tiny.contents(tmp_path / "whole")
 
 
-def test_a_family_that_is_not_proven_is_skipped_with_a_warning(tmp_path, out):
+def test_layers_that_read_the_residual_stream_are_skipped_with_a_warning(tmp_path, out):
     report = lowbit.compress(tiny.save(tmp_path / "source", "olmo2"), "rtn4-hq", out)
-    assert "Not equalized: 14 layers" in report.warnings[0]
+    assert "Not equalized: 10 layers" in report.warnings[0]

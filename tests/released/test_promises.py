@@ -80,3 +80,9 @@ def test_a_released_recipe_gives_the_same_tensors(name, out):
 def test_a_released_equalized_checkpoint_matches_its_source(case):
     report = lowbit.verify(RELEASE / "folds" / case / "output", source=RELEASE / "folds" / case / "source")
     assert (report.ok, report.source.status) == (True, "passed")
+
+
+def test_equalizing_qwen2_gives_the_released_bytes(out):
+    case = RELEASE / "folds" / "qwen2"
+    lowbit.compress(case / "source", "rtn4-hq", out, verify=False)
+    assert (out / "model.safetensors").read_bytes() == (case / "output" / "model.safetensors").read_bytes()

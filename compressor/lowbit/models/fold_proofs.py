@@ -154,7 +154,7 @@ def _with_feeders(trial: Trial, norms: Mapping[str, Fold], flow: Flow) -> Fold:
     if (norm := norms.get(fold.producer)) and norm.repeats == 1:
         fold = replace(fold, norm=norm.producer, offset=norm.offset)
     match list(flow.feeders[fold.consumers[0]] - {trial.part}):
-        case [gate] if gate.parameter in flow.columns and len(gate.rows) == channels:
+        case [gate] if flow.columns.get(gate.parameter) == flow.columns[fold.producer] and len(gate.rows) == channels:
             if len(gate.mask) == (2 * channels if gate.parameter == fold.producer else channels):
                 return replace(fold, gate=gate.parameter)
     return fold

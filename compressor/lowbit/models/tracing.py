@@ -4,7 +4,6 @@ No product with a matrix is computed. Its input is noted, and seeded noise stand
 the model's own code between the matrices, at its real widths, on a few tokens.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -190,7 +189,7 @@ def _stand_in(meta: Tensor, generator: torch.Generator) -> Tensor:
 def _rows_in_view(view: Tensor, width: int) -> bytes:
     """Which of a producer's `width` outputs a view of them holds."""
     elements = view.untyped_storage().nbytes() // view.itemsize
-    if elements % width or (view.is_contiguous() and math.prod(view.shape) == elements):
+    if elements % width or (view.is_contiguous() and view.numel() == elements):
         return b"\1" * width
     held = torch.zeros(elements, dtype=torch.bool)
     held.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
