@@ -67,7 +67,9 @@ def prove_folds(model: Any) -> list[Fold]:
 
 def _trials(stand_in: StandIn, flow: Flow) -> Iterator[Trial]:
     """One for each part that reaches nothing but matrices in blocks. The last used comes first: up before gate."""
-    reached, parts, unused = defaultdict(list), defaultdict(list), defaultdict(set)
+    reached: dict[Part, list[str]] = defaultdict(list)
+    parts: dict[str, list[Part]] = defaultdict(list)  # by parameter
+    unused: dict[str | None, set[int]] = defaultdict(set)  # by block, the sizes of matrices that the run left out
     for matrix, feeders in flow.feeders.items():
         for part in feeders - flow.fixed:
             reached[part].append(matrix)

@@ -118,8 +118,9 @@ class StandIn:
                 flow.begin(name, vector)
         tokens = torch.arange(3, 3 + TOKENS)[None]
         decoder = {"decoder_input_ids": tokens} if self.model.config.is_encoder_decoder else {}
+        products = _Products(self.matrices, size, scalings, flow)
         try:
-            with _Products(self.matrices, size, scalings, flow) as products:
+            with products:
                 outputs = _tensors(self.model(input_ids=tokens, use_cache=False, **decoder))
         except Exception as error:  # each model's code has its own ways to fail
             raise Untraceable(f"its code fails on stand-in weights ({first_line(error)})") from error
@@ -138,7 +139,7 @@ class _Products(TorchDispatchMode):
         scalings: Mapping[str, Scaling],
         flow: Flow | None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.matrices, self.size, self.scalings, self.flow = matrices, size, scalings, flow
         self.inputs: dict[str, Tensor] = {}
         self.generator = torch.Generator().manual_seed(0)
