@@ -11,8 +11,9 @@ from typing import Annotated
 import torch
 from pydantic import ByteSize, Field, TypeAdapter
 
+from lowbit.checkpoint.adapter import look_up_source
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.checkpoint.locate import PathLike, locate
+from lowbit.checkpoint.locate import PathLike
 from lowbit.checkpoint.manifest import Manifest, read_manifest
 from lowbit.checkpoint.names import MANIFEST
 from lowbit.errors import InputError, ResourceError
@@ -21,6 +22,7 @@ from lowbit.models.folds import fits, usable_folds
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, some
 from lowbit.run.equalized import EqualizedModel
+from lowbit.sources.adapter import open_source
 from lowbit.sources.model import StoredModel, open_model
 from lowbit_kernels import KernelError
 
@@ -84,16 +86,30 @@ def open_output(folder: Path) -> tuple[StoredModel, Manifest | None]:
     return open_model(open_checkpoint(folder), manifest.pruned_in_place if manifest else ()), manifest
 
 
-def open_source_of(stored: StoredModel, manifest: Manifest | None, source: PathLike, progress: Progress) -> StoredModel:
-    """A hub source is taken at the revision that was compressed."""
-    pinned = manifest.source.revision if manifest and manifest.source.id == source else None
-    original = open_model(open_checkpoint(locate(source, pinned, progress).folder))
+def open_source_of(
+    stored: StoredModel, manifest: Manifest | None, source: PathLike, adapter: PathLike | None, progress: Progress
+) -> StoredModel:
+    """A hub source or adapter is taken at the revision that was compressed."""
+    records = [manifest.source, manifest.adapter] if manifest else []
+    commits = {record.id: record.revision for record in records if record and record.id}
+    origin, snapshot = look_up_source(source, None, adapter, progress, commits)
+    if snapshot:
+        snapshot.fetch_weights()
+    original = open_source(origin)
     theirs, ours = ({name: spec.shape for name, spec in model.specs().items()} for model in (original, stored))
     # A tied weight may be stored twice in one and once in the other.
     twins = {name for name in theirs.keys() ^ ours.keys() if re.search("head|embed|predictions.decoder", name)}
     if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name) and name not in twins]:
-        raise InputError(f"{source} is another model: it differs in {some(differing)}. Give the one compressed.")
+        problem = f"{source} is another model: it differs in {some(differing)}. Give the one compressed."
+        raise InputError(problem, *adapter_warnings(manifest, original))
     return original
+
+
+def adapter_warnings(manifest: Manifest | None, original: StoredModel | None) -> list[str]:
+    """The source may be a merged model, so leaving the adapter out is no error."""
+    if not (manifest and manifest.adapter and original) or original.checkpoint.adapter:
+        return []
+    return [f"An adapter was merged into this model ({manifest.adapter}). If the source lacks it, add --adapter."]
 
 
 def as_compressed(

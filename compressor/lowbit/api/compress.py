@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from lowbit.api.common import DEFAULT_SHARD_SIZE, check_max_kl, parse_size, resource_failures, text_parts
 from lowbit.api.job import Job, Settings
+from lowbit.checkpoint.adapter import look_up_source
 from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import read_json
-from lowbit.checkpoint.locate import PathLike, absolute, look_up, model_name
+from lowbit.checkpoint.locate import PathLike, absolute, model_name
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
 from lowbit.checkpoint.pending import PendingUpload
@@ -36,6 +37,7 @@ def compress(
     output: PathLike | None = None,
     *,
     revision: str | None = None,
+    adapter: PathLike | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     device: str = "auto",
@@ -57,6 +59,7 @@ def compress(
     """Compress `model`, a folder or hub id, into `output`, which appears only once it is verified.
 
     `recipe` is a file, a bundled name or a mapping. `output` defaults to `./<model name>-<recipe name>`.
+    `adapter` is a LoRA adapter to merge on the way. One that is given as `model` brings its base.
     `calibration` is a file, a folder or a hub data set, of which `subset`, `split` and `column` choose a part.
     Raises InputError, ResourceError, or CheckError if verification fails or KL is past `max_kl`.
     """
@@ -87,11 +90,19 @@ def compress(
     may_resume_upload = settings.uploads and not dry_run and PendingUpload(settings.destination).exists()
     if not may_resume_upload:
         check_destination(settings.destination, overwrite)
-    origin, snapshot = look_up(model, revision, progress)
+    origin, snapshot = look_up_source(model, revision, adapter, progress)
     if push_to_hub:
         from lowbit.api.push import prepare_push, push_verified
 
-        target = prepare_push(push_to_hub, private, branch, base_model or origin.hub_id, progress)
+        adapter_id = origin.adapter.hub_id if origin.adapter else None
+        target = prepare_push(
+            push_to_hub,
+            private,
+            branch,
+            base_model or origin.hub_id,
+            progress,
+            adapter_id,
+        )
         read_card(origin.folder / CARD)  # raises now what would stop the upload later
     if snapshot and _can_rehearse(snapshot, parsed):
         with snapshot.stand_in() as files:

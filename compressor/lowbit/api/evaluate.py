@@ -3,7 +3,15 @@
 import hashlib
 from pathlib import Path
 
-from lowbit.api.common import as_compressed, check_max_kl, manifest_in, open_output, open_source_of, resource_failures
+from lowbit.api.common import (
+    adapter_warnings,
+    as_compressed,
+    check_max_kl,
+    manifest_in,
+    open_output,
+    open_source_of,
+    resource_failures,
+)
 from lowbit.api.inspect import inspect
 from lowbit.api.verify import verify
 from lowbit.calibration.text import read_documents
@@ -26,6 +34,7 @@ def evaluate(
     model: PathLike,
     source: PathLike,
     *,
+    adapter: PathLike | None = None,
     text: PathLike | None = None,
     context: int | None = None,
     windows: int | None = None,
@@ -58,11 +67,16 @@ def evaluate(
         raise InputError("--subset, --split and --column choose a part of a data set. Name one with --text.")
     documents, worker = None if text is None else read_documents(text, subset, split, column), choose_device(device)
     stored, manifest = open_output(locate(model, revision, progress).folder)
-    original = open_source_of(stored, manifest, source, progress)
+    original = open_source_of(stored, manifest, source, adapter, progress)
     if plot is not None and not stored.layers:
         raise InputError(f"{model} has no compressed layers to draw. Leave out --plot.")
-    if save and not (checked := verify(model, source=source, progress=progress)).ok:
-        raise CheckError("Verification failed, so nothing was measured or saved.", *checked.problems, report=checked)
+    if save and not (checked := verify(model, source=source, adapter=adapter, progress=progress)).ok:
+        raise CheckError(
+            "Verification failed, so nothing was measured or saved.",
+            *checked.problems,
+            *adapter_warnings(manifest, original),
+            report=checked,
+        )
     with stored.checkpoint.blamed_if_changed(), original.checkpoint.blamed_if_changed():
         quality = measure_quality(stored, original, worker, progress, documents, windows, context)
     stored.checkpoint.check_unchanged()
@@ -73,7 +87,7 @@ def evaluate(
             stored, as_compressed(original, stored, manifest, worker, progress), worker, progress, documents
         )
         draw_errors(errors, absolute(plot))
-    warnings = []
+    warnings = adapter_warnings(manifest, original)
     if windows is not None and quality.windows < windows:
         warnings.append(f"The text has only {quality.windows} of the {windows} windows.")
     if save and manifest:

@@ -11,6 +11,7 @@ import torch
 
 from lowbit.api.common import manifest_in
 from lowbit.api.verify import verify
+from lowbit.checkpoint.adapter import record_of
 from lowbit.checkpoint.destination import check_apart
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import Origin, PathLike
@@ -31,6 +32,7 @@ from lowbit.run.equalized import EqualizedModel
 from lowbit.run.executors import Executor
 from lowbit.run.output import arrange, write_files, write_shards
 from lowbit.run.steps import Compress, Step, dense_steps
+from lowbit.sources.adapter import open_source
 from lowbit.sources.model import StoredModel, open_model
 from lowbit.targets import TARGETS
 from lowbit.targets.base import Contents
@@ -69,8 +71,11 @@ class Job:
     def __init__(self, origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> None:
         self.origin, self.settings, self.progress = origin, settings, progress
         progress.start("Planning")
-        self.source = self.original = open_model(open_checkpoint(origin.folder, origin.files))
+        self.source = self.original = open_source(origin)
+        adapter = self.source.checkpoint.adapter
+        self.adapter = record_of(origin.adapter, adapter) if origin.adapter and adapter else None
         check_apart(settings.destination, [origin.folder, *self.source.checkpoint.files.values()])
+        check_apart(settings.destination, [adapter.folder, *adapter.files.values()] if adapter else [])
         self.survey = survey_for(self.source, recipe)
         self.plan = plan = make_plan(self.source, self.survey, recipe, measure(self.source, self.survey, recipe))
         self.warnings = list(plan.warnings)
@@ -108,6 +113,7 @@ class Job:
             self._write(staging)
             manifest = Manifest(
                 source=SourceRecord(id=self.origin.hub_id, revision=self.origin.revision),
+                adapter=self.adapter,
                 files={},
                 layers=dict(self.records),
                 dense=self.plan.dense,
@@ -197,6 +203,8 @@ class Job:
         files = self.origin.revision or self.source.checkpoint.identity()
         facts: list[object] = [__version__, files, self.plan.documents, [shard.header for shard in self.output.shards]]
         facts += self.plan.folds
+        if adapter := self.source.checkpoint.adapter:
+            facts += [self.adapter, adapter.config]
         if self.calibrated:
             tokens = self.calibrated.tokens
             facts += [self.settings.device.type, torch.__version__, None if tokens is None else tokens.tolist()]

@@ -35,19 +35,24 @@ def push(
     manifest = manifest_in(folder)
     if manifest is None or not manifest.layers:
         raise InputError(f"{folder} is no output of 'lowbit compress'. Give such a folder, or use 'hf upload'.")
-    repository = prepare_push(repo, private, branch, base_model or manifest.source.id, progress)
+    repository = prepare_push(
+        repo, private, branch, base_model or manifest.source.id, progress, manifest.adapter and manifest.adapter.id
+    )
     verification = verify(folder, require_gpu=require_gpu, progress=progress)
     if not verification.ok:
         raise CheckError("Verification failed, so nothing was uploaded.", *verification.problems, report=verification)
     return push_verified(folder, manifest, repository, base_model, verification, progress)
 
 
-def prepare_push(repo: str, private: bool, branch: str | None, base: str | None, progress: Progress) -> Repository:
+def prepare_push(
+    repo: str, private: bool, branch: str | None, base: str | None, progress: Progress, adapter: str | None
+) -> Repository:
     if base:
         check_repo_id(base, "The base model")
     repository = check_access(repo, private, branch, progress)
-    if base and repository.id.lower() == base.lower() and branch in (None, "main"):
-        raise InputError(f"Uploading to {repository.id} would replace the base model. Use another name, or --branch.")
+    for what, hub_id in {"base model": base, "adapter": adapter}.items():
+        if hub_id and repository.id.lower() == hub_id.lower() and branch in (None, "main"):
+            raise InputError(f"Uploading to {repository.id} would replace the {what}. Use another name, or --branch.")
     return repository
 
 

@@ -1,6 +1,13 @@
 """`lowbit.verify`."""
 
-from lowbit.api.common import as_compressed, manifest_in, open_output, open_source_of, resource_failures
+from lowbit.api.common import (
+    adapter_warnings,
+    as_compressed,
+    manifest_in,
+    open_output,
+    open_source_of,
+    resource_failures,
+)
 from lowbit.checkpoint.locate import PathLike, locate
 from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
@@ -15,6 +22,7 @@ def verify(
     model: PathLike,
     *,
     source: PathLike | None = None,
+    adapter: PathLike | None = None,
     revision: str | None = None,
     require_gpu: bool = False,
     backend: str = "auto",
@@ -22,6 +30,8 @@ def verify(
 ) -> VerifyReport:
     """Check a compressed checkpoint. A failed check is no exception: look at the report's `ok`."""
     progress = progress or Progress()
+    if adapter is not None and source is None:
+        raise InputError("--adapter is merged into the source. Add --source, or leave it out.")
     chosen = choose_backend(backend, require_gpu)
     folder = locate(model, revision, progress).folder
     manifest = manifest_in(folder)
@@ -37,7 +47,7 @@ def verify(
     if backend == "bitblas" and not any(layer.scheme.is_ternary for layer in stored.layers.values()):
         raise InputError(f"BitBLAS runs only ternary layers, and {folder} has none. Leave out --backend.")
 
-    original = None if source is None else open_source_of(stored, manifest, source, progress)
+    original = None if source is None else open_source_of(stored, manifest, source, adapter, progress)
     original = original and as_compressed(original, stored, manifest, chosen.device, progress)
     listed = manifest.files if manifest else {}
     files = {name: path for name, path in stored.checkpoint.files.items() if name in listed and path.exists()}
@@ -48,5 +58,6 @@ def verify(
         checks.judge_source(manifest, findings)
         if original
         else SourceCheck(status="not checked", detail="no --source was given"),
-        warnings=checks.file_warnings(stored.checkpoint, manifest, findings.checksums),
+        warnings=checks.file_warnings(stored.checkpoint, manifest, findings.checksums)
+        + adapter_warnings(manifest, original),
     )

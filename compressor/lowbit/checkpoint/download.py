@@ -15,7 +15,16 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from lowbit.checkpoint.files import LARGEST_JSON
 from lowbit.checkpoint.folder import find_shards, list_files
 from lowbit.checkpoint.hub_errors import Result, reason_of, retrying, status_of
-from lowbit.checkpoint.names import ADAPTER_CONFIG, CONFIG, INDEXES, is_clutter, is_weights
+from lowbit.checkpoint.locate import Wanted
+from lowbit.checkpoint.names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    INDEXES,
+    is_clutter,
+    is_only_adapter,
+    is_weights,
+)
 from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, without_tokens
@@ -24,16 +33,20 @@ from lowbit.reporting.wording import first_line, without_tokens
 class Snapshot:
     """A model on the hub. Creating it downloads every file but the weights. `folder` is named after the commit."""
 
-    def __init__(self, hub_id: str, revision: str | None, progress: Progress) -> None:
+    def __init__(self, hub_id: str, revision: str | None, progress: Progress, wanted: Wanted = "model") -> None:
         self.hub_id, self.progress = hub_id, progress
         progress.start(f"Looking up {hub_id}")
         with _explained(hub_id, revision):
-            self.folder = self._fetch(CONFIG, revision, Progress()).parent
+            self.folder = self._fetch_config(wanted, revision).parent
             self.sizes = self._list_files()
             for name in self.sizes:
                 if name in (*INDEXES, ADAPTER_CONFIG) or not is_weights(name):
                     self._fetch(name, self.folder.name, Progress())
-        shards = find_shards(self.folder, {name: self.folder / name for name in self.sizes})[0] if self.sizes else []
+        self.is_adapter = wanted == "adapter" or is_only_adapter(self.sizes or list_files(self.folder))
+        if self.is_adapter or not self.sizes:
+            shards = [name for name in ADAPTER_WEIGHTS if name in self.sizes][:1]
+        else:
+            shards = find_shards(self.folder, {name: self.folder / name for name in self.sizes})[0]
         self.absent_shards = [name for name in shards if name in self.sizes and not (self.folder / name).exists()]
 
     def fetch_weights(self) -> None:
@@ -58,6 +71,17 @@ class Snapshot:
 
     def _patiently(self, action: Callable[[], Result]) -> Result:
         return retrying(action, lambda error: status_of(error) == 429, self.progress)
+
+    def _fetch_config(self, wanted: Wanted, revision: str | None) -> Path:
+        try:
+            return self._fetch(ADAPTER_CONFIG if wanted == "adapter" else CONFIG, revision, Progress())
+        except errors.EntryNotFoundError as error:
+            if wanted == "adapter" and isinstance(error, errors.RemoteEntryNotFoundError):
+                raise InputError(f"{self.hub_id} has no {ADAPTER_CONFIG}. Give a PEFT adapter.") from None
+            if wanted == "either":
+                with contextlib.suppress(errors.EntryNotFoundError):
+                    return self._fetch(ADAPTER_CONFIG, revision, Progress())
+            raise
 
     def _list_files(self) -> dict[str, int]:
         try:

@@ -11,7 +11,18 @@ from typing import Any
 from lowbit.checkpoint.config import read_config
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, read_header
-from lowbit.checkpoint.names import CONFIG, INDEX, INDEXES, MANIFEST, SINGLE_PICKLE, SINGLE_SHARD, is_clutter, is_inside
+from lowbit.checkpoint.names import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    INDEXES,
+    MANIFEST,
+    SINGLE_PICKLE,
+    SINGLE_SHARD,
+    is_clutter,
+    is_inside,
+    is_only_adapter,
+)
 from lowbit.checkpoint.pickled import read_pickle_header
 from lowbit.errors import InputError
 from lowbit.reporting.wording import natural, some
@@ -27,6 +38,7 @@ class Checkpoint:
     shards: list[str]
     tensors: dict[str, Location]  # in natural order, however the shards divide them
     stamps: Mapping[str, Stamp | None] = field(default_factory=dict)  # taken before anything was read
+    adapter: "Checkpoint | None" = None  # one that is merged into the model
 
     @property
     def shard_bytes(self) -> int:
@@ -37,7 +49,9 @@ class Checkpoint:
 
     def check_unchanged(self) -> None:
         """What was read from a model that is saved again meanwhile would be a mix of the two."""
-        names = [name for name in (*self.shards, CONFIG, *INDEXES) if name in self.files]
+        if self.adapter:
+            self.adapter.check_unchanged()
+        names = [name for name in (*self.shards, CONFIG, ADAPTER_CONFIG, *INDEXES) if name in self.files]
         if changed := [name for name in names if _stamp(self.files[name]) != self.stamps[name]]:
             raise InputError(
                 f"In {self.folder}, {some(changed)} changed while the model was read, so nothing was written. "
@@ -52,6 +66,10 @@ class Checkpoint:
         except Exception:
             self.check_unchanged()
             raise
+
+
+def stamps_of(files: Mapping[str, Path]) -> dict[str, Stamp | None]:
+    return {name: _stamp(path) for name, path in files.items()}
 
 
 def _stamp(path: Path) -> Stamp | None:
@@ -77,11 +95,13 @@ def list_files(folder: Path) -> dict[str, Path]:
 
 def open_checkpoint(folder: Path, files: Mapping[str, Path] | None = None) -> Checkpoint:
     """Read the config and every header, and report all damaged shards at once."""
-    if files is None and (folder / CONFIG).is_file():
+    if files is None and any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
         files = list_files(folder)
+    if files and is_only_adapter(files):
+        raise InputError(f"{folder} holds an adapter, and no model. 'lowbit compress' merges it into its base.")
     if files is None or CONFIG not in files:
         raise InputError(f"{folder} has no {CONFIG}. Give the folder that holds a Hugging Face model.")
-    stamps = {name: _stamp(path) for name, path in files.items()}
+    stamps = stamps_of(files)
     config = read_config(files[CONFIG])
     shards, index = find_shards(folder, files)
     tensors: dict[str, Location] = {}

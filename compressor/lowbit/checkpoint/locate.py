@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from lowbit.checkpoint.names import ADAPTER_CONFIG, CONFIG
 from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from lowbit.checkpoint.download import Snapshot
 
 PathLike = str | os.PathLike[str]
+Wanted = Literal["model", "adapter", "either"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Origin:
     hub_id: str | None = None
     revision: str | None = None  # a commit
     files: Mapping[str, Path] | None = None  # by name, if they are not simply those in the folder
+    adapter: "Origin | None" = None  # one to merge into the model
 
 
 def absolute(path: PathLike) -> Path:
@@ -48,7 +51,9 @@ def locate(model: PathLike, revision: str | None, progress: Progress) -> Origin:
     return origin
 
 
-def look_up(model: PathLike, revision: str | None, progress: Progress) -> "tuple[Origin, Snapshot | None]":
+def look_up(
+    model: PathLike, revision: str | None, progress: Progress, wanted: Wanted = "model"
+) -> "tuple[Origin, Snapshot | None]":
     """As `locate`, but a hub model's weights are left for the snapshot to fetch."""
     path, text = absolute(model), os.fspath(model)
     if path.is_dir():
@@ -56,11 +61,12 @@ def look_up(model: PathLike, revision: str | None, progress: Progress) -> "tuple
             raise InputError(f"{text} is a local folder, which has no revisions. Leave out --revision.")
         return Origin(path), None
     if path.exists():
-        raise InputError(f"{text} is a file. Give the folder that holds it and config.json.")
+        key = ADAPTER_CONFIG if wanted == "adapter" else CONFIG
+        raise InputError(f"{text} is a file. Give the folder that holds it and {key}.")
     hub_id = text.removeprefix("https://huggingface.co/")
     if isinstance(model, Path) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", hub_id):
         raise InputError(f"The folder {text} does not exist. Give a model's folder, or a hub id such as org/name.")
     from lowbit.checkpoint.download import Snapshot  # huggingface_hub takes a while to import
 
-    snapshot = Snapshot(hub_id, revision, progress)
+    snapshot = Snapshot(hub_id, revision, progress, wanted)
     return Origin(snapshot.folder, hub_id, snapshot.folder.name), snapshot

@@ -29,6 +29,13 @@ class SourceRecord(BaseModel, frozen=True):
     revision: str | None = None
 
 
+class AdapterRecord(SourceRecord, frozen=True):
+    sha256: str  # of its weight file
+
+    def __str__(self) -> str:
+        return f"{self.id} at {self.revision}" if self.id else f"a local one, whose weights have SHA-256 {self.sha256}"
+
+
 class LayerRecord(BaseModel, frozen=True):
     format: str
     scheme: str
@@ -40,6 +47,7 @@ class Manifest(BaseModel, frozen=True):
     schema_version: int = SCHEMA_VERSION
     lowbit_version: str = __version__
     source: SourceRecord
+    adapter: AdapterRecord | None = None  # one that was merged into the source
     files: dict[Annotated[str, AfterValidator(_inside)], str]  # name -> SHA-256
     layers: dict[str, LayerRecord]
     dense: dict[str, str]  # matrix -> why it was not compressed

@@ -1,5 +1,6 @@
 """The names of files in a checkpoint folder, and which of them travel to the output."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 
@@ -13,6 +14,8 @@ MANIFEST = "lowbit.json"
 RECIPE = "recipe.yaml"
 BITBLAS_CONFIG = "quantize_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 WORK_SUFFIX = ".lowbit-partial"
 GIT_FILES = (".gitattributes", ".gitignore")  # the hub keeps its own
 EDITABLE = (CARD, *GIT_FILES)  # people and the hub change these, and no loader reads them
@@ -20,6 +23,11 @@ EDITABLE = (CARD, *GIT_FILES)  # people and the hub change these, and no loader 
 _CLUTTER = (".git", ".cache", ".huggingface", ".venv", ".DS_Store", "._*", "Thumbs.db", "__pycache__", ".ipynb_*")
 _SECRETS = (".env", ".env.*", ".envrc", ".netrc", ".git-credentials", ".pypirc", ".ssh", ".aws")
 
+_TOKENIZER = (
+    *VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "additional_chat_templates/*"),
+)
 # What transformers or vLLM looks for, at the top of a folder.
 _LOADED = (
     "*.safetensors",
@@ -62,6 +70,16 @@ def is_clutter(name: str) -> bool:
 def is_loaded(name: str) -> bool:
     """Whether a loader could read a file as the model's weights, their index or an adapter."""
     return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _LOADED)
+
+
+def is_tokenizer(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER)
+
+
+def is_only_adapter(names: Iterable[str]) -> bool:
+    """Whether these files hold an adapter and no model. Some trainers save the base's config.json beside one."""
+    loaded = {name for name in names if is_loaded(name) and not is_clutter(name)}
+    return ADAPTER_CONFIG in loaded and loaded <= {ADAPTER_CONFIG, *ADAPTER_WEIGHTS}
 
 
 def is_weights(name: str) -> bool:

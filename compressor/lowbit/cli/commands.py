@@ -62,6 +62,7 @@ def compress(
     model: o.Model,
     recipe: o.Recipe,
     output: o.NewFolder = None,
+    adapter: o.Adapter = None,
     revision: o.Revision = None,
     dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
@@ -89,6 +90,7 @@ def compress(
         recipe,
         output,
         revision=revision,
+        adapter=adapter,
         dry_run=dry_run,
         overwrite=overwrite,
         device=device,
@@ -113,6 +115,7 @@ def compress(
 def verify(
     model: o.Compressed,
     source: o.OptionalSource = None,
+    adapter: o.Adapter = None,
     revision: o.Revision = None,
     require_gpu: o.RequireGpu = False,
     backend: o.Backend = "auto",
@@ -120,7 +123,15 @@ def verify(
     as_json: o.Json = False,
 ) -> None:
     """Check the files, and run every compressed layer through its GPU kernel."""
-    call = partial(lowbit.verify, model, source=source, revision=revision, require_gpu=require_gpu, backend=backend)
+    call = partial(
+        lowbit.verify,
+        model,
+        source=source,
+        adapter=adapter,
+        revision=revision,
+        require_gpu=require_gpu,
+        backend=backend,
+    )
     _run(call, render.verify, as_json, summary)
 
 
@@ -159,6 +170,7 @@ def decompress(
 def evaluate(
     model: o.Compressed,
     source: o.Source,
+    adapter: o.Adapter = None,
     text: o.Text = None,
     subset: o.Subset = None,
     split: o.Split = None,
@@ -178,6 +190,7 @@ def evaluate(
         lowbit.evaluate,
         model,
         source,
+        adapter=adapter,
         text=text,
         subset=subset,
         split=split,

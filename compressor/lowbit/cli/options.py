@@ -26,6 +26,7 @@ Recipe = Annotated[str, Option("--recipe", "-r", metavar="RECIPE", help="A YAML 
 NewFolder = Annotated[str | None, Option("--output", "-o", metavar="DIR", help="Where to write: ./MODEL-RECIPE.")]
 DenseFolder = Annotated[str, Option("--output", "-o", metavar="OUT", help="Where to write.")]
 Revision = Annotated[str | None, Option(metavar="REV", help="A hub branch, tag or commit.")]
+Adapter = Annotated[str | None, Option(metavar="DIR", help="A LoRA adapter to merge into the source.")]
 DryRun = Annotated[bool, Flag("--dry-run", help="Plan and report, but write nothing.")]
 Overwrite = Annotated[bool, Flag("--overwrite", help="Replace an earlier lowbit output.")]
 Device = Annotated[DeviceName, Option(metavar="NAME", case_sensitive=False, help="Where to compute: auto, cpu, cuda.")]

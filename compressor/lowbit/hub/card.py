@@ -97,12 +97,14 @@ def model_card(
 ) -> str:
     """The card of the output in `folder`. It holds no time and no path, so that every run writes the same one."""
     base = base or manifest.source.id
-    metadata: dict[str, Any] = {"base_model": base, "base_model_relation": "quantized"} if base else {}
+    relation = "finetune" if manifest.adapter else "quantized"
+    metadata: dict[str, Any] = {"base_model": base, "base_model_relation": relation} if base else {}
     metadata["tags"] = ["lowbit", *dict.fromkeys(use.format for use in contents.schemes)]
     title = repo or (f"{base}, compressed" if base else "A compressed model")
+    merged = " with a LoRA adapter merged in" if manifest.adapter else ""
     sections = [
         f"# {markdown.escaped(title.rpartition('/')[2])}",
-        f"{_link(base)}, compressed with lowbit {markdown.escaped(manifest.lowbit_version)}.",
+        f"{_link(base)}{merged}, compressed with lowbit {markdown.escaped(manifest.lowbit_version)}.",
         markdown.table(_facts(manifest, contents)),
         "## How to load it",
         *([] if repo else ["`MODEL` stands for this folder, or for its id on the hub."]),
@@ -141,6 +143,7 @@ def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[
         ("Weight error", [f"{sum(errors) / len(errors):.2%} on average over {count(len(errors), 'layer')}"]),
         ("Quality", manifest.quality.lines() if manifest.quality else ["perplexity and KL were not measured"]),
         ("Base revision", [manifest.source.revision] if manifest.source.revision else []),
+        ("Adapter", [str(manifest.adapter)] if manifest.adapter else []),
         ("Loads in", [str(reader) for reader in contents.readers if reader.loads]),
         ("Does not load in", [str(reader) for reader in contents.readers if not reader.loads]),
     ]

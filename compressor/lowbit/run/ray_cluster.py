@@ -49,7 +49,7 @@ def on_ray(address: str, device: str) -> Executor:
 def _work(job: ShardJob, source: StoredModel, on_gpu: bool, version: str) -> Records:
     if version != __version__:
         raise ResourceError(f"A Ray worker has lowbit {__version__}, not {version}. Install one version everywhere.")
-    for folder in (job.folder, source.checkpoint.folder):
+    for folder in (job.folder, source.checkpoint.folder, (source.checkpoint.adapter or source.checkpoint).folder):
         if not folder.is_dir():
             raise ResourceError(f"A Ray worker cannot see {folder}. Put the source and the output on a shared disk.")
     return write_shard(job, source, choose_device("cuda" if on_gpu else "cpu"), Progress(), cores=0 if on_gpu else 1)

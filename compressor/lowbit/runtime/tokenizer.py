@@ -7,16 +7,15 @@ from typing import Any
 import transformers
 
 from lowbit.checkpoint.folder import Checkpoint
+from lowbit.checkpoint.names import VOCABULARIES
 from lowbit.checkpoint.tokenizer import standard_tokenizer
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.wording import first_line
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
-
 
 def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return any(name in checkpoint.files for name in _VOCABULARIES)
+    return any(name in checkpoint.files for name in VOCABULARIES)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -26,7 +25,8 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     with tempfile.TemporaryDirectory() as scratch, quietly():
         for name, content in replacement.items():
             Path(scratch, name).write_bytes(content)
-        folder = scratch if replacement else checkpoint.folder
+        home = checkpoint.adapter if checkpoint.adapter and has_tokenizer(checkpoint.adapter) else checkpoint
+        folder = scratch if replacement else home.folder
         try:
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # each tokenizer class fails in its own way

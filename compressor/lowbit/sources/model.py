@@ -14,6 +14,7 @@ from lowbit.errors import InputError
 from lowbit.formats import FORMATS
 from lowbit.models.experts import unstack
 from lowbit.models.matrix import Matrix, Stack
+from lowbit.models.merged import Merged
 from lowbit.models.roles import Survey
 from lowbit.models.survey import survey
 from lowbit.quant.scheme import PRUNED, Layer
@@ -42,7 +43,7 @@ class StoredModel:
     layers: dict[str, Layer]
     parts: dict[str, dict[str, Location]]  # each layer's tensors, by suffix
     plain: dict[str, Location]  # the other tensors, but for stacks of experts
-    matrices: dict[str, Matrix]  # the dense weight of each module that has one, experts included
+    matrices: Mapping[str, Matrix | Merged]  # the dense weight of each module that has one, experts included
     stacks: dict[str, Stack]  # stored stacks that transformers would not build again from `matrices`
 
     @property

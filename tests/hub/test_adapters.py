@@ -1,0 +1,42 @@
+import json
+
+import peft
+import pytest
+
+import lowbit
+import tiny
+
+
+@pytest.fixture
+def tuned(hub, llama, tmp_path):
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(tiny.load(llama), settings).save_pretrained(tmp_path / "tuned")
+    hub.add("me/local", tiny.contents(tmp_path / "tuned"))
+    tiny.edit_json(tmp_path / "tuned/adapter_config.json", lambda c: c.update(base_model_name_or_path="lab/base"))
+    return hub.add("me/tuned", tiny.contents(tmp_path / "tuned"))
+
+
+def test_a_hub_adapter_brings_its_base_and_is_pinned(tuned, tmp_path, out):
+    assert lowbit.compress("me/tuned", "rtn4", out, dry_run=True).dry_run
+    lowbit.compress("me/tuned", "rtn4", out)
+    lowbit.compress("lab/base", "rtn4", tmp_path / "other", adapter="me/tuned")
+    assert tiny.contents(out) == tiny.contents(tmp_path / "other")
+    manifest = json.loads((out / "lowbit.json").read_text())
+    assert (manifest["source"]["id"], manifest["adapter"]["id"]) == ("lab/base", "me/tuned")
+    assert "me/tuned" in (out / "README.md").read_text()
+    tuned.commit("main", tuned.files() | {"adapter_model.safetensors": b"later"})
+    assert lowbit.verify(out, source="me/tuned").ok and lowbit.verify(out, source="lab/base", adapter="me/tuned").ok
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("me/tuned", {"push_to_hub": "me/tuned"}, "would replace the adapter"),
+        ("me/local", {}, "names the local folder"),
+        ("lab/base", {"adapter": "lab/base"}, "no adapter_config.json"),
+        ("me/tuned", {"adapter": "me/tuned"}, "an adapter itself"),
+    ],
+)
+def test_what_is_refused(tuned, out, model, options, message):
+    with pytest.raises(lowbit.InputError, match=message):
+        lowbit.compress(model, "rtn4", out, **options)
