@@ -2,7 +2,7 @@
 
 python compressor/benchmarks/compress_speed.py DIR [--recipe rtn4] [--peer PYTHON]
 
---peer is a Python that has llm-compressor, whose int4 `model_free_ptq` is then timed in turn with lowbit.
+--peer is a Python that has llm-compressor, whose `model_free_ptq` is then timed in turn with lowbit.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 PEER = """
 import sys
 from llmcompressor import model_free_ptq
-model_free_ptq(sys.argv[1], sys.argv[2], scheme="W4A16", ignore=["lm_head", "model.embed_tokens"])
+model_free_ptq(sys.argv[1], sys.argv[3], scheme=sys.argv[2], ignore=["lm_head", "model.embed_tokens"])
 """
 
 
@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--recipe", default="rtn4")
     parser.add_argument("--peer", metavar="PYTHON")
+    parser.add_argument("--peer-scheme", default="W4A16")
     parser.add_argument("--copy", action="store_true", help="time cp too")
     parser.add_argument("--extra", default="", help="more options for lowbit, as in --extra=--dry-run")
     parser.add_argument("--runs", type=int, default=3)
@@ -48,7 +49,7 @@ def main() -> None:
     arguments = [options.model, "-r", options.recipe, *shlex.split(options.extra), "-o"]
     commands = {"lowbit": [sys.executable, "-m", "lowbit", "compress", *arguments]}
     if options.peer:
-        commands["llm-compressor"] = [options.peer, "-c", PEER, options.model]
+        commands["llm-compressor"] = [options.peer, "-c", PEER, options.model, options.peer_scheme]
     if options.copy:
         commands["cp"] = ["cp", "-rL", options.model]
     for path in Path(options.model).glob("*.safetensors"):

@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 
+import tiny
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.plan.measurements import Measurements
 from lowbit.plan.plan import make_plan
@@ -12,7 +13,8 @@ from tiny import DOWN_PROJ
 
 
 @pytest.mark.parametrize("name", bundled_recipes())
-def test_a_plan_is_plain_data_and_is_made_without_reading_weights(source, name):
+def test_a_plan_is_plain_data_and_is_made_without_reading_weights(tmp_path, name):
+    source = tiny.save(tmp_path, hidden_size=128, intermediate_size=256, num_key_value_heads=4)
     model = open_model(open_checkpoint(source))
     (source / "model.safetensors").unlink()
     plan = make_plan(model, model.survey(), load_recipe(name)[1], Measurements())

@@ -81,7 +81,21 @@ def test_fp8_sources_have_their_scales_applied(source, tmp_path, out, block):
 
 
 @pytest.mark.parametrize(
-    "preset", ["W4A16", "W4A16_ASYM", "W8A8", "W4A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16"]
+    "preset",
+    [
+        "W4A16",
+        "W4A16_ASYM",
+        "W8A8",
+        "W4A8",
+        "FP8",
+        "FP8_DYNAMIC",
+        "FP8_BLOCK",
+        "NVFP4A16",
+        "NVFP4",
+        "MXFP4",
+        "MXFP8",
+        "W4AFP8",
+    ],
 )
 def test_checkpoints_that_compressed_tensors_wrote(tmp_path, out, preset, device):
     model, source = tiny.build(hidden_size=128, intermediate_size=256, num_key_value_heads=4), tmp_path / "source"
@@ -98,7 +112,7 @@ def test_checkpoints_that_compressed_tensors_wrote(tmp_path, out, preset, device
     compressor.update_config(source)
 
     report = lowbit.verify(source, backend="cuda" if device == "cuda" else "reference")
-    assert report.ok and report.kernels.layers == (0 if preset in ("W4A8", "NVFP4A16") else 14)
+    assert report.ok and report.kernels.layers == 14
     lowbit.decompress(source, out)
     compressor.decompress_model(model)
     assert torch.equal(tiny.load(out).get_submodule(DOWN_PROJ).weight, model.get_submodule(DOWN_PROJ).weight)

@@ -23,7 +23,8 @@ from lowbit.checkpoint.staging import Staging, check_space, stage
 from lowbit.errors import CheckError, InputError
 from lowbit.hub.card import model_card, read_base_card
 from lowbit.plan.measurements import measure
-from lowbit.plan.plan import make_plan, survey_for
+from lowbit.plan.plan import make_plan
+from lowbit.plan.preparing import survey_for, untied_for
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import CompressReport, Quality, VerifyReport
@@ -31,7 +32,7 @@ from lowbit.reporting.wording import count, natural
 from lowbit.run.equalized import EqualizedModel
 from lowbit.run.executors import Executor
 from lowbit.run.output import arrange, write_files, write_shards
-from lowbit.run.steps import Compress, Step, dense_steps
+from lowbit.run.steps import CacheScale, Compress, Step, dense_steps
 from lowbit.sources.adapter import open_source
 from lowbit.sources.model import StoredModel, open_model
 from lowbit.targets import TARGETS
@@ -71,7 +72,7 @@ class Job:
     def __init__(self, origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> None:
         self.origin, self.settings, self.progress = origin, settings, progress
         progress.start("Planning")
-        self.source = self.original = open_source(origin)
+        self.source = self.original = untied_for(open_source(origin), recipe)
         adapter = self.source.checkpoint.adapter
         self.adapter = record_of(origin.adapter, adapter) if origin.adapter and adapter else None
         check_apart(settings.destination, [origin.folder, *self.source.checkpoint.files.values()])
@@ -83,6 +84,7 @@ class Job:
             self.source = EqualizedModel.of(self.original, plan.folds)
         steps: list[Step] = [Compress(name, layer, plan.treatments[name]) for name, layer in plan.layers.items()]
         steps += dense_steps(self.source, plan.plain, plan.stacks)
+        steps += [CacheScale(name, spec) for name, spec in plan.cache_scales.items()]
         self.output = arrange(self.source, steps, plan.documents, settings.shard_size, TARGETS[plan.target].stored_as)
         self.base_card, unread = read_base_card(card_of(self.source.checkpoint))
         self.warnings += unread + local_path_warnings(self.output.files)
@@ -178,7 +180,7 @@ class Job:
         if parts and not location:
             raise InputError(f"--{next(iter(parts))} chooses a part of a data set. Name one with --calibration.")
         text = read_documents(location, **parts) if location else None
-        run = CalibratedRun(self.source, self.plan.calibration, text, self.settings.device)
+        run = CalibratedRun(self.source, self.plan.calibration, text, self.settings.device, self.plan.cache_scales)
         self.warnings += run.warnings
         return run
 

@@ -1,14 +1,15 @@
 """Compress a model block by block, each on the outputs of the compressed blocks before it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowbit.calibration.blocks import Call, OutputCache, fast_products
-from lowbit.calibration.inputs import Stage, advance_dense, collecting, compare_inputs
+from lowbit.calibration.inputs import Stage, advance_dense, cache_ranges, collecting, compare_inputs
 from lowbit.calibration.refine import refine_
 from lowbit.calibration.walks import start_walk
 from lowbit.errors import InputError
@@ -24,6 +25,7 @@ from lowbit.runtime.lazy_model import LazyModel
 class BlockResult:
     weights: dict[str, Weights]
     unreached: list[str]  # layers that no token went through
+    cache_ranges: dict[str, Tensor] = field(default_factory=dict)  # by the name of a key or value scale
 
 
 class Calibrator:
@@ -34,7 +36,10 @@ class Calibrator:
         layers: Mapping[str, Layer],
         treatments: Mapping[str, Treatment],
         seed: int,
+        attentions: Mapping[str, Any] | None = None,
     ) -> None:
+        """`attentions` are the modules whose keys and values get scales."""
+        self.attentions, self.largest = attentions or {}, partial(lazy.stored.largest, device=lazy.device)
         self.lazy, self.layers, self.treatments, self.seed = lazy, layers, treatments, seed
         self.epochs = max(treatment.refine for treatment in treatments.values())
         self.walk = start_walk(lazy, tokens, follow_dense=bool(self.epochs) or any(map(self._corrects_drift, layers)))
@@ -53,7 +58,9 @@ class Calibrator:
             if result:
                 yield result
         for name in [name for name in self.layers if name not in done]:
-            yield BlockResult({name: self._without_inputs(name)}, [name])
+            treatment = self.treatments[name]
+            unreached = [name] if treatment.pruner_needs or treatment.quantizer_needs else []
+            yield BlockResult({name: self._without_inputs(name)}, unreached)
 
     @torch.no_grad()
     def _repeat(self, linears: Mapping[str, Any], calls: list[Call], stored: Callable[[str], Weights]) -> None:
@@ -66,11 +73,11 @@ class Calibrator:
     def _without_inputs(self, name: str) -> Weights:
         """For a layer in a block that text never enters, or one that transformers does not run as a layer."""
         layer, treatment = self.layers[name], self.treatments[name]
-        if layer.scheme.is_static:
+        if layer.scheme.has_input_scale:
             raise _no_input_scale(name)
         matrix = self.lazy.stored.matrix(name, self.lazy.device)
         matrix, mask = Treatment(prune="magnitude" if treatment.prune else None).prune_matrix(matrix)
-        return treatment.quantize_matrix(matrix, mask, layer)
+        return treatment.quantize_matrix(matrix, mask, layer, largest=self.largest)
 
     @torch.no_grad()
     def _compress(self, index: int, linears: Mapping[str, Any], calls: list[Call]) -> BlockResult:
@@ -80,29 +87,28 @@ class Calibrator:
             stages = advance_dense({n: linears[n] for n in linears if self._corrects_drift(n)}, calls, streams.dense)
         masks, unreached = self._prune(linears, calls, index)
 
-        static = {name: linears[name] for name in linears if self.layers[name].scheme.is_static}
+        static = {name: linears[name] for name in linears if self.layers[name].scheme.has_input_scale}
         results = {}
         with OutputCache(self.lazy.blocks[index]) as cache:
             # Static scales, and state that blocks share, need every part to run once more.
-            remembering = cache if self.walk.is_chain and not static else None
+            remembering = cache if self.walk.is_chain and not (static or self.attentions) else None
             for name, inputs in self._inputs_in_turn(linears, calls, stages, remembering):
                 weight = linears[name].weight
                 matrix = masked(weight.data, masks[name]) if name in masks else weight.data
                 results[name] = self.treatments[name].quantize_matrix(
-                    matrix, masks.get(name), self.layers[name], inputs
+                    matrix, masks.get(name), self.layers[name], inputs, self.largest
                 )
                 weight.data = results[name].dense()
                 if inputs is None and self.treatments[name].quantizer_needs:
                     unreached.append(name)
-            with collecting(static, hessians=()) as seen:
+            with collecting(static, hessians=()) as seen, cache_ranges(self.attentions) as ranges:
                 self.walk.advance(calls)
         if not all(hidden.isfinite().all() for hidden in streams.compressed):
             raise InputError(f"Block {index} gives NaN or Inf on the calibration text. Check the source model.")
         for name in static:
-            grid = self.layers[name].grid
-            scale = grid.stored_scales(_largest_input(name, seen).reshape(1) / grid.limits[1])
+            scale = self.layers[name].scheme.input_scale(_largest_input(name, seen))
             results[name] = replace(results[name], input_scale=scale)
-        return BlockResult(results, sorted({*unreached, *(static.keys() - seen.keys())}))
+        return BlockResult(results, sorted({*unreached, *(static.keys() - seen.keys())}), ranges)
 
     def _prune(
         self, linears: Mapping[str, Any], calls: Sequence[Call], index: int
@@ -170,4 +176,6 @@ def _largest_input(name: str, seen: Mapping[str, Statistics]) -> Tensor:
 
 
 def _no_input_scale(name: str) -> InputError:
-    return InputError(f"No calibration text reaches {name}, so it has no input scale. Use activations: token.")
+    return InputError(
+        f"No calibration text reaches {name}, so it has no input scale. Ignore it, or use activations: token."
+    )

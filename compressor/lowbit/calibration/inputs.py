@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lowbit.calibration.blocks import Call, fast_products
 from lowbit.methods.statistics import Statistics
+from lowbit.runtime.kv_cache import intercept
 
 
 @contextlib.contextmanager
@@ -36,6 +38,23 @@ def collecting(linears: Mapping[str, nn.Module], hessians: Collection[str]) -> I
         for name, module in linears.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(observe, name)))
         yield statistics
+
+
+@contextlib.contextmanager
+def cache_ranges(attentions: Mapping[str, nn.Module]) -> Iterator[dict[str, Tensor]]:
+    """The largest magnitude of each attention's keys and values, by the name of the scale that it decides."""
+    largest: dict[str, Tensor] = {}
+
+    def observe(attention: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        for name, x in ((f"{attention}.k_scale", keys), (f"{attention}.v_scale", values)):
+            found = x.abs().amax().float()
+            largest[name] = torch.maximum(largest.get(name, found), found)
+        return keys, values
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in attentions.items():
+            hooks.enter_context(intercept(module, partial(observe, name)))
+        yield largest
 
 
 class _Reached(Exception):

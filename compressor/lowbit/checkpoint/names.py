@@ -13,6 +13,7 @@ CARD = "README.md"
 MANIFEST = "lowbit.json"
 RECIPE = "recipe.yaml"
 BITBLAS_CONFIG = "quantize_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")

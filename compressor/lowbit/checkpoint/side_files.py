@@ -6,11 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lowbit.checkpoint.folder import Checkpoint
-from lowbit.checkpoint.names import BITBLAS_CONFIG, CARD, CONFIG, INDEXES, MANIFEST, RECIPE, is_clutter, is_weights
+from lowbit.checkpoint.names import (
+    BITBLAS_CONFIG,
+    CARD,
+    CONFIG,
+    INDEXES,
+    MANIFEST,
+    MODELOPT_CONFIG,
+    RECIPE,
+    is_clutter,
+    is_weights,
+)
 from lowbit.errors import InputError
 from lowbit.reporting.summary import is_summary
 
-_WRITTEN_ANEW = (CONFIG, BITBLAS_CONFIG, MANIFEST, *INDEXES)
+_WRITTEN_ANEW = (CONFIG, BITBLAS_CONFIG, MODELOPT_CONFIG, MANIFEST, *INDEXES)
 _LARGEST_SETTINGS = 5_000_000
 _PATH_ENTRY = re.compile(rb'"(\w{0,50}(?:path|file|dir|checkpoint|tower))"\s*:\s*"([^"]{2,500})"')
 

@@ -2,14 +2,18 @@
 
 from lowbit.formats.base import Format
 from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
+from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4, MXFP4Blocks
 from lowbit.formats.pack_quantized import PackQuantized
-from lowbit.formats.read_only import ByLibrary, FP8Blocks
+from lowbit.formats.read_only import ByLibrary, FP8Blocks, ModelOptFP4
 from lowbit.formats.sparse24 import Dense, Sparse24
 from lowbit.formats.ternary import BitBLAS, BitNet
 
 # `format: auto` takes the first that holds a layer's scheme.
 WRITABLE: dict[str, Format] = {
     format.name: format
-    for format in (Sparse24(), BitNet(), PackQuantized(), IntQuantized(), FloatQuantized(), BitBLAS(), Dense())
+    for format in (
+        *(Sparse24(), BitNet(), PackQuantized(), IntQuantized(), FloatQuantized(), NVFP4(), MXFP4(), MXFP8()),
+        *(BitBLAS(), MXFP4Blocks(), Dense()),
+    )
 }
-FORMATS: dict[str, Format] = WRITABLE | {format.name: format for format in (FP8Blocks(), ByLibrary())}
+FORMATS: dict[str, Format] = WRITABLE | {format.name: format for format in (FP8Blocks(), ModelOptFP4(), ByLibrary())}

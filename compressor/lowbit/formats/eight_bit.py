@@ -44,12 +44,12 @@ class IntQuantized(EightBit):
     name = "int-quantized"
 
     def holds(self, scheme: Scheme) -> bool:
-        is_int8 = isinstance(scheme.weights, IntGrid) and scheme.weights.bits == 8 and not scheme.has_zero_points
-        return is_int8 and not scheme.is_weight_only  # vLLM refuses this format without activations
+        is_symmetric = isinstance(scheme.weights, IntGrid) and not scheme.has_zero_points
+        return is_symmetric and not scheme.is_weight_only  # vLLM refuses this format without activations
 
 
 class FloatQuantized(EightBit):
     name = "float-quantized"
 
     def holds(self, scheme: Scheme) -> bool:
-        return isinstance(scheme.weights, FP8Grid)
+        return type(scheme.weights) is FP8Grid

@@ -23,7 +23,7 @@ class PackQuantized(Format):
             return False
         if scheme.is_ternary:
             return not scheme.is_static
-        return isinstance(scheme.weights, IntGrid) and scheme.is_weight_only
+        return isinstance(scheme.weights, IntGrid) and (scheme.is_weight_only or scheme.weights.bits < 8)
 
     def specs(self, layer: Layer) -> dict[str, Spec]:
         grid = layer.grid

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.header import Location, Spec
+from lowbit.checkpoint.header import FLOATS, Location, Spec
 from lowbit.errors import InputError
 from lowbit.formats.base import Format
+from lowbit.formats.microscaled import unpack_fp4
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
@@ -29,8 +30,13 @@ class FP8Blocks(Format):
     name = "fp8-blocks"
 
     @classmethod
-    def adopt(cls, name: str, dtype: torch.dtype, block: Sequence[int], tensors: dict[str, Location]) -> Layer:
-        """The layer `name`. Its entries in `tensors` get this format's names, and those for activations are dropped."""
+    def adopt(
+        cls, name: str, dtype: torch.dtype, block: Sequence[int], tensors: dict[str, Location], exponents: bool = False
+    ) -> Layer:
+        """The layer `name`. Its entries in `tensors` get this format's names, and those for activations are dropped.
+
+        With `exponents`, a scale that is stored as a byte stands for a power of two.
+        """
         found = {suffix: tensors.pop(f"{name}.{suffix}") for suffix in SUFFIXES if f"{name}.{suffix}" in tensors}
         scales, shape = found.get("weight_scale_inv") or found.get("weight_scale"), found["weight"].spec.shape
         count = scales.spec.size if scales else 0
@@ -38,9 +44,15 @@ class FP8Blocks(Format):
         fitting = [b for b in (TENSOR, *stated, CHANNEL) if b.counts(shape)[0] * b.counts(shape)[1] == count]
         if scales is None or not fitting:
             raise InputError(f"{name} has {count} FP8 scales, which fit no blocks of it. Use the original model.")
+        scale_dtype = torch.float8_e8m0fnu if exponents and scales.spec.dtype == torch.uint8 else scales.spec.dtype
+        if scale_dtype not in (*FLOATS, torch.float64, torch.float8_e8m0fnu):
+            raise InputError(
+                f"The scales of {name} are {scales.spec}, and config.json does not say what those mean. If they are "
+                "exponents, set scale_fmt: ue8m0 in its quantization_config. Else use the original model."
+            )
         tensors[f"{name}.weight"] = found["weight"]
-        tensors[f"{name}.weight_scale"] = scales.part(Spec(scales.spec.dtype, fitting[0].counts(shape)))
-        return Layer(name, shape[0], shape[1], dtype, Scheme(FP8Grid(8, fitting[0], scales.spec.dtype)), cls.name)
+        tensors[f"{name}.weight_scale"] = scales.part(Spec(scale_dtype, fitting[0].counts(shape)))
+        return Layer(name, shape[0], shape[1], dtype, Scheme(FP8Grid(8, fitting[0], scale_dtype)), cls.name)
 
     def specs(self, layer: Layer) -> dict[str, Spec]:
         scales = Spec(layer.grid.scale_dtype, layer.scale_shape)
@@ -48,6 +60,29 @@ class FP8Blocks(Format):
 
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
         return Weights(tensors["weight"], layer.grid, tensors["weight_scale"].float())
+
+
+class ModelOptFP4(Format):
+    """NVFP4 as ModelOpt stores it. Its global scales multiply, where those of compressed-tensors divide."""
+
+    name = "modelopt-nvfp4"
+
+    def specs(self, layer: Layer) -> dict[str, Spec]:
+        specs = {
+            "weight": Spec(torch.uint8, (layer.rows, layer.columns // 2)),
+            "weight_scale": Spec(torch.float8_e4m3fn, layer.scale_shape),
+            "weight_scale_2": Spec(torch.float32, (1,)),
+        }
+        return specs | {"input_scale": Spec(torch.float32, (1,))} if layer.scheme.activations else specs
+
+    def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
+        return Weights(
+            unpack_fp4(tensors["weight"]),
+            layer.grid,
+            tensors["weight_scale"].float(),
+            input_scale=tensors["input_scale"].reciprocal() if layer.scheme.activations else None,
+            global_scale=tensors["weight_scale_2"].reciprocal(),
+        )
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,7 @@ class Sparse24(Format):
     sparse = True
 
     def holds(self, scheme: Scheme) -> bool:
-        is_w8a8 = scheme.weights is not None and scheme.weights.bits == 8 and not scheme.is_weight_only
-        return scheme.sparse and (scheme.weights is None or is_w8a8)
+        return scheme.sparse and (scheme.weights is None or scheme.is_w8a8)
 
     def specs(self, layer: Layer) -> dict[str, Spec]:
         grid = layer.scheme.weights

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+import torch
 from torch import Tensor
 
 from lowbit.methods import pruning
@@ -11,7 +12,7 @@ from lowbit.methods.gptq import gptq
 from lowbit.methods.rtn import round_to_nearest
 from lowbit.methods.statistics import Statistics
 from lowbit.methods.ternary import ternarize
-from lowbit.quant.grid import Grid
+from lowbit.quant.grid import Grid, NVFP4Grid
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 
@@ -57,6 +58,7 @@ class Treatment:
     refine: int = 0  # epochs
     quantize: str | None = None
     clip: bool = False
+    fused: tuple[str, ...] = ()  # the layers that share its global scale, itself among them
 
     @property
     def pruner_needs(self) -> Needs:
@@ -70,9 +72,23 @@ class Treatment:
         return PRUNERS[self.prune].run(matrix, inputs) if self.prune else (matrix, None)
 
     def quantize_matrix(
-        self, matrix: Tensor, mask: Tensor | None, layer: Layer, inputs: Statistics | None = None
+        self,
+        matrix: Tensor,
+        mask: Tensor | None,
+        layer: Layer,
+        inputs: Statistics | None = None,
+        largest: Callable[[str], float] | None = None,
     ) -> Weights:
-        """Every grid has zero on it, so pruned weights stay exactly zero."""
+        """Every grid has zero on it, so pruned weights stay exactly zero.
+
+        `largest` gives a layer's largest magnitude in the source, which a global scale needs.
+        """
         if self.quantize is None:
             return Weights(matrix.to(layer.dtype), mask=mask)
-        return replace(QUANTIZERS[self.quantize].run(matrix, layer.grid, inputs, mask, self.clip), mask=mask)
+        run, grid = QUANTIZERS[self.quantize].run, layer.grid
+        if not isinstance(grid, NVFP4Grid):
+            return replace(run(matrix, grid, inputs, mask, self.clip), mask=mask)
+        assert largest is not None
+        scale = grid.global_scale(max(map(largest, self.fused or [layer.name])))
+        weights = run(matrix * scale, grid, inputs, mask, self.clip)
+        return replace(weights, mask=mask, global_scale=matrix.new_tensor([scale], dtype=torch.float32))

@@ -7,8 +7,6 @@ from lowbit.quant.grid import Grid
 from lowbit.quant.pieces import INTEGERS, copied_pieces, portable_sum_
 from lowbit.quant.weights import Weights
 
-CLIPS = (0.98, 0.96, 0.94, 0.92)  # shares of a group's range; clipping harder lowers the error, and harms the model
-
 
 def round_to_nearest(matrix: Tensor, grid: Grid, clip: bool = False) -> Weights:
     return round_to(matrix, grid, *fit_scales(matrix, grid, clip))
@@ -27,13 +25,13 @@ def round_to(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None) -
 
 
 def fit_scales(matrix: Tensor, grid: Grid, clip: bool = False) -> tuple[Tensor, Tensor | None]:
-    """Scales and zero points. With `clip`, each group of integers takes whichever narrower range rounds it best."""
+    """Scales and zero points. With `clip`, each group takes whichever of the grid's ranges rounds it best."""
     low, high = _extremes(matrix, grid)
     scales, zeros = grid.fit(low, high)
-    if not clip or grid.is_float or grid.block.rows != 1:
+    if not (clip and grid.clips) or grid.block.rows != 1:
         return scales, zeros
     least = _squared_errors(matrix, grid, scales, zeros)
-    for share in CLIPS:
+    for share in grid.clips:
         new_scales, new_zeros = grid.fit(low * share, high * share)
         errors = _squared_errors(matrix, grid, new_scales, new_zeros)
         scales = torch.where(errors < least, new_scales, scales)

@@ -1,5 +1,6 @@
 """Survey a checkpoint by the classes of the modules that transformers would load it into."""
 
+import contextlib
 import copy
 import re
 from collections.abc import Mapping
@@ -12,9 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from lowbit.checkpoint.header import Spec
 from lowbit.models.experts import SEPARATE, spelling_of
-from lowbit.models.families import family_of
 from lowbit.models.matrix import Stack
-from lowbit.models.roles import Module, Role, Survey, role_of_linear, role_of_other
+from lowbit.models.roles import Module, Role, Section, Survey, role_of_linear, role_of_other
 from lowbit.models.skeleton import Skeleton, UnknownModel
 from lowbit.reporting.wording import some
 
@@ -48,7 +48,9 @@ def survey_skeleton(skeleton: Skeleton, config: Mapping[str, Any], specs: Mappin
                 role = Role.SHARED
             elif role == Role.LINEAR and any(re.search(pattern, parameter) for pattern in in_float32):
                 role = Role.FLOAT32
-            module = Module(name, role, name if owner is None else parameter.removesuffix(".weight"), converted)
+            loaded_as = name if owner is None else parameter.removesuffix(".weight")
+            is_linear = isinstance(owner, nn.Linear) and _is_plain(owner) and not converted and name != tensor
+            module = Module(name, role, loaded_as, converted, _section(name, role, owner, is_linear, skeleton.model))
         if len(spec.shape) >= 2:
             modules[tensor] = module
 
@@ -63,7 +65,11 @@ def survey_skeleton(skeleton: Skeleton, config: Mapping[str, Any], specs: Mappin
         raise UnknownModel("The model has code of its own, which lowbit never runs")
     unstored = [n for n, module in by_name.items() if isinstance(module, nn.Linear) and f"{n}.weight" not in filled]
     twins = {filled[copy]: filled[original] for copy, original in ties.items() if {copy, original} <= filled.keys()}
-    return Survey(family_of(config), modules, twins, unstored=unstored, problems=problems, stacks=stacks)
+    head = next((name for name in unstored if by_name[name] is skeleton.model.get_output_embeddings()), None)
+    tied_head = skeleton.saved_name(f"{head}.weight") if head and f"{head}.weight" in ties else None
+    return Survey(
+        skeleton.family, modules, twins, unstored=unstored, tied_head=tied_head, problems=problems, stacks=stacks
+    )
 
 
 def _role(name: str, shape: tuple[int, ...], owner: nn.Module | None, converted: bool) -> Role:
@@ -77,6 +83,17 @@ def _role(name: str, shape: tuple[int, ...], owner: nn.Module | None, converted:
         role = role_of_linear(name)
         return Role.CONVERTED if converted and role.compressible else role
     return role_of_other(name, shape)
+
+
+def _section(name: str, role: Role, owner: nn.Module | None, is_linear: bool, model: Any) -> Section | None:
+    if role == Role.TOWER:
+        return "towers" if is_linear and re.search(r"\.(layers?|blocks)\.\d+\.", name) else None
+    if role == Role.HEAD and is_linear and owner is model.get_output_embeddings():
+        return "head"
+    with contextlib.suppress(NotImplementedError, AttributeError):  # the model has no tokens
+        if role == Role.EMBEDDING and owner is model.get_input_embeddings():
+            return "embeddings"
+    return None
 
 
 def _is_plain(linear: nn.Linear) -> bool:
@@ -96,7 +113,7 @@ def _is_plain(linear: nn.Linear) -> bool:
 def _stacks(skeleton: Skeleton, path: str, example: str, dtype: torch.dtype) -> dict[str, Stack]:
     """The tensors in which transformers saves the experts of the module at `path`."""
     separate, layout = SEPARATE.match(example), skeleton.experts[path]
-    names = spelling_of(separate["leaf"]) if separate else None
+    names = spelling_of(separate["leaf"], skeleton.family) if separate else None
     assert separate and names
     stacks = {}
     for parameter in layout.leaves(names):

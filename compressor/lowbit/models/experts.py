@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from lowbit.checkpoint.header import Location, Spec
-from lowbit.models.families import EXPERT_SPELLINGS, ExpertNames
+from lowbit.models.families import ExpertNames, Family
 from lowbit.models.matrix import Matrix, Stack
 
 if TYPE_CHECKING:
@@ -41,7 +41,9 @@ class ExpertLayout:
 
     def leaves(self, names: ExpertNames) -> dict[str, tuple[str, ...]]:
         """Each stacked parameter, and the separate layers that it holds."""
-        first = {"gate_up_proj": (names.gate, names.up)} if self.gated else {"up_proj": (names.up,)}
+        first = (
+            {"gate_up_proj": tuple(dict.fromkeys((names.gate, names.up)))} if self.gated else {"up_proj": (names.up,)}
+        )
         return first | {"down_proj": (names.down,)}
 
     def stack(self, parameter: str, prefix: str, names: ExpertNames, spec: Spec, transposed: bool) -> Stack:
@@ -55,8 +57,8 @@ def takes_equal_batches(module: Any) -> bool:
     return type(module).__name__ == "Llama4TextExperts"
 
 
-def spelling_of(leaf: str) -> ExpertNames | None:
-    return next((names for names in EXPERT_SPELLINGS if leaf in (names.gate, names.up, names.down)), None)
+def spelling_of(leaf: str, family: Family) -> ExpertNames | None:
+    return next((names for names in family.expert_names if leaf in (names.gate, names.up, names.down)), None)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacke
         path, parameter, transposed = placed
         prefix = f"{match['parent']}.experts"
         merged = _merged_spelling(skeleton, prefix, path)
-        names = merged or EXPERT_SPELLINGS[0]
+        names = merged or skeleton.family.expert_names[0]
         parent = names.parent or parent
         stack = skeleton.experts[path].stack(parameter, _under(parent, prefix), names, tensors[name].spec, transposed)
         matrices |= stack.split(rest.pop(name))
@@ -97,7 +99,7 @@ def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacke
 
 def _merged_spelling(skeleton: "Skeleton", prefix: str, path: str) -> ExpertNames | None:
     """The spelling under which transformers stacks separate experts as it loads, if there is one."""
-    for names in EXPERT_SPELLINGS:
+    for names in skeleton.family.expert_names:
         separate = f"{_under(names.parent or 'mlp', prefix)}.0.{names.down}.weight"
         if skeleton.destination(separate) == (f"{path}.down_proj", True):
             return names

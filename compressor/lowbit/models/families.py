@@ -7,7 +7,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ExpertNames:
-    """An expert's projections are stored as `<parent>.experts.<number>.<gate, up or down>`."""
+    """An expert's projections are stored as `<parent>.experts.<number>.<gate, up or down>`.
+
+    If `gate` and `up` are one name, the two are one matrix.
+    """
 
     gate: str
     up: str
@@ -55,6 +58,8 @@ class Family:
     # Sibling layers that vLLM joins into one matrix, by that matrix's name.
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: _FUSED)
     dense: Mapping[str, str] = field(default_factory=dict)  # a pattern of layers that must stay dense -> why
+    expert_names: tuple[ExpertNames, ...] = EXPERT_SPELLINGS
+    expert_format: str | None = None  # the only one in which readers take its experts packed
     misread_zero_points: tuple[str, ...] = ()  # layers whose rows vLLM reorders, but not their zero points
     renamed_in_vllm: bool = False  # so that only the last part of a layer's name selects it in a config
     unpack_on_load: bool = False  # its code breaks if transformers unpacks at the first call
@@ -80,7 +85,7 @@ FAMILIES = {
     "ctrl": Family(unpack_on_load=True),
     "falcon_h1": Family(renamed_in_vllm=True),
     "glm5_next_text": Family(fused=_fused_with_qkv("b_proj", "f_a_proj", "g_a_proj")),
-    "gpt_oss": Family(dense={r"\.experts\.": "no reader takes these experts packed, except in their own MXFP4"}),
+    "gpt_oss": Family(expert_names=(ExpertNames("gate_up_proj", "gate_up_proj", "down_proj"),), expert_format="mxfp4"),
     "granitemoehybrid": Family(renamed_in_vllm=True),
     "kimi_linear": Family(fused=_fused_with_qkv("b_proj", "f_a_proj")),
     "llama": Family(llama_like=LlamaLike("LlamaForCausalLM")),

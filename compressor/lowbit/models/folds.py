@@ -41,8 +41,8 @@ def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Sp
 
 
 def usable_folds(folds: Iterable[Fold], layers: Iterable[Layer], specs: Mapping[str, Spec]) -> list[Fold]:
-    """The folds that change no matrix but these layers. Layers that round their inputs take no part."""
-    eligible = {layer.name for layer in layers if layer.scheme.is_weight_only}
+    """The folds that change no matrix but these layers."""
+    eligible = {layer.name for layer in layers if layer.scheme.takes_folds}
 
     def is_norm(module: str) -> bool:
         spec = specs[f"{module}.weight"]

@@ -3,9 +3,12 @@
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Literal
 
 from lowbit.models.families import Family
 from lowbit.models.matrix import Stack
+
+Section = Literal["embeddings", "head", "towers"]
 
 
 class Role(StrEnum):
@@ -43,6 +46,7 @@ class Module:
     role: Role
     loaded_as: str
     converted: bool = False  # transformers merges, splits or reorders it while loading
+    section: Section | None = None  # the key of a recipe that compresses it, where its role leaves it dense
 
     @property
     def names(self) -> list[str]:
@@ -59,6 +63,7 @@ class Survey:
     guessed: bool = False  # from names and shapes alone
     unbuildable: bool = False  # transformers knows its type, and refuses its config
     unstored: list[str] = field(default_factory=list)  # linear modules with no tensor, such as a tied head
+    tied_head: str | None = None  # the tensor that the head would be, if it were not tied to the embedding
     problems: list[str] = field(default_factory=list)  # where the tensors disagree with the config
     warnings: list[str] = field(default_factory=list)
     stacks: dict[str, Stack] = field(default_factory=dict)  # of experts that transformers loads only stacked

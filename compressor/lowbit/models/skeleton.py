@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from lowbit.models.experts import SEPARATE, ExpertLayout, spelling_of
+from lowbit.models.families import family_of
 from lowbit.reporting.wording import first_line
 
 
@@ -68,6 +69,7 @@ class Skeleton:
                 self.model: Any = model_class(parsed)._from_config(parsed, dtype=runnable or torch.float32)
         except Exception as error:  # each model's code has its own ways to reject a config
             raise Unbuildable(f"transformers cannot build this '{kind}' model ({first_line(error)})") from error
+        self.family = family_of(config)
         self.state: dict[str, torch.Tensor] = self.model.state_dict()
         self.experts = {path: found for path, m in self.model.named_modules() if (found := ExpertLayout.of(m))}
         transforms = get_model_conversion_mapping(self.model)
@@ -102,7 +104,7 @@ class Skeleton:
 
     def experts_of(self, tensor: str) -> str | None:
         """For one expert's matrix: the module that holds it, whether or not transformers would put it there."""
-        if not (separate := SEPARATE.match(tensor)) or not spelling_of(separate["leaf"]):
+        if not (separate := SEPARATE.match(tensor)) or not spelling_of(separate["leaf"], self.family):
             return None
         found = self.conversion(tensor) or self.conversion(f"{separate['prefix']}.down_proj")
         if found is None or not found.only(MergeModulelist, Concatenate, Transpose):

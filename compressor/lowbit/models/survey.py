@@ -8,7 +8,7 @@ from typing import Any
 
 from lowbit.checkpoint.header import Spec
 from lowbit.models.families import LlamaLike, family_of
-from lowbit.models.roles import Module, Role, Survey, role_of_linear, role_of_other
+from lowbit.models.roles import Module, Role, Section, Survey, role_of_linear, role_of_other
 
 Shapes = Mapping[str, tuple[int, ...]]
 _EMBEDDING = re.compile(r"embed|(^|[._])(emb|wte|wpe|shared|relative_attention_bias)(\.|$)")
@@ -22,6 +22,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("rms_norm_eps", "initializer_range"), (float,)),
     "eos_token_id": (int, list, NoneType),
 }
+_SECTIONS: dict[str, Section] = {"model.embed_tokens": "embeddings", "lm_head": "head"}
 _ROPE_KEYS = {
     "default": (),
     **dict.fromkeys(("linear", "dynamic", "yarn"), ("factor",)),
@@ -63,8 +64,11 @@ def survey_llama_like(config: Mapping[str, Any], shapes: Shapes) -> Survey | Non
     modules = {}
     for tensor in (name for name, shape in shapes.items() if len(shape) == 2):
         name = tensor.removesuffix(".weight")
-        modules[tensor] = Module(name, Role.EMBEDDING if "embed" in name else role_of_linear(name), name)
-    return Survey(family, modules, unstored=_unstored_head(shapes), llama_like=True)
+        modules[tensor] = Module(
+            name, Role.EMBEDDING if "embed" in name else role_of_linear(name), name, section=_SECTIONS.get(name)
+        )
+    tied_head = None if "lm_head.weight" in shapes else "lm_head.weight"
+    return Survey(family, modules, unstored=_unstored_head(shapes), tied_head=tied_head, llama_like=True)
 
 
 def _is_ordinary(config: Mapping[str, Any]) -> bool:

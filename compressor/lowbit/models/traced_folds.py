@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowbit.models.experts import ExpertLayout, spelling_of
+from lowbit.models.families import Family
 from lowbit.models.fold_proofs import prove_folds
 from lowbit.models.skeleton import Skeleton, quietly
 from lowbit.models.tracing import Untraceable
@@ -31,7 +32,7 @@ def traced_folds(config: Mapping[str, Any], tensors: Iterable[str]) -> Iterator[
         if fold.producer in single and path not in skeleton.experts:
             yield replace(named, producer=single[fold.producer], gate=single.get(fold.gate or ""))
         elif path in skeleton.experts and fold.consumers == (f"{path}.down_proj",):
-            yield from _in_each_expert(named, skeleton.experts[path])
+            yield from _in_each_expert(named, skeleton.experts[path], skeleton.family)
 
 
 def _stored_modules(skeleton: Skeleton, tensors: Iterable[str]) -> dict[str, list[str]]:
@@ -41,7 +42,8 @@ def _stored_modules(skeleton: Skeleton, tensors: Iterable[str]) -> dict[str, lis
         if not tensor.endswith(".weight"):
             continue
         module = tensor.removesuffix(".weight")
-        if (path := skeleton.experts_of(tensor)) and (names := spelling_of(leaf := module.rpartition(".")[2])):
+        leaf = module.rpartition(".")[2]
+        if (path := skeleton.experts_of(tensor)) and (names := spelling_of(leaf, skeleton.family)):
             stack = next(stack for stack, leaves in skeleton.experts[path].leaves(names).items() if leaf in leaves)
             stored[f"{path}.{stack}"].append(module)
             continue
@@ -51,13 +53,13 @@ def _stored_modules(skeleton: Skeleton, tensors: Iterable[str]) -> dict[str, lis
     return dict(stored)
 
 
-def _in_each_expert(fold: Fold, layout: ExpertLayout) -> Iterator[Fold]:
+def _in_each_expert(fold: Fold, layout: ExpertLayout, family: Family) -> Iterator[Fold]:
     """A fold between two stacks, if it scales just the rows of the up projections."""
     first, stride = (0, 1) if not layout.gated else (1, 2) if layout.interleaved else (layout.inner, 1)
     if (fold.first, fold.head, fold.stride, fold.repeats) != (first, 1, stride, 1):
         return
     for down in fold.consumers:
         expert, _, leaf = down.rpartition(".")
-        if names := spelling_of(leaf):
+        if (names := spelling_of(leaf, family)) and names.gate != names.up:
             gate = f"{expert}.{names.gate}" if layout.gated else None
             yield replace(fold, producer=f"{expert}.{names.up}", consumers=(down,), first=0, stride=1, gate=gate)

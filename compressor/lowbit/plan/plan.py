@@ -1,12 +1,11 @@
 """The plan, and the decisions that concern the model as a whole."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.header import Spec
-from lowbit.checkpoint.names import RECIPE
+from lowbit.checkpoint.names import CONFIG, RECIPE
 from lowbit.checkpoint.tokenizer import standard_tokenizer
 from lowbit.errors import InputError
 from lowbit.methods import Treatment
@@ -20,13 +19,12 @@ from lowbit.quant.fold import Fold
 from lowbit.quant.grid import FP8Grid
 from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.recipe.load import dump_recipe
-from lowbit.recipe.patterns import matcher
 from lowbit.recipe.schema import Calibration, Recipe
 from lowbit.reporting.reports import Match
 from lowbit.reporting.wording import condensed, count, natural, some
 from lowbit.sources.model import StoredModel, compression_of
 from lowbit.targets import target_of
-from lowbit.targets.rules import broken_rules, with_fused
+from lowbit.targets.rules import broken_rules, fused_sets, unloadable, with_fused
 
 UNTRAINED = (
     "EXPECT A RUINED MODEL. Nothing shows that this one was trained as ternary (BitNet), and rounding an "
@@ -48,6 +46,7 @@ class Plan:
     treatments: dict[str, Treatment]  # by layer
     plain: dict[str, Spec]  # tensors that are written dense
     dense: dict[str, str]  # those of them that are matrices, and why each stays dense
+    cache_scales: dict[str, Spec]  # new tensors, which calibration fills
     stacks: dict[str, Stack]  # where dense experts among them go
     folds: list[Fold]  # for `equalize`
     calibration: Calibration | None  # None if no layer needs any
@@ -56,19 +55,6 @@ class Plan:
     removes_weights: bool  # pruning does, unless the source is 2:4 already
     damaging: bool  # whether the model is likely to be much worse
     warnings: list[str]
-
-
-def survey_for(source: StoredModel, recipe: Recipe) -> Survey:
-    """The source's survey. Where its roles are only guessed, the recipe's `targets` say what is a linear layer."""
-    survey, specs = source.survey(), source.specs()
-    if not survey.guessed:
-        return survey
-    patterns, modules = [matcher(pattern) for pattern in recipe.targets], dict(survey.modules)
-    for tensor, module in modules.items():
-        is_matrix = tensor.endswith(".weight") and len(specs[tensor].shape) == 2
-        if is_matrix and module.role != Role.EXPERT and any(matches(module.name) for matches in patterns):
-            modules[tensor] = replace(module, role=Role.LINEAR)
-    return replace(survey, modules=modules)
 
 
 def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Measurements) -> Plan:
@@ -92,6 +78,8 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         name: replace(treatment, prune="magnitude", refine=0) if name in spared else treatment  # which is exact there
         for name, treatment in selection.treatments.items()
     }
+    for names in fused_sets(survey, with_experts=True) if _has_global_scales(layers) else ():
+        treatments |= {name: replace(treatments[name], fused=tuple(names)) for name in names if name in layers}
     removes_weights = bool(recipe.prune) and len(spared) < len(layers)
     folds = usable_folds(measured.found.folds, layers.values(), specs)
     calibration = _calibration(recipe, layers, treatments)
@@ -109,6 +97,8 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         warnings.append(f"{copy} differs from {duplicates[copy]}, so tie_word_embeddings is now false.")
         declared, duplicates = replace(declared, config=source.config | {"tie_word_embeddings": False}), {}
     warnings += selection.warnings
+    if source.plain.keys() - source.declared.tensors.keys() and (recipe.head or recipe.embeddings):
+        warnings.append("The head was tied to the embedding, and is now stored beside it, as readers need.")
     if spared:
         warnings.append(f"Already 2:4, and so not pruned further: {count(len(spared), 'layer')}.")
     if any(layer.format == "sparse-24-bitmask" for layer in layers.values()):
@@ -117,7 +107,10 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         warnings += [*measured.found.warnings, *_not_equalized(folds, layers)]
 
     target = target_of(list(layers.values()))
-    documents = {name: json_bytes(d) for name, d in target.documents(declared, list(layers.values()), survey).items()}
+    declarations = target.documents(declared, list(layers.values()), survey)
+    if recipe.kv_cache:
+        target.declare_cache_scales(declarations[CONFIG])
+    documents = {name: json_bytes(document) for name, document in declarations.items()}
     documents |= standard_tokenizer(source.checkpoint.files)
     private = dict.fromkeys(("text", "subset", "split", "column"))  # the text's path, and what goes with it
     public = calibration and calibration.model_copy(update=private)
@@ -129,6 +122,7 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         treatments=treatments,
         plain={name: spec for name, spec in specs.items() if name not in left_out},
         dense=selection.dense,
+        cache_scales=_cache_scales(survey, layers) if recipe.kv_cache else {},
         stacks=_dense_stacks(layers, survey),
         folds=folds,
         calibration=calibration,
@@ -145,9 +139,7 @@ def _select_loadable(source: StoredModel, survey: Survey, recipe: Recipe) -> Sel
     specs, kept = source.specs(), ternary.kept_dense(source, survey)
     selection = select(recipe, survey, specs, source.config, kept)
     layers = list(selection.layers.values())
-    obstacles = target_of(layers).obstacles(layers, source.declared, survey)
-    for pattern, reason in survey.family.dense.items():
-        obstacles |= {x.name: reason for x in layers if x.format != "dense" and re.search(pattern, x.name)}
+    obstacles = target_of(layers).obstacles(layers, source.declared, survey) | unloadable(layers, survey)
     if not obstacles:
         return selection
     obstacles = with_fused(obstacles, survey)
@@ -156,6 +148,18 @@ def _select_loadable(source: StoredModel, survey: Survey, recipe: Recipe) -> Sel
         names = sorted((name for name in obstacles if obstacles[name] == reason), key=natural)
         selection.warnings.append(left_dense(names, reason))
     return selection
+
+
+def _has_global_scales(layers: Mapping[str, Layer]) -> bool:
+    return any(layer.scheme.weights and layer.grid.has_global_scale for layer in layers.values())
+
+
+def _cache_scales(survey: Survey, layers: Mapping[str, Layer]) -> dict[str, Spec]:
+    keys = (name.rpartition(".") for name in survey.names(Role.LINEAR) if name.endswith((".k_proj", ".qkv_proj")))
+    spec = Spec(next(iter(layers.values())).dtype, (1,))
+    if not (scales := {f"{attention}.{side}_scale": spec for attention, _, _ in keys for side in "kv"}):
+        raise InputError("'kv_cache' needs attention layers with a k_proj or qkv_proj, and none has one. Remove it.")
+    return scales
 
 
 def _dense_stacks(layers: Mapping[str, Layer], survey: Survey) -> dict[str, Stack]:
@@ -187,8 +191,8 @@ def _pruning_problems(selection: Selection) -> list[str]:
 def _calibration(
     recipe: Recipe, layers: Mapping[str, Layer], treatments: Mapping[str, Treatment]
 ) -> Calibration | None:
-    static = any(layer.scheme.is_static for layer in layers.values())
-    if static or any(t.pruner_needs or t.quantizer_needs or t.refine for t in treatments.values()):
+    static = any(layer.scheme.has_input_scale for layer in layers.values())
+    if static or recipe.kv_cache or any(t.pruner_needs or t.quantizer_needs or t.refine for t in treatments.values()):
         return recipe.calibration or Calibration()
     return None
 

@@ -10,6 +10,7 @@ import torch
 from lowbit.checkpoint.header import FLOATS, Spec
 from lowbit.formats import WRITABLE
 from lowbit.methods import Treatment
+from lowbit.models.families import Family
 from lowbit.models.roles import Module, Role, Survey
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block
 from lowbit.quant.scheme import PRUNED, Layer, Scheme, ternary_scheme
@@ -46,27 +47,42 @@ def select(
     """`kept` has modules that must stay dense whatever the recipe says, and why."""
     selection = Selection(recipe)
     wanted = _apply_patterns(selection, survey, kept)
-    group = _choose_auto_group(selection, wanted, specs)
+    by_section: dict[str | None, dict[str, Quantize | None]] = {None: {}}
     for tensor, settings in wanted.items():
-        name, spec = survey.modules[tensor].name, specs[tensor]
+        by_section.setdefault(survey.modules[tensor].section, {})[tensor] = settings
+    groups = {section: _choose_auto_group(selection, part, specs) for section, part in by_section.items()}
+    for tensor, settings in wanted.items():
+        module, spec = survey.modules[tensor], specs[tensor]
         if spec.dtype not in FLOATS or spec.size == 0:
             selection.problems.append(f"{tensor} is {spec}, not a bf16, fp16 or fp32 matrix. Use the original model.")
         elif tensor not in selection.dense:
-            (rows, columns), dtype = spec.shape, loaded_dtype(config, spec.dtype) if settings else spec.dtype
-            # transformers cannot load zero points on experts, and vLLM misreads those of some families.
-            symmetric = survey.modules[tensor].role == Role.EXPERT or bool(survey.family.misread_zero_points)
-            scheme = _scheme(settings, group, dtype, recipe, symmetric) if settings else PRUNED
-            format = _format(recipe.format, scheme, selection.problems)
-            if settings:  # a format may store the zeros of pruned weights
-                scheme = replace(scheme, sparse=WRITABLE[format].sparse)
-            selection.layers[name] = Layer(name, rows, columns, dtype, scheme, format)
-            prune, refine = (recipe.prune.method, recipe.prune.refine) if recipe.prune else (None, 0)
-            method, clip = (settings.method, bool(settings.clip)) if settings else (None, False)
-            selection.treatments[name] = Treatment(prune, refine, method, clip)
-    selection.recipe = _resolved(selection, group)
+            spec = replace(spec, dtype=loaded_dtype(config, spec.dtype)) if settings else spec
+            _add_layer(selection, module, spec, settings, groups[module.section], survey.family)
+    selection.recipe = _resolved(selection, groups)
     selection.problems = list(dict.fromkeys(selection.problems))
     _report_dense(selection)
     return selection
+
+
+def _add_layer(
+    selection: Selection, module: Module, spec: Spec, settings: Quantize | None, auto_group: int, family: Family
+) -> None:
+    recipe = selection.recipe
+    prune = None if module.section else recipe.prune
+    scheme, wanted = PRUNED, "auto" if module.section else recipe.format
+    if settings:
+        # Readers take no zero points on experts or embeddings, and vLLM misreads those of some families.
+        symmetric = module.role in (Role.EXPERT, Role.EMBEDDING) or bool(family.misread_zero_points)
+        scheme = replace(_scheme(settings, auto_group, spec.dtype, recipe, symmetric), sparse=bool(prune))
+    if wanted == "auto" and family.expert_format and WRITABLE[family.expert_format].holds(scheme):
+        wanted = family.expert_format
+    format = _format(wanted, scheme, selection.problems)
+    if settings:  # a format may store the zeros of pruned weights
+        scheme = replace(scheme, sparse=WRITABLE[format].sparse)
+    selection.layers[module.name] = Layer(module.name, spec.shape[0], spec.shape[1], spec.dtype, scheme, format)
+    pruner, refine = (prune.method, prune.refine) if prune else (None, 0)
+    method, clip = (settings.method, bool(settings.clip)) if settings else (None, False)
+    selection.treatments[module.name] = Treatment(pruner, refine, method, clip)
 
 
 def _apply_patterns(selection: Selection, survey: Survey, kept: Mapping[str, str]) -> dict[str, Quantize | None]:
@@ -84,11 +100,14 @@ def _apply_patterns(selection: Selection, survey: Survey, kept: Mapping[str, str
                 f"({matched[0].role}). Remove it."
             )
         overridden |= dict.fromkeys((m.name for m in matched), override.quantize.over(recipe.quantize).resolved())
+    _check_sections(selection, survey)
     default = recipe.quantize and recipe.quantize.resolved()
-    wanted = {}
+    wanted: dict[str, Quantize | None] = {}
     for tensor, module in survey.modules.items():
-        if not module.role.compressible:
-            selection.dense[tensor] = module.role.value
+        if module.section in recipe.sections and module.name not in ignored and module.name not in kept:
+            wanted[tensor] = recipe.sections[module.section].resolved()
+        elif not module.role.compressible:
+            selection.dense[tensor] = kept.get(module.name, module.role.value)
         elif recipe.targets and module.name not in targets:
             selection.dense[tensor] = UNTARGETED
         elif module.name in ignored or module.name in kept:
@@ -98,6 +117,20 @@ def _apply_patterns(selection: Selection, survey: Survey, kept: Mapping[str, str
         else:
             selection.dense[tensor] = UNMATCHED
     return wanted
+
+
+def _check_sections(selection: Selection, survey: Survey) -> None:
+    recipe, by_name = selection.recipe, {module.name: module for module in survey.modules.values()}
+    for key in recipe.sections.keys() - {module.section for module in by_name.values()}:
+        selection.problems.append(f"'{key}' finds nothing in this model that a reader loads packed. Remove it.")
+    for match in selection.matches:
+        modules = [by_name.get(name) or Module(name, Role.HEAD, name, section="head") for name in match.names]
+        if match.key == "targets" and modules and not any(m.role.compressible for m in modules):
+            section = modules[0].section
+            advice = f" To compress it, add a section such as '{section}: {{bits: 8}}'." if section else ""
+            if section not in recipe.sections:
+                note = f"The target '{match.pattern}' matches only what stays dense ({modules[0].role}).{advice}"
+                (selection.warnings if len(recipe.targets) > 1 else selection.problems).append(note)
 
 
 def _match(selection: Selection, key: str, patterns: Sequence[str], modules: Sequence[Module]) -> list[Module]:
@@ -142,12 +175,17 @@ def _scheme(settings: Quantize, auto_group: int, dtype: torch.dtype, recipe: Rec
     if settings.method == "ternary":
         return ternary_scheme(CHANNEL if recipe.ternary_by_row else TENSOR, dtype)
     assert settings.bits is not None
-    grid, size = GRIDS[settings.type], settings.group_size
-    named = {"auto": Block(1, auto_group), "channel": CHANNEL, "tensor": TENSOR, "token": TOKEN}
-    block = Block(1, size) if isinstance(size, int) else named[size]
+    kind, block = GRIDS[settings.type], settings.block or Block(1, auto_group)
     symmetric = auto_symmetric if settings.symmetric == "auto" else settings.symmetric
-    activations = None if settings.activations == "none" else grid(8, named[settings.activations], dtype)
-    return Scheme(grid(settings.bits, block, dtype, zero_points=not symmetric), activations, bool(recipe.prune))
+    scale_dtype = torch.float32 if kind.fixed_group else dtype
+    # vLLM's kernel for FP8 activations folds integer weights' scales into a table, as magnitudes.
+    positive = settings.activation_type == "fp8" and not kind.is_float
+    weights = kind(settings.bits, block, scale_dtype, zero_points=not symmetric, positive_scales=positive)
+    if settings.activations == "none":
+        return Scheme(weights)
+    spans = {"token": TOKEN, "tensor": TENSOR, "group": Block(1, block.columns)}
+    inputs = GRIDS[settings.activation_type or settings.type]
+    return Scheme(weights, inputs(max(inputs.widths), spans[settings.activations], scale_dtype))
 
 
 def _format(wanted: str, scheme: Scheme, problems: list[str]) -> str:
@@ -163,9 +201,9 @@ def _format(wanted: str, scheme: Scheme, problems: list[str]) -> str:
     return able[0]
 
 
-def _resolved(selection: Selection, auto_group: int) -> Recipe:
-    def resolve(settings: Quantize) -> Quantize:
-        full = settings.resolved()
+def _resolved(selection: Selection, auto_groups: Mapping[str | None, int]) -> Recipe:
+    def resolve(settings: Quantize, section: str | None = None) -> Quantize:
+        full, auto_group = settings.resolved(), auto_groups.get(section, AUTO_GROUPS[0])
         return full.model_copy(update={"group_size": auto_group}) if full.group_size == "auto" else full
 
     recipe = selection.recipe
@@ -178,6 +216,7 @@ def _resolved(selection: Selection, auto_group: int) -> Recipe:
             "format": formats.pop() if len(formats) == 1 else recipe.format,
             "ignore": (*recipe.ignore, *map(glob.escape, skipped)),
             "overrides": tuple(overrides),
+            **{key: resolve(settings, key) for key, settings in recipe.sections.items()},
         }
     )
 
@@ -189,7 +228,7 @@ def _report_dense(selection: Selection) -> None:
         by_reason.setdefault(reason, []).append(tensor.removesuffix(".weight"))
     if not selection.layers and not selection.problems:
         reasons = "; ".join(f"{len(names)}: {reason}" for reason, names in by_reason.items()) or "it has none"
-        remedy = "Narrow 'ignore'." if IGNORED in by_reason else "Use another model."
+        remedy = "Narrow 'ignore'." if IGNORED in by_reason else "Use another recipe, or another model."
         remedy = "Set group_size: channel." if INDIVISIBLE in by_reason else remedy
         selection.problems.append(f"The recipe compresses nothing, as every matrix stays dense ({reasons}). {remedy}")
     for reason in (INDIVISIBLE, Role.STACKED, Role.TRANSPOSED, Role.SHARED, Role.CONVERTED):

@@ -6,11 +6,13 @@ Only elementwise IEEE operations are used, so a CPU and a GPU give the same bits
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+
+_EXPONENT = 0x7F800000  # the bits of a float32's
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,17 @@ class Grid(ABC):
     is_float: ClassVar[bool] = False
     widths: ClassVar[Sequence[int]]
     default_bits: ClassVar[int]
-    fixed_group: ClassVar[int | str | None] = None  # the one `group_size` that formats hold, beside `tensor`
+    fixed_group: ClassVar[int | None] = None  # of a microscaled type, whose scales are bytes
+    has_global_scale: ClassVar[bool] = False  # one number for the matrix, which divides all its scales
     takes_zero_points: ClassVar[bool] = False
+    clips: ClassVar[Sequence[float]] = ()  # the multiples of a group's range that `clip` tries
 
     bits: int
     block: Block
     scale_dtype: torch.dtype = torch.float32
     zero_points: bool = False
     inverse_scales: bool = False  # the file holds 1 / scale
+    positive_scales: bool = field(default=False, compare=False)  # for a reader that takes no others
 
     @property
     def name(self) -> str:
@@ -113,6 +118,7 @@ class IntGrid(Grid):
     type, code_dtype = "int", torch.int8
     widths, default_bits = range(2, 9), 4
     takes_zero_points = True
+    clips = (0.98, 0.96, 0.94, 0.92)  # clipping harder lowers the error, and harms the model
 
     @property
     def name(self) -> str:
@@ -128,6 +134,8 @@ class IntGrid(Grid):
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         least, most = self.limits
+        if self.positive_scales:
+            return self.stored_scales(torch.maximum(high * (1 / most), low * (1 / least))), None
         if not self.zero_points:
             # The weight of largest magnitude maps to the least code, whatever its sign, so that no code goes unused.
             return self.stored_scales(torch.where(high > -low, high, low) * (1 / least)), None
@@ -139,7 +147,6 @@ class IntGrid(Grid):
 class FP8Grid(Grid):
     type, code_dtype, is_float = "fp8", torch.float8_e4m3fn, True
     widths, default_bits = (8,), 8
-    fixed_group = "channel"
     limits = (-448, 448)
 
     def nearest_(self, values: Tensor) -> Tensor:
@@ -148,6 +155,60 @@ class FP8Grid(Grid):
     def encode_(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
         """Leaves the rounding to the caller's cast to `code_dtype`, since a cast to FP8 is slow on a CPU."""
         return values.div_(scales).clamp_(*self.limits)
+
+
+class MXFP8Grid(FP8Grid):
+    type, fixed_group = "mxfp8", 32
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        return _power_of_two_scales(torch.maximum(high, -low), 256), None
+
+
+class FP4Grid(Grid):
+    """E2M1: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with either sign. A code is held as its value."""
+
+    code_dtype, is_float = torch.bfloat16, True
+    widths, default_bits = (4,), 4
+    limits = (-6, 6)
+
+    def nearest_(self, values: Tensor) -> Tensor:
+        return _round_mantissa_(values, bits=1, least_normal=1.0)
+
+
+class MXFP4Grid(FP4Grid):
+    type, fixed_group = "mxfp4", 32
+    clips = (0.8, 1.2)
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        return _power_of_two_scales(torch.maximum(high, -low), 4), None
+
+
+class NVFP4Grid(FP4Grid):
+    """Its scales are FP8, and are fitted to a matrix that has been multiplied by the global scale."""
+
+    type, fixed_group, has_global_scale = "nvfp4", 16, True
+    clips = (6 / 6.5, 6 / 5.5, 6 / 4)  # a group's largest weight lands on 6.5, 5.5 or 4, in place of 6
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        return _round_mantissa_(scales.clamp(2**-6, 448), bits=3, least_normal=2**-6)
+
+    @staticmethod
+    def global_scale(largest: float) -> float:
+        """A power of two, so that every weight decodes exactly in 16 bits. It leaves room for the widest clip."""
+        return 2.0 ** min(math.floor(math.log2(448 * 4 / largest)), 100) if largest else 1.0
+
+
+def _round_mantissa_(values: Tensor, bits: int, least_normal: float) -> Tensor:
+    """Round float32 values to a shorter mantissa: adding a large number and taking it off again drops the rest."""
+    powers = (values.view(torch.int32) & _EXPONENT).view(torch.float32).clamp_(min=least_normal)
+    shift = 1.5 * 2 ** (23 - bits)
+    return values.add_(powers, alpha=shift).sub_(powers, alpha=shift)
+
+
+def _power_of_two_scales(largest: Tensor, top: int) -> Tensor:
+    """Each largest magnitude lands from 0.875 to 1.75 times `top`, the greatest power of two among the codes."""
+    powers = (largest.view(torch.int32) + (1 << 21) & _EXPONENT).view(torch.float32)
+    return (powers * (1 / top)).clamp(2.0**-126, 2.0**120)
 
 
 class TernaryGrid(Grid):
@@ -162,4 +223,4 @@ class TernaryGrid(Grid):
 
 
 # By the name that a recipe's `type` gives.
-GRIDS: dict[str, type[Grid]] = {grid.type: grid for grid in (IntGrid, FP8Grid)}
+GRIDS: dict[str, type[Grid]] = {grid.type: grid for grid in (IntGrid, FP8Grid, NVFP4Grid, MXFP4Grid, MXFP8Grid)}

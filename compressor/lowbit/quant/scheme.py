@@ -29,6 +29,31 @@ class Scheme:
         return self.activations is not None and self.activations.block == TENSOR
 
     @property
+    def has_input_scale(self) -> bool:
+        """Whether calibration must measure the range of the activations."""
+        return self.is_static or (self.activations is not None and self.activations.has_global_scale)
+
+    @property
+    def is_w8a8(self) -> bool:
+        """Whether both sides are 8 bits of one type, with no groups, so that they are multiplied as they are."""
+        weights, inputs = self.weights, self.activations
+        if weights is None or inputs is None:
+            return False
+        return weights.bits == 8 and weights.name == inputs.name and not (weights.block.columns or inputs.block.columns)
+
+    @property
+    def takes_folds(self) -> bool:
+        """Whether `equalize` may rescale its columns. It would spoil ternary weights, and gains W8A8 nothing."""
+        return self.weights is not None and not (self.is_ternary or self.is_w8a8)
+
+    def input_scale(self, largest: torch.Tensor) -> torch.Tensor:
+        """For activations of this largest magnitude. A static scale multiplies, and a global one divides."""
+        assert self.activations is not None
+        if self.is_static:
+            return self.activations.stored_scales(largest.reshape(1) / self.activations.limits[1])
+        return 448 * self.activations.limits[1] / largest.reshape(1).float().clamp(min=1e-20)
+
+    @property
     def group_size(self) -> int | None:
         return self.weights.block.columns if self.weights else None
 
@@ -42,8 +67,10 @@ class Scheme:
         parts = [f"2:4 {self.weights.name}" if self.sparse else self.weights.name, str(self.weights.block)]
         if self.has_zero_points:
             parts.append("asymmetric")
-        if self.activations:
-            parts.append(f"{self.activations.bits}-bit activations per {'tensor' if self.is_static else 'token'}")
+        if inputs := self.activations:
+            kind = f"{inputs.bits}-bit" if inputs.is_float == self.weights.is_float else inputs.name
+            span = f"group of {inputs.block.columns}" if inputs.block.columns else "token"
+            parts.append(f"{kind} activations per {'tensor' if self.is_static else span}")
         return ", ".join(parts)
 
 

@@ -18,6 +18,7 @@ class Weights:
     """`codes` [N, K] on a grid, with `scales` and `zeros` for each of its blocks. With no grid, they are the values.
 
     The matrix is zero outside `mask`. `input_scale` is the calibrated scale of the layer's activations.
+    `global_scale` divides every weight. Scales that a file holds as bytes are float32 here.
     """
 
     codes: Tensor
@@ -26,6 +27,7 @@ class Weights:
     zeros: Tensor | None = None
     mask: Tensor | None = None
     input_scale: Tensor | None = None
+    global_scale: Tensor | None = None
 
     @property
     def block_scales(self) -> Tensor:
@@ -45,6 +47,8 @@ class Weights:
             yield from copied_pieces(self.codes, dtype)
             return
         scales = self.row_scales.to(dtype)[..., None]
+        if self.global_scale is not None:
+            scales = scales / self.global_scale.to(dtype)
         zeros = None if self.zeros is None else self.zeros.to(dtype)[..., None]
         for rows, values in copied_pieces(self.codes, dtype):
             groups = values.view(len(values), scales.shape[1], -1)
@@ -54,7 +58,8 @@ class Weights:
     def is_finite(self) -> bool:
         if self.codes.dtype == torch.float8_e4m3fn and (self.codes.view(torch.uint8) | 0x80).max() == 0xFF:
             return False
-        floats = (self.scales, self.input_scale, self.codes if self.grid is None else None)
+        inverse = None if self.global_scale is None else self.global_scale.reciprocal()
+        floats = (self.scales, self.input_scale, self.global_scale, inverse, self.codes if self.grid is None else None)
         return all(part is None or all_finite(part) for part in floats)
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -80,7 +85,7 @@ class Weights:
     def fingerprint(self) -> str:
         """A 64-bit checksum of every number and its place, whatever format they are packed in."""
         total = 0
-        for part in (self.codes, self.scales, self.zeros, self.input_scale):
+        for part in (self.codes, self.scales, self.zeros, self.input_scale, self.global_scale):
             if part is not None:
                 numbers = part.float() if part.itemsize > 1 and part is not self.codes else part
                 total = (total * _GOLDEN + _checksum(numbers)) % 2**64

@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from lowbit.methods import PRUNERS, QUANTIZERS
-from lowbit.quant.grid import GRIDS
+from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block
 from lowbit.recipe.patterns import MOST_PATTERNS, is_plain_name, matcher
 from lowbit.reporting.wording import suggestion
 
@@ -32,7 +32,9 @@ def _group_size(value: Any) -> Any:
         return word
     if number := re.fullmatch(r"\+?([1-9][0-9]{0,8})(\.0*)?", word):
         return int(number[1])
-    raise ValueError(f"use auto, channel, tensor or a positive number, not '{value}'.")
+    if block := re.fullmatch(r"\W*([1-9][0-9]{0,3})\s*[x*,\u00d7]\s*([1-9][0-9]{0,3})\W*", word):
+        return f"{block[1]}x{block[2]}"
+    raise ValueError(f"use auto, channel, tensor, a block such as 128x128 or a positive number, not '{value}'.")
 
 
 def _symmetric(value: Any) -> Any:
@@ -40,6 +42,10 @@ def _symmetric(value: Any) -> Any:
         return "auto" if _lower(value) == "auto" else TypeAdapter(bool).validate_python(value)
     except ValidationError:
         raise ValueError(f"use true, false or auto, not '{value}'.") from None
+
+
+def _activation_type(value: Any) -> Any:
+    return "int" if _lower(value) == "int8" else _lower(value)
 
 
 def _two_of_four(value: Any) -> Any:
@@ -59,6 +65,7 @@ def _one_of(names: Iterable[str]) -> GetPydanticSchema:
     return GetPydanticSchema(lambda *_: core_schema.literal_schema(list(names)))
 
 
+BlockShape = Annotated[str, Field(pattern=r"^\d+x\d+$")]  # rows x columns
 Word = BeforeValidator(_lower)
 Patterns = Annotated[
     tuple[Annotated[str, Field(max_length=1000), AfterValidator(_pattern)], ...],
@@ -84,28 +91,45 @@ class Quantize(Section):
     method: Annotated[str, _one_of(QUANTIZERS), Word] = "rtn"
     type: Annotated[str, _one_of(GRIDS), Word] = "int"
     bits: Annotated[int, Field(ge=2, le=8)] | None = None
-    group_size: Annotated[int | Literal["auto", "channel", "tensor"], BeforeValidator(_group_size)] = "auto"
+    group_size: Annotated[int | Literal["auto", "channel", "tensor"] | BlockShape, BeforeValidator(_group_size)] = (
+        "auto"
+    )
     symmetric: Annotated[bool | Literal["auto"], BeforeValidator(_symmetric)] = True
     clip: bool | None = None
-    activations: Annotated[Literal["none", "token", "tensor"], Word] = "none"
+    activations: Annotated[Literal["none", "token", "tensor", "group"], Word] = "none"
+    activation_type: Annotated[Literal["int", "fp8"], BeforeValidator(_activation_type)] | None = None
+
+    @property
+    def block(self) -> Block | None:
+        """What `group_size` stands for, unless it is `auto`."""
+        if isinstance(self.group_size, int):
+            return Block(1, self.group_size)
+        rows, is_block, columns = self.group_size.partition("x")
+        return Block(int(rows), int(columns)) if is_block else {"channel": CHANNEL, "tensor": TENSOR}.get(rows)
 
     def over(self, base: "Quantize | None") -> "Quantize":
         """The keys stated here, and `base`'s for the rest."""
         stated = self.model_dump(exclude_unset=True)
         if base is None or (stated.get("method", base.method) == "ternary") != (base.method == "ternary"):
             return self  # ternary shares no setting with the other methods
+        if GRIDS[stated.get("type", base.type)].fixed_group != GRIDS[base.type].fixed_group:
+            base = Quantize(method=base.method, clip=base.clip)  # a microscaled type fixes the other keys
         return base.model_copy(update=stated)
 
     def resolved(self) -> "Quantize":
         """With the defaults that depend on other keys. `group_size: auto` may remain: it needs the model."""
         if self.method == "ternary":
             return self.model_copy(update=_TERNARY)
-        grid, is_w8a8 = GRIDS[self.type], self.activations != "none"
-        group_size: int | str = self.group_size
-        if group_size == "auto":
-            group_size = "channel" if is_w8a8 else grid.fixed_group or "auto"
-        symmetric = self.symmetric if grid.takes_zero_points and not is_w8a8 else bool(self.symmetric)
-        bits = self.bits or (8 if is_w8a8 else grid.default_bits)
+        grid, rounds_inputs = GRIDS[self.type], self.activations != "none"
+        bits = self.bits or (8 if rounds_inputs and not grid.is_float else grid.default_bits)
+        group_size = self.group_size
+        if group_size == "auto" and grid.fixed_group:
+            group_size = grid.fixed_group
+        elif group_size == "auto" and grid.is_float:
+            group_size = "128x128" if self.activations == "group" else "channel"
+        elif group_size == "auto" and rounds_inputs and bits == 8:
+            group_size = "channel"
+        symmetric = self.symmetric if grid.takes_zero_points and not rounds_inputs else bool(self.symmetric)
         return self.model_copy(update={"bits": bits, "group_size": group_size, "symmetric": symmetric})
 
     def conflict(self) -> str | None:
@@ -119,18 +143,38 @@ class Quantize(Section):
             return f"'type: {full.type}' cannot have {full.bits} bits. Set bits: {grid.default_bits}."
         if not full.symmetric and not grid.takes_zero_points:
             return f"'type: {full.type}' has no zero points. Set symmetric: true."
-        if grid.fixed_group and full.group_size not in (grid.fixed_group, "tensor"):
-            return f"'type: {full.type}' cannot have groups of {full.group_size}. Set group_size: {grid.fixed_group}."
-        if full.activations != "none":
-            what = f"'activations: {full.activations}'"
-            if full.bits != 8:
-                return f"{what} needs 8-bit weights, not {full.bits}. Set bits: 8."
-            if not full.symmetric:
-                return f"{what} has no zero points. Set symmetric: true."
-            if isinstance(full.group_size, int):
-                return f"{what} has no groups. Set group_size: channel."
-        elif full.group_size == "tensor" and not grid.is_float:
+        return full._group_conflict() or full._activation_conflict()
+
+    def _group_conflict(self) -> str | None:
+        grid, block, kind = GRIDS[self.type], self.block, f"'type: {self.type}'"
+        if grid.fixed_group and self.group_size != grid.fixed_group:
+            return f"{kind} cannot have groups of {self.group_size}. Set group_size: {grid.fixed_group}."
+        if self.type == "fp8" and isinstance(self.group_size, int):
+            return f"{kind} cannot have groups of {self.group_size}. Set group_size: channel or 128x128."
+        if block and "x" in str(self.group_size) and (self.type != "fp8" or block.columns not in (32, 64, 128, 256)):
+            return f"{kind} cannot have blocks of {self.group_size}. Use type: fp8 and group_size: 128x128."
+        if block == TENSOR and not grid.is_float and (self.activations == "none" or self.bits != 8):
             return "vLLM cannot load integer weights with one scale a tensor. Use group_size: channel."
+        return None
+
+    def _activation_conflict(self) -> str | None:
+        what, is_float = f"'activations: {self.activations}'", GRIDS[self.type].is_float
+        has_groups = self.block not in (CHANNEL, TENSOR)
+        is_w4a8 = not is_float and self.bits == 4 and self.activations == "token"
+        if self.activation_type and not is_w4a8 and (self.activations == "none" or self.activation_type != self.type):
+            return "'activation_type' is for 4-bit integer weights with 'activations: token'. Remove it."
+        if self.activations == "none":
+            return None
+        if not self.symmetric:
+            return f"{what} has no zero points. Set symmetric: true."
+        if is_float and has_groups != (self.activations == "group"):
+            return f"{what} does not go with groups of {self.group_size}. Use {'group' if has_groups else 'token'}."
+        if not is_float and self.activations == "group":
+            return f"{what} needs FP8 in blocks, NVFP4 or an MX type. Use activations: token."
+        if not is_float and not is_w4a8 and self.bits != 8:
+            return f"{what} needs 8-bit weights, or 4-bit ones by token, not {self.bits}. Set bits: 8."
+        if not is_float and not is_w4a8 and has_groups:
+            return f"{what} has no groups at 8 bits. Set group_size: channel."
         return None
 
 
@@ -163,7 +207,17 @@ class Recipe(Section):
     targets: Patterns = ()
     ignore: Patterns = ()
     overrides: tuple[Override, ...] = ()
+    embeddings: Quantize | None = None
+    head: Quantize | None = None
+    towers: Quantize | None = None
+    kv_cache: Annotated[Literal["fp8"], Word] | None = None
     calibration: Calibration | None = None
+
+    @property
+    def sections(self) -> dict[str, Quantize]:
+        """The settings for what stays dense unless it is asked for."""
+        stated = {"embeddings": self.embeddings, "head": self.head, "towers": self.towers}
+        return {key: settings for key, settings in stated.items() if settings}
 
     @property
     def is_ternary(self) -> bool:
@@ -177,7 +231,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if not (self.prune or self.quantize or self.overrides):
+        if not (self.prune or self.quantize or self.overrides or self.sections):
             raise ValueError("it compresses nothing. Add a section such as 'quantize: {bits: 4}'.")
         patterns = (*self.targets, *self.ignore, *(pattern for o in self.overrides for pattern in o.match))
         if sum(not is_plain_name(pattern) for pattern in patterns) > MOST_PATTERNS:
@@ -185,11 +239,17 @@ class Recipe(Section):
         if self.equalize and not (self.quantize or self.overrides):
             raise ValueError("'equalize' prepares weights for rounding. Add a 'quantize' section, or remove it.")
         sections = {f"overrides[{i}].quantize": o.quantize.over(self.quantize) for i, o in enumerate(self.overrides)}
-        for key, section in ({"quantize": self.quantize} | sections).items():
+        for key, section in ({"quantize": self.quantize} | sections | self.sections).items():
             if section and (conflict := section.conflict()):
                 raise ValueError(f"{key}: {conflict}")
             if section and self.prune and section.method == "ternary":
                 raise ValueError(f"{key}: ternary weights cannot be pruned as well. Remove 'prune'.")
+        for key, section in self.sections.items():
+            calibrated = section.activations == "tensor" or (section.type, section.activations) == ("nvfp4", "group")
+            if section.method != "rtn" or calibrated:
+                raise ValueError(f"{key}: calibration does not reach it. Use method: rtn, and no calibrated scales.")
+        if self.embeddings and (self.embeddings.type, self.embeddings.activations) != ("int", "none"):
+            raise ValueError("embeddings: readers take only integer weights there. Use keys such as 'bits: 8'.")
         return self
 
 
@@ -199,6 +259,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "prune": Prune,
     "overrides": Override,
     "calibration": Calibration,
+    **dict.fromkeys(("embeddings", "head", "towers"), Quantize),
 }
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,8 +17,10 @@ from lowbit.calibration.calibrator import Calibrator
 from lowbit.calibration.sampling import hidden_size, longest_context, sample_windows
 from lowbit.calibration.text import Text
 from lowbit.calibration.walks import Streams
+from lowbit.checkpoint import data
 from lowbit.checkpoint.staging import Staging
 from lowbit.errors import InputError
+from lowbit.quant.grid import TENSOR, FP8Grid
 from lowbit.recipe.schema import Calibration
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import condensed, count, some
@@ -28,6 +31,7 @@ from lowbit.runtime.language import reads_text, writes_text
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.sources.model import StoredModel
 
+CACHE_HEADROOM = 2  # other text has larger keys, and a float type loses next to nothing by leaving room
 _STATE = "calibration.safetensors"
 _WORK_PER_SAVE = 20  # the state is saved again after this many times as long as the last saving took
 
@@ -67,12 +71,20 @@ class _State:
 class CalibratedRun:
     """Building it finds what would stop the run, and tokenizes the text. The heavy work is in `write`."""
 
-    def __init__(self, source: StoredModel, settings: Calibration, text: Text | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        source: StoredModel,
+        settings: Calibration,
+        text: Text | None,
+        device: torch.device,
+        cache_scales: Iterable[str],
+    ) -> None:
         self.lazy, self.settings, self.text = LazyModel(source, device), settings, text
         self.lazy.check_blocks()
         if not reads_text(self.lazy.model):
             name = type(self.lazy.model).__name__
             raise InputError(f"{name} does not run on text alone. Use a recipe with no calibration, such as rtn4-hq.")
+        self.attentions = {name: self.lazy.attention(name) for name in {s.rpartition(".")[0] for s in cache_scales}}
         self.length = min(settings.length, longest_context(self.lazy) or settings.length)
         self.warnings: list[str] = []
         self.tokens = None if text is None else self._sample(Progress())
@@ -99,13 +111,16 @@ class CalibratedRun:
         places, reused = output.places(staging.folder), state.blocks_done
         progress.start("Calibrating", sum(steps[name].dense_spec().nbytes for name in steps.keys() - state.records))
         layers, treatments = {n: s.layer for n, s in steps.items()}, {n: s.treatment for n, s in steps.items()}
-        calibrator = Calibrator(self.lazy, state.tokens, layers, treatments, self.settings.seed)
+        calibrator = Calibrator(self.lazy, state.tokens, layers, treatments, self.settings.seed, self.attentions)
         if calibrator.walk.is_chain:  # any other walk catches up by running the finished blocks again
             state.streams = calibrator.walk.streams = state.streams or calibrator.walk.streams
         due = 0.0
         for result in calibrator.results(reused, state.records, lambda name: read_back(layers[name], places, device)):
             for name, weights in result.weights.items():
                 state.records[name] = store(layers[name], weights, source.matrix(name, device), places)
+            for name, largest in result.cache_ranges.items():
+                grid = FP8Grid(8, TENSOR, places[name].spec.dtype)
+                data.write(places[name], grid.stored_scales(largest.reshape(1) * CACHE_HEADROOM / grid.limits[1]))
             state.unreached += result.unreached
             state.blocks_done += 1
             if (now := time.monotonic()) >= due:  # on a GPU, saving can take as long as a block

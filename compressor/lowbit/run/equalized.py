@@ -1,6 +1,6 @@
 """A source seen with its columns balanced. Only the factors are held, and are applied as tensors are read."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 
 import torch
@@ -28,7 +28,11 @@ class EqualizedModel(StoredModel):
 
     @classmethod
     def of(cls, source: StoredModel, folds: list[Fold]) -> "EqualizedModel":
-        return cls(**vars(source), original=source, folds={fold.producer: fold for fold in folds})
+        return cls(
+            **{f.name: getattr(source, f.name) for f in fields(StoredModel) if f.init},
+            original=source,
+            folds={fold.producer: fold for fold in folds},
+        )
 
     def balance(self, device: torch.device, progress: Progress) -> None:
         specs = self.specs()

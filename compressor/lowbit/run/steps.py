@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -117,7 +118,26 @@ class Compress(Step):
         matrix = source.matrix(self.name, device)
         require_finite(f"{self.name}.weight", matrix)
         pruned, mask = self.treatment.prune_matrix(matrix)
-        return store(self.layer, self.treatment.quantize_matrix(pruned, mask, self.layer), matrix, places)
+        largest = partial(source.largest, device=device)
+        weights = self.treatment.quantize_matrix(pruned, mask, self.layer, largest=largest)
+        return store(self.layer, weights, matrix, places)
+
+
+@dataclass(frozen=True)
+class CacheScale(Step):
+    """A scale for an attention layer's keys or values. It is 1 until calibration has measured them."""
+
+    name: str
+    spec: Spec
+
+    def specs(self) -> dict[str, Spec]:
+        return {self.name: self.spec}
+
+    def dense_spec(self) -> Spec:
+        return self.spec
+
+    def run(self, source: StoredModel, places: Places, device: torch.device) -> None:
+        data.write(places[self.name], torch.ones(self.spec.shape, dtype=self.spec.dtype))
 
 
 def store(layer: Layer, weights: Weights, source: Tensor, places: Places) -> LayerRecord:

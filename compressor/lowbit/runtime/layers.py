@@ -1,18 +1,24 @@
 """Modules that stand in for transformers' own, and the kernel that serves each scheme."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from lowbit.quant.grid import FP8Grid, IntGrid, TernaryGrid
+from lowbit.formats.microscaled import nibbles
+from lowbit.quant.grid import TENSOR, FP4Grid, FP8Grid, Grid, IntGrid, MXFP8Grid, TernaryGrid
 from lowbit.quant.scheme import Scheme
 from lowbit.quant.weights import Weights
 from lowbit_kernels import (
+    ActivationFormat,
+    FP4Linear,
     PackedLinear,
     Sparse24Linear,
     UnsupportedError,
     W2A8Linear,
     W8A8Linear,
     WeightOnlyLinear,
+    fake_quantize,
     rounding_twin,
 )
 
@@ -24,23 +30,47 @@ def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) 
         assert weights.mask is not None
         codes = codes.bfloat16() if codes.itemsize == 4 else codes  # there are no fp32 tensor cores
         return Sparse24Linear(codes, weights.mask, weights.scales, bias, input_scale=input_scale)
+    activations = _activation_format(scheme.activations) if scheme.activations else None
+    rounding: dict[str, Any] = {"activations": activations, "input_scale": input_scale}
     match scheme.weights:
         case TernaryGrid():
             return W2A8Linear(codes, weights.block_scales, bias)
-        case IntGrid() | FP8Grid() if scheme.activations:
+        case IntGrid() | FP8Grid() if scheme.is_w8a8:
             return W8A8Linear(codes, weights.block_scales, bias, input_scale=input_scale)
+        case FP4Grid(has_global_scale=is_nvfp4):
+            scales = weights.block_scales.to(torch.float8_e4m3fn if is_nvfp4 else torch.float8_e8m0fnu)
+            return FP4Linear(nibbles(codes), scales, bias, global_scale=weights.global_scale, **rounding)
+        case MXFP8Grid():
+            return WeightOnlyLinear(codes, weights.block_scales.bfloat16(), None, bias, bits=8, **rounding)
         case IntGrid(bits=bits) | FP8Grid(bits=bits):
-            return WeightOnlyLinear(codes, weights.row_scales, weights.zeros, bias, bits=bits)
+            return WeightOnlyLinear(codes, weights.row_scales, weights.zeros, bias, bits=bits, **rounding)
     raise UnsupportedError("no kernel serves this scheme")
 
 
-class RoundingLinear(nn.Module):
-    """Decoded weights, and inputs that are rounded to 8 bits as the layer's format says."""
+def round_inputs(x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> Tensor:
+    """[M, K] as the layer's kernel rounds it, in float32."""
+    if scheme.activations is None:
+        return x.float()
+    if not (scheme.is_w8a8 or scheme.is_ternary):
+        return fake_quantize(x, _activation_format(scheme.activations), input_scale).float()
+    codes, scales = rounding_twin(x, scheme.activations.code_dtype, input_scale)
+    return codes.float() * scales[:, None]
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, code_dtype: torch.dtype, input_scale: Tensor | None):
+
+def _activation_format(grid: Grid) -> ActivationFormat:
+    element: Any = "fp4" if isinstance(grid, FP4Grid) else "fp8" if grid.is_float else "int8"
+    if grid.fixed_group:
+        return ActivationFormat(element, grid.fixed_group, "e4m3" if grid.has_global_scale else "e8m0")
+    return ActivationFormat(element, grid.block.columns or 0, "fixed" if grid.block == TENSOR else "input")
+
+
+class RoundingLinear(nn.Module):
+    """Decoded weights, and inputs that are rounded as the layer's format says."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, scheme: Scheme, input_scale: Tensor | None) -> None:
         super().__init__()
-        self.weight, self.bias, self.code_dtype, self.input_scale = weight, bias, code_dtype, input_scale
+        self.weight, self.bias, self.scheme, self.input_scale = weight, bias, scheme, input_scale
 
     def forward(self, x: Tensor) -> Tensor:
-        codes, scales = rounding_twin(x.reshape(-1, x.shape[-1]), self.code_dtype, self.input_scale)
-        return nn.functional.linear((codes.float() * scales[:, None]).to(x.dtype).view(x.shape), self.weight, self.bias)
+        rounded = round_inputs(x.reshape(-1, x.shape[-1]), self.scheme, self.input_scale)
+        return nn.functional.linear(rounded.to(x.dtype).view(x.shape), self.weight, self.bias)

@@ -21,6 +21,7 @@ from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.experts import SeparateExperts, separate
+from lowbit.runtime.kv_cache import cache_argument
 from lowbit.runtime.layers import RoundingLinear
 from lowbit.sources.model import StoredModel
 
@@ -82,6 +83,14 @@ class LazyModel:
         names = (name.removesuffix(".weight") for name in self.contents[block] if name not in self._conversions)
         return {name: self.module_of(f"{name}.weight") for name in names if name in layers}
 
+    def attention(self, name: str) -> Any:
+        """The attention module that a checkpoint calls `name`."""
+        child = next((tensor for tensor in self.homes if tensor.startswith(f"{name}.")), None)
+        path = child and self.homes[child].rsplit(".", child.removeprefix(name).count("."))[0]
+        if not path or not cache_argument(module := self.model.get_submodule(path)):
+            raise InputError(f"{name} keeps no cache of keys and values that lowbit can reach. Remove 'kv_cache'.")
+        return module
+
     def module_of(self, tensor: str) -> nn.Module:
         module: nn.Module = self.model.get_submodule(self.homes[tensor].rpartition(".")[0])
         return module
@@ -142,8 +151,7 @@ class LazyModel:
             self._set(self.homes[name], weights.dense(self.dtype))
         else:
             bias: Any = self.module_of(name).bias
-            code_dtype = layer.scheme.activations.code_dtype
-            self._replace(name, RoundingLinear(weights.dense(self.dtype), bias, code_dtype, weights.input_scale))
+            self._replace(name, RoundingLinear(weights.dense(self.dtype), bias, layer.scheme, weights.input_scale))
 
     def _replace(self, name: str, module: nn.Module) -> None:
         if (eps := self.stored.bitnet.input_norm_eps) is not None:
@@ -177,7 +185,7 @@ class LazyModel:
     def _find_homes(self, skeleton: Skeleton) -> None:
         for name in self.specs:
             if (path := skeleton.experts_of(name)) and (expert := SEPARATE.match(name)):
-                module, names = self.model.get_submodule(path), spelling_of(expert["leaf"])
+                module, names = self.model.get_submodule(path), spelling_of(expert["leaf"], skeleton.family)
                 if names and not isinstance(module, SeparateExperts):
                     self.model.set_submodule(path, separate(module, skeleton.experts[path], names))
                 self.homes[name] = f"{path}.{expert['index']}.{expert['leaf']}.weight"

@@ -10,9 +10,8 @@ from transformers import GenerationConfig
 
 from lowbit.checkpoint.files import read_json
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats.read_only import OpaqueLayer
 from lowbit.models.skeleton import quietly
-from lowbit.quant.scheme import Layer
+from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
@@ -24,7 +23,7 @@ from lowbit_kernels import UnsupportedError
 
 class _Packed(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        if isinstance(layer, OpaqueLayer):  # no kernel serves it
+        if layer.scheme == Scheme() or isinstance(self.module_of(name), torch.nn.Embedding):  # no kernel serves it
             super()._load_layer(name, layer, weights)
             return
         try:

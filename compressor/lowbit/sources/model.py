@@ -1,7 +1,7 @@
 """A checkpoint seen as a model: compressed layers, and plain tensors."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,12 +21,13 @@ from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.wording import natural, some
 from lowbit.sources.fp8 import FP8
+from lowbit.sources.modelopt import ModelOpt
 from lowbit.sources.older_bitnet import to_native
 from lowbit.targets import TARGETS
 from lowbit.targets.base import QUANTIZATION_CONFIG, BitNetSettings, Container, Declared
 
 # A checkpoint is read by the first that recognises it.
-CONTAINERS: tuple[Container, ...] = (*TARGETS.values(), FP8())
+CONTAINERS: tuple[Container, ...] = (*TARGETS.values(), FP8(), ModelOpt())
 _OTHER_BLOCKS = ("compression_config", "quantization")
 _PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "bitmask", "absmax", "SCB")
 
@@ -45,6 +46,7 @@ class StoredModel:
     plain: dict[str, Location]  # the other tensors, but for stacks of experts
     matrices: Mapping[str, Matrix | Merged]  # the dense weight of each module that has one, experts included
     stacks: dict[str, Stack]  # stored stacks that transformers would not build again from `matrices`
+    _largest: dict[str, float] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -80,6 +82,13 @@ class StoredModel:
     def matrix(self, name: str, device: torch.device) -> Tensor:
         """The weight of the module `name`: in its stored type, or decoded to float32."""
         return self.weights(name, device).dense() if name in self.layers else self.matrices[name].read(device)
+
+    def largest(self, name: str, device: torch.device) -> float:
+        """The largest magnitude in a module's weight. It is kept, since fused layers ask for each other's."""
+        if name not in self._largest:
+            low, high = self.matrix(name, device).aminmax()
+            self._largest[name] = float(torch.maximum(high, -low).nan_to_num(0, 0, 0))  # its own step reports a NaN
+        return self._largest[name]
 
     def is_verbatim(self, name: str) -> bool:
         """Whether a tensor is stored under this name, and means what its bytes say."""

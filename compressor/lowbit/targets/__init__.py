@@ -8,9 +8,10 @@ from lowbit.targets.base import Target
 from lowbit.targets.bitblas import BitBLAS
 from lowbit.targets.bitnet import BitNet
 from lowbit.targets.compressed_tensors import CompressedTensors
+from lowbit.targets.mxfp4 import MXFP4
 
 # BitBLAS comes before BitNet, since its checkpoints have the `quant_method` of both.
-TARGETS: dict[str, Target] = {target.name: target for target in (CompressedTensors(), BitBLAS(), BitNet())}
+TARGETS: dict[str, Target] = {target.name: target for target in (CompressedTensors(), BitBLAS(), BitNet(), MXFP4())}
 
 
 def target_of(layers: Sequence[Layer]) -> Target:

@@ -5,13 +5,14 @@ import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location, Spec
+from lowbit.errors import InputError
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.scheme import Layer
 from lowbit.recipe.patterns import Expression, check_config_patterns
@@ -51,6 +52,7 @@ class Declared:
     tensors: dict[str, Location]
     layers: Sequence[Layer] = ()
     bitnet: BitNetSettings = BitNetSettings()
+    cache_scales: Mapping[str, Location] = field(default_factory=dict)  # of an FP8 cache of keys and values
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,10 @@ class Target(Container):
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
         """The JSON files that declare these layers, by name."""
 
+    def declare_cache_scales(self, config: dict[str, Any]) -> None:
+        """Add to the config of `documents` that keys and values are cached in FP8, with the stored scales."""
+        raise InputError(f"The {self.name} format has no place for 'kv_cache'. Remove that key.")
+
     @abstractmethod
     def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
         """Why its readers could not load these layers, each with a remedy."""
@@ -111,6 +117,12 @@ def dense_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != QUANTIZATION_CONFIG}
 
 
+def cache_scales(tensors: Mapping[str, Location]) -> dict[str, Location]:
+    """By `<attention>.k_scale` and `<attention>.v_scale`. Some tools put them under the projections."""
+    scales = (name for name in tensors if name.endswith((".k_scale", ".v_scale")))
+    return {re.sub(r"\.[kv]_proj(?=\.[kv]_scale$)", "", name): tensors[name] for name in scales}
+
+
 def without_cache_scales(tensors: Mapping[str, Location]) -> dict[str, Location]:
     """Scales of a quantized attention cache mean nothing without their config."""
     return {name: tensor for name, tensor in tensors.items() if not name.endswith((".k_scale", ".v_scale", ".q_scale"))}
@@ -125,5 +137,6 @@ def loaded_dtype(config: Mapping[str, Any], stored: torch.dtype) -> torch.dtype:
 def dense_names(layers: Sequence[Layer], survey: Survey) -> list[str]:
     """Every name that a loader may know a dense linear layer by."""
     compressed = {layer.name for layer in layers}
-    dense = (m for m in survey.modules.values() if m.name not in compressed and m.role != Role.EMBEDDING)
+    unlisted = () if compressed.intersection(survey.names(Role.EMBEDDING)) else (Role.EMBEDDING,)
+    dense = (m for m in survey.modules.values() if m.name not in compressed and m.role not in unlisted)
     return list(dict.fromkeys([*(alias for module in dense for alias in module.names), *survey.unstored]))

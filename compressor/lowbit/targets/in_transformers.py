@@ -17,7 +17,8 @@ _MOST_SPARED = 0.4  # of the weights
 
 def verdict(contents: Contents, notes: Sequence[str]) -> Reader:
     """`notes` are what a user must know if it loads."""
-    if contents.survey.llama_like:
+    has_embedding = any(contents.survey.module(layer.name).role == Role.EMBEDDING for layer in contents.layers)
+    if contents.survey.llama_like and not has_embedding:
         return Reader(name=NAME, loads=True, note="; ".join(notes), evidence="tested")
     from lowbit.models.rehearsal import rehearse
     from lowbit.models.skeleton import UnknownModel
@@ -42,7 +43,7 @@ def refusal(note: str) -> Reader:
 
 def obstacles(layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
     """Packed layers that stop its loader. If they are much of the model, see `must_unpack_on_load`."""
-    found = _weight_readers(layers, source, survey)
+    found = {name for name in _weight_readers(layers, source, survey) if not survey.module(name).section}
     if sum(layer.size for layer in layers if layer.name in found) > _MOST_SPARED * sum(x.size for x in layers):
         return {}
     return dict.fromkeys(found, READS_WEIGHT)
@@ -57,6 +58,8 @@ def must_unpack_on_load(layers: Sequence[Layer], source: Declared, survey: Surve
     schemes = {layer.scheme for layer in layers}
     if len(schemes) != 1:
         return False
+    if any(survey.module(layer.name).role == Role.EMBEDDING for layer in layers):
+        return True
     if survey.family.unpack_on_load or (source.config.get("is_encoder_decoder") and schemes.pop().is_weight_only):
         return True
     return bool(_weight_readers(layers, source, survey))

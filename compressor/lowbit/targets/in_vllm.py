@@ -8,7 +8,7 @@ from typing import Any
 
 from lowbit.models.families import text_config
 from lowbit.models.roles import Survey
-from lowbit.quant.grid import CHANNEL, TENSOR, FP8Grid, IntGrid
+from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.reporting.reports import Reader
 from lowbit.targets import in_transformers
@@ -20,6 +20,11 @@ _GROUPS = (None, 16, 32, 64, 128, 256)
 # Its transformers backend builds these, although its registry does not name them.
 _ON_ITS_BACKEND = {"BitNetForCausalLM", "Mistral4ForCausalLM"}
 _BUILT_DENSE = re.compile(r"\.(indexer|altup)\.|\.(input_mix_weight_\w+|block_inject_weight|hc_fn|\w+_res_proj)$")
+_DENSE_HEADS = {"gpt_oss", "qwen3_next", "bloom", "opt", "falcon_h1", "mamba2", "zamba2", "zaya", "deepseek_v4"}
+_PACKED_EMBEDDINGS = {
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text", "gemma3_text", "gemma3n_text", "gemma4_text"),
+    *("deepseek_v2", "deepseek_v3", "granite", "nemotron_h", "minimax_m2", "phi3", "olmo", "smollm3"),
+}
 
 # How tensor parallelism divides a layer, by the last part of its name.
 _BY_INPUTS = re.compile(r"(o|out|down|c)_proj|w2|(linear_)?fc2|dense(_4h_to_h)?|wo(_b)?|output_linear")
@@ -40,13 +45,13 @@ def serves(config: Mapping[str, Any]) -> bool:
 
 
 def obstacles(layers: Sequence[Layer], config: Mapping[str, Any], survey: Survey) -> dict[str, str]:
-    found: dict[str, str] = {}
-    if in_transformers.loses_experts(survey) and not serves(config):
-        found |= {layer.name: NO_READER for layer in experts_among(layers, survey)}
+    if not serves(config):
+        return {x.name: NO_READER for x in experts_among(layers, survey) if in_transformers.loses_experts(survey)}
+    found = {}
     for layer in layers:
         if _BUILT_DENSE.search(layer.name):
             found[layer.name] = "vLLM builds it dense, and drops or misreads it if it is packed"
-        elif _leaf(layer) == "kv_b_proj" and layer.scheme.is_static:
+        elif _leaf(layer) == "kv_b_proj" and layer.scheme.has_input_scale:
             found[layer.name] = "vLLM recovers its weights through the layer, and a fixed input scale would clip them"
     return found
 
@@ -69,6 +74,20 @@ def _refusals(contents: Contents) -> Iterator[str]:
     for scheme in _schemes(layers):
         if scheme.group_size not in _GROUPS:
             yield "its kernels need groups of 16, 32, 64, 128 or 256"
+        if scheme.weights and scheme.weights.block.rows not in (1, None) and scheme.weights.block != Block(128, 128):
+            yield "its kernels need blocks of 128 x 128"
+        if _is_w4a8(scheme) and (scheme.group_size or 32) < 32:
+            yield "its kernels need groups of 32 or more with 8-bit activations"
+    kind = str(text_config(contents.config).get("model_type"))
+    for layer in layers:
+        section = contents.survey.module(layer.name).section
+        if section == "head" and (kind in _DENSE_HEADS or layer.grid.block.rows not in (1, None)):
+            yield "it cannot load this model's head packed in this way"
+        if section == "embeddings" and not (kind in _PACKED_EMBEDDINGS and _takes_embedding(layer.scheme)):
+            yield "it takes a packed embedding in some families only, and there at 2, 4 or 8 bits with no zero points"
+        fits_hopper = layer.scheme.group_size == 128 and layer.rows % 128 == 0 and layer.format == "pack-quantized"
+        if _is_w4_fp8(layer.scheme) and not fits_hopper:
+            yield "4-bit weights with FP8 activations must be packed, in groups of 128 and multiples of 128 rows"
     for scheme in _schemes(contents.experts):
         if not _takes_experts(scheme):
             yield f"it refuses experts in {scheme}"
@@ -79,11 +98,27 @@ def _refusals(contents: Contents) -> Iterator[str]:
         yield "it renames this model's layers, so each kind must have one scheme in every block"
 
 
+def _is_w4a8(scheme: Scheme) -> bool:
+    return isinstance(scheme.weights, IntGrid) and scheme.weights.bits < 8 and not scheme.is_weight_only
+
+
+def _is_w4_fp8(scheme: Scheme) -> bool:
+    return _is_w4a8(scheme) and isinstance(scheme.activations, FP8Grid)
+
+
+def _takes_embedding(scheme: Scheme) -> bool:
+    return scheme.weights is not None and scheme.weights.bits in (2, 4, 8) and not scheme.has_zero_points
+
+
 def _takes_experts(scheme: Scheme) -> bool:
     if scheme.weights is None or scheme.is_ternary:
         return scheme.weights is None
+    if scheme.weights.fixed_group:
+        return True
     if scheme.activations is None:
         return not isinstance(scheme.weights, FP8Grid)
+    if _is_w4a8(scheme) or scheme.activations.block.columns:
+        return scheme.activations.is_float
     if scheme.is_static:
         return isinstance(scheme.weights, FP8Grid) and scheme.weights.block == TENSOR
     return scheme.weights.block == CHANNEL
@@ -93,6 +128,14 @@ def _hardware(scheme: Scheme) -> Iterator[str]:
     grid = scheme.weights
     if scheme.is_ternary:
         yield "NVIDIA only"
+    elif grid and grid.fixed_group:
+        yield "GPUs only" if scheme.activations or not grid.has_global_scale else "NVIDIA only"
+        if scheme.activations:
+            yield "NVIDIA before Blackwell leaves the activations in 16 bits"
+        elif not grid.has_global_scale:
+            yield "Blackwell rounds the activations too"
+    elif _is_w4a8(scheme):
+        yield "Hopper only, in bf16" if _is_w4_fp8(scheme) else "only its Humming kernel rounds the activations"
     elif isinstance(grid, IntGrid) and scheme.activations:
         yield "not on Blackwell"
     elif isinstance(grid, IntGrid) and (grid.bits not in (4, 8) or (grid.bits == 8 and grid.zero_points)):
@@ -111,7 +154,10 @@ def _leaves_differ(contents: Contents) -> bool:
 
 def tensor_parallel_sizes(contents: Contents) -> list[int]:
     """The GPU counts, up to 8, over which the language model splits. None, if a layer's split is not known."""
-    config, layers = text_config(contents.config), contents.layers
+    config = text_config(contents.config)
+    layers = [layer for layer in contents.layers if not contents.survey.module(layer.name).section]
+    if any(contents.survey.module(layer.name).section == "towers" for layer in contents.layers):
+        return []
     heads = config.get("num_attention_heads")
     leaves = {_leaf(layer) for layer in layers}
     known = all(any(kind.fullmatch(leaf) for kind in (_BY_INPUTS, _BY_OUTPUTS, _WHOLE)) for leaf in leaves)
@@ -147,7 +193,8 @@ def _layers_split(layers: Sequence[Layer], config: Mapping[str, Any], gpus: int)
         elif _BY_OUTPUTS.fullmatch(leaf):
             copied = leaf in ("k_proj", "v_proj") and type(key_heads) is int and 0 < key_heads < gpus
             rows, rest = divmod(layer.rows, config["num_key_value_heads"] if copied else gpus)
-            if rest or (layer.scheme.has_zero_points and rows * bits % 32):
+            block_rows = 128 if _is_w4_fp8(layer.scheme) else grid and grid.block.rows
+            if rest or rows % (block_rows or 1) or (layer.scheme.has_zero_points and rows * bits % 32):
                 return False
     return True
 

@@ -1,6 +1,7 @@
 """What formats and servers demand of a checkpoint's layers, whatever its container."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from lowbit.formats import FORMATS
@@ -8,6 +9,7 @@ from lowbit.models.roles import Role, Survey
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.wording import condensed, some
 from lowbit.targets import target_of
+from lowbit.targets.base import experts_among
 
 
 def broken_rules(layers: Mapping[str, Layer], survey: Survey) -> list[str]:
@@ -21,23 +23,46 @@ def broken_rules(layers: Mapping[str, Layer], survey: Survey) -> list[str]:
     ]
 
 
+def unloadable(layers: Sequence[Layer], survey: Survey) -> dict[str, str]:
+    """Layers that stay dense because their family or their shape rules out their format: name -> why."""
+    family = survey.family
+    found: dict[str, str] = {}
+    quantized = [layer for layer in layers if layer.format != "dense"]
+    for pattern, reason in family.dense.items():
+        found |= {layer.name: reason for layer in quantized if re.search(pattern, layer.name)}
+    if own := family.expert_format:
+        experts = {layer.name: layer for layer in experts_among(quantized, survey)}
+        if any(layer.format == own for layer in experts.values()):
+            return {x.name: f"the {own} format holds only experts" for x in layers if x.name not in experts}
+        found |= dict.fromkeys(experts, f"no reader takes these experts packed, except with the recipe {own}")
+    joined = {name for names in fused_sets(survey, with_experts=True) for name in names}
+    for layer in quantized:
+        if (grid := layer.scheme.weights) and (grid.fixed_group or grid.block.rows not in (1, None)):
+            # A block may hang over a matrix's last rows, but not into the matrix that is joined below it.
+            rows = grid.block.rows if layer.name in joined else 1
+            if layer.columns % (grid.block.columns or 1) or layer.rows % (rows or 1):
+                found[layer.name] = f"its shape is no multiple of the {grid.block}"
+    return found
+
+
 def with_fused(reasons: Mapping[str, str], survey: Survey) -> dict[str, str]:
-    """Layers that stay dense, with those that servers fuse with them."""
+    """Layers that stay dense, with those that must share their scheme."""
     found = dict(reasons)
-    for names in fused_sets(survey):
+    for names in (*fused_sets(survey), survey.names(Role.EXPERT)):
         if reason := next((reasons[name] for name in names if name in reasons), None):
             found |= {name: reasons.get(name, reason) for name in names}
     return found
 
 
-def fused_sets(survey: Survey) -> list[list[str]]:
+def fused_sets(survey: Survey, with_experts: bool = False) -> list[list[str]]:
     """The linear layers that servers join into one matrix."""
     whole = {leaf: name for name, leaves in survey.family.fused.items() for leaf in leaves}
+    roles = (Role.LINEAR, Role.EXPERT) if with_experts else (Role.LINEAR,)
     sets: dict[tuple[str, str], list[str]] = {}
-    for name in survey.names(Role.LINEAR):
-        parent, _, leaf = name.rpartition(".")
-        if leaf in whole:
-            sets.setdefault((parent, whole[leaf]), []).append(name)
+    for module in survey.modules.values():
+        parent, _, leaf = module.name.rpartition(".")
+        if leaf in whole and (module.role in roles or module.section == "towers"):
+            sets.setdefault((parent, whole[leaf]), []).append(module.name)
     return list(sets.values())
 
 

@@ -12,9 +12,9 @@ from lowbit.formats.ternary import interleave
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.run.pool import choose_device
-from lowbit.runtime.layers import packed_linear
+from lowbit.runtime.layers import packed_linear, round_inputs
 from lowbit.sources.model import StoredModel
-from lowbit_kernels import KernelError, PackedLinear, UnsupportedError, check_gpu, rounding_twin
+from lowbit_kernels import KernelError, PackedLinear, UnsupportedError, check_gpu
 from lowbit_kernels.bitblas_backend import BitBLASLinear, load_bitblas
 
 BACKENDS = ("auto", "cuda", "bitblas", "reference")
@@ -67,10 +67,11 @@ def deviation(model: StoredModel, name: str, weights: Weights, bias: Tensor | No
     norms = torch.cat([values.norm(dim=1) for _, values in weights.decoded_pieces()])
     spread = 1 / max(float(norms.max()), 1)  # keeps the outputs within fp16
     if weights.input_scale is not None:  # inputs that use the fixed range, within the same limit
-        spread = min(32 * abs(float(weights.input_scale)), 1000 * spread)
+        scale = abs(float(weights.input_scale))
+        spread = min(32 * scale if layer.scheme.is_static else 200 / max(scale, 1e-30), 1000 * spread)
     x = (torch.randn(sum(backend.batches), layer.columns, generator=generator, device=device) * spread).to(dtype)
 
-    seen = _as_multiplied(x, layer, weights)
+    seen = round_inputs(x, layer.scheme, weights.input_scale)
     product = torch.cat([seen @ values.t() for _, values in weights.decoded_pieces()], 1)
     usual = norms * spread + max(torch.finfo(dtype).smallest_normal, NEGLIGIBLE)
 
@@ -95,10 +96,3 @@ def _on_bitblas(model: StoredModel, layer: Layer, weights: Weights, bias: Tensor
     return BitBLASLinear(
         read(exported, weights.codes.device) if exported else interleave(weights.codes), weights.block_scales, bias
     )
-
-
-def _as_multiplied(x: Tensor, layer: Layer, weights: Weights) -> Tensor:
-    if layer.scheme.activations is None:
-        return x.float()
-    codes, scales = rounding_twin(x, layer.scheme.activations.code_dtype, weights.input_scale)
-    return codes.float() * scales[:, None]

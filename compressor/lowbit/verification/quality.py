@@ -8,10 +8,11 @@ from lowbit.calibration.inputs import collecting
 from lowbit.calibration.sampling import longest_context, sample_windows
 from lowbit.calibration.text import Text
 from lowbit.calibration.walks import start_walk
-from lowbit.checkpoint.data import CPU
+from lowbit.checkpoint.data import CPU, read
 from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Quality
+from lowbit.runtime.kv_cache import round_cache
 from lowbit.runtime.language import predicted_tokens, require_language_model, text_inputs
 from lowbit.runtime.lazy_model import LazyModel, streamed
 from lowbit.runtime.tokenizer import has_tokenizer, load_tokenizer
@@ -41,9 +42,10 @@ def measure_quality(
     windows: int | None = None,
     context: int | None = None,
 ) -> Quality:
-    """Both run in float32, and activations are rounded where a layer's format says so."""
+    """Both run in float32, and activations and caches are rounded where the format says so."""
     original, compressed = LazyModel(source, device), LazyModel(model, device)
     require_language_model(original.model)
+    _round_caches(compressed)
     tokens = sample_text(original, text, windows, context, progress)
     progress.start("Scoring", tokens.numel(), "tokens")
     totals = torch.zeros(4, dtype=torch.float64)
@@ -68,6 +70,16 @@ def measure_quality(
         windows=len(tokens),
         context=tokens.shape[1],
     )
+
+
+def _round_caches(lazy: LazyModel) -> None:
+    by_attention: dict[str, dict[str, torch.Tensor]] = {}
+    for name, location in lazy.stored.declared.cache_scales.items():
+        attention, _, leaf = name.rpartition(".")
+        by_attention.setdefault(attention, {})[leaf] = read(location, lazy.device)
+    for attention, scales in by_attention.items():
+        if len(scales) == 2 and f"{attention}.o_proj.weight" in lazy.homes:
+            round_cache(lazy.attention(attention), scales)
 
 
 def sample_text(

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.names import CONFIG
+from lowbit.errors import InputError
 from lowbit.formats import WRITABLE
 from lowbit.models.roles import Survey
 from lowbit.quant.scheme import Layer
@@ -13,7 +16,7 @@ from lowbit.targets import in_transformers, in_vllm
 from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, experts_among
 from lowbit.targets.compressed_tensors.reading import read_declared
 from lowbit.targets.compressed_tensors.schema import SPARSE
-from lowbit.targets.compressed_tensors.writing import declaration
+from lowbit.targets.compressed_tensors.writing import cache_scheme, declaration
 
 
 class CompressedTensors(Target):
@@ -29,6 +32,11 @@ class CompressedTensors(Target):
         if "sparsity_config" not in block and in_transformers.must_unpack_on_load(quantized, source, survey):
             block["dequantize"] = True
         return {CONFIG: source.config | {QUANTIZATION_CONFIG: {"quant_method": self.name} | block}}
+
+    def declare_cache_scales(self, config: dict[str, Any]) -> None:
+        if "sparsity_config" in config.get(QUANTIZATION_CONFIG, {"sparsity_config": None}):
+            raise InputError("'kv_cache' needs quantized layers, and no 2:4 bitmask. Set format: dense, or remove it.")
+        config[QUANTIZATION_CONFIG]["kv_cache_scheme"] = cache_scheme()
 
     def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
         if survey.stacks:  # transformers takes these experts as ordinary layers, or not at all
@@ -48,23 +56,33 @@ class CompressedTensors(Target):
     def readers(self, contents: Contents) -> list[Reader]:
         """A reader loads the checkpoint only if it loads every layer."""
         formats = {layer.format for layer in contents.layers}
-        if not formats <= WRITABLE.keys():
-            return [
-                Reader(name="transformers", loads=True, note="another tool's format, which lowbit has not tried there")
-            ]
+        method = (contents.config.get(QUANTIZATION_CONFIG) or {}).get("quant_method")
+        if not formats <= WRITABLE.keys() or (formats - {"dense"} and method != self.name):
+            note = "another tool's format, which lowbit has not tried there"
+            is_modelopt = method is None or str(method).startswith("modelopt")
+            return [Reader(name="vLLM" if is_modelopt else "transformers", loads=True, note=note)]
         if SPARSE in formats:
             return _sparse_readers(contents)
-        return [in_transformers.verdict(contents, list(_transformers_notes(contents))), in_vllm.verdict(contents)]
+        return [_transformers_verdict(contents), in_vllm.verdict(contents)]
+
+
+def _transformers_verdict(contents: Contents) -> Reader:
+    if not contents.survey.stacks and any(x.scheme.weights and x.grid.has_global_scale for x in contents.experts):
+        note = f"it loads silently wrong, as it ignores the experts' global scales; {in_transformers.REMEDY}"
+        return Reader(name="transformers", loads=False, note=note, evidence="tested")
+    return in_transformers.verdict(contents, list(_transformers_notes(contents)))
 
 
 def _transformers_notes(contents: Contents) -> Iterator[str]:
     layers = [layer for layer in contents.layers if layer.scheme.weights]
-    if any(layer.scheme.has_zero_points for layer in layers):
+    if any(layer.scheme.has_zero_points or layer.grid.fixed_group for layer in layers):
         yield "with compressed-tensors 0.21 or later"
     elif any(32 % layer.grid.bits for layer in layers):  # codes cross the ends of words
         yield "with compressed-tensors 0.18 or later"
     elif layers:
         yield "with compressed-tensors"
+    if any(layer.grid.fixed_group and layer.dtype != torch.bfloat16 for layer in layers):
+        yield "with dtype=torch.bfloat16, in which it unpacks these weights"
     if len({str(layer.scheme) for layer in layers}) > 1:
         yield "not with dequantize=True, which assumes one scheme"
     experts = [] if contents.survey.stacks else contents.experts

@@ -14,13 +14,14 @@ from lowbit.checkpoint.header import FLOATS, Location
 from lowbit.errors import InputError
 from lowbit.formats import WRITABLE
 from lowbit.formats.read_only import SUFFIXES, ByLibrary, FP8Blocks, OpaqueLayer
-from lowbit.quant.grid import GRIDS, TENSOR, TOKEN, Block, Grid, TernaryGrid
+from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block, Grid, IntGrid, TernaryGrid
 from lowbit.quant.scheme import PRUNED, Layer, Scheme
 from lowbit.recipe.patterns import Expression, check_config_patterns
 from lowbit.reporting.wording import natural
 from lowbit.targets.base import (
     QUANTIZATION_CONFIG,
     Declared,
+    cache_scales,
     dense_config,
     loaded_dtype,
     without_cache_scales,
@@ -41,7 +42,8 @@ def read_declared(checkpoint: Checkpoint) -> Declared:
     groups, sparse = _declared_modules(checkpoint.config[QUANTIZATION_CONFIG], tensors)
     names = sorted(groups.keys() | sparse, key=natural)
     layers = [_read_layer(name, groups.get(name), name in sparse, checkpoint.config, tensors) for name in names]
-    return Declared(dense_config(checkpoint.config), tensors, layers)
+    cached = cache_scales(checkpoint.tensors) if checkpoint.config[QUANTIZATION_CONFIG].get("kv_cache_scheme") else {}
+    return Declared(dense_config(checkpoint.config), tensors, layers, cache_scales=cached)
 
 
 def _declared_modules(declared: dict[str, Any], tensors: Mapping[str, Location]) -> tuple[dict[str, Any], set[str]]:
@@ -128,7 +130,8 @@ def _float_dtype(tensor: Location) -> torch.dtype:
 
 
 def _checked(layer: Layer) -> Layer:
-    if layer.columns % (layer.scheme.group_size or WRITABLE[layer.format].multiples[1]):
+    group = layer.scheme.group_size if layer.scheme.weights and layer.grid.block.rows == 1 else None
+    if layer.columns % (group or WRITABLE[layer.format].multiples[1]):
         raise InputError(
             f"{layer.name} states {layer.columns} inputs, which {layer.scheme} cannot have. Compress again."
         )
@@ -136,31 +139,43 @@ def _checked(layer: Layer) -> Layer:
 
 
 def _scheme(declared: dict[str, Any], scale_dtype: torch.dtype, sparse: bool) -> Scheme | None:
-    """None if it is not one that lowbit writes."""
+    """None if lowbit has no grids for it."""
     try:
         group = ConfigGroup.model_validate(declared)
     except ValidationError:
         return None
-    weights, inputs = group.weights, group.input_activations
-    grid = _grid_class(weights)
-    group_size = weights.group_size if weights.strategy == "group" and (weights.group_size or 0) > 0 else None
-    if grid is None or weights.strategy == "token" or (group_size and (inputs or grid.fixed_group == "channel")):
+    weights, inputs = _grid(group.weights, scale_dtype), group.input_activations
+    if weights is None or group.weights.strategy == "token" or declared.get("output_activations"):
         return None
-    activations = None
-    if inputs:
-        input_grid = _grid_class(inputs)
-        if input_grid is None or inputs.strategy != ("token" if inputs.dynamic else "tensor") or not inputs.symmetric:
+    if inputs is None:
+        return Scheme(weights, None, sparse)
+    activations = _grid(inputs, scale_dtype)
+    if activations is None or activations.zero_points or bool(inputs.dynamic) == (inputs.strategy == "tensor"):
+        return None
+    if isinstance(weights, IntGrid) and weights.bits == 2 and weights.block == CHANNEL:
+        weights = TernaryGrid(2, CHANNEL, scale_dtype)
+    scheme = Scheme(weights, activations, sparse)
+    is_known = activations.bits == 8 or activations.fixed_group
+    # Only the formats for W8A8 and NVFP4 have a place for an input scale.
+    has_place = not scheme.has_input_scale or scheme.is_w8a8 or weights.has_global_scale
+    return scheme if is_known and has_place and activations.block.columns in (None, 16, 32, 64, 128, 256) else None
+
+
+def _grid(arguments: QuantizationArgs, scale_dtype: torch.dtype) -> Grid | None:
+    size = arguments.group_size if "group" in arguments.strategy and (arguments.group_size or 0) > 0 else None
+    is_microscaled = size and (arguments.num_bits == 4 or arguments.scale_dtype == "torch.uint8")
+    wanted = arguments.type == "float", size if arguments.type == "float" and is_microscaled else None
+    kind = next(
+        (g for g in GRIDS.values() if (g.is_float, g.fixed_group) == wanted and arguments.num_bits in g.widths), None
+    )
+    if kind is None or kind.has_global_scale != (arguments.strategy == "tensor_group"):
+        return None
+    block = TENSOR if arguments.strategy == "tensor" else Block(1, size)
+    if arguments.strategy == "block":
+        if arguments.block_structure is None or arguments.block_structure[0] == 1 or not kind.is_float:
             return None
-        activations = input_grid(inputs.num_bits, TOKEN if inputs.dynamic else TENSOR, scale_dtype)
-        if weights.num_bits == 2:
-            grid = TernaryGrid
-    block = TENSOR if weights.strategy == "tensor" else Block(1, group_size)
-    return Scheme(grid(weights.num_bits, block, scale_dtype, zero_points=not weights.symmetric), activations, sparse)
-
-
-def _grid_class(arguments: QuantizationArgs) -> type[Grid] | None:
-    is_float = arguments.type == "float"
-    return next((g for g in GRIDS.values() if g.is_float == is_float and arguments.num_bits in g.widths), None)
+        block = Block(*arguments.block_structure)
+    return kind(arguments.num_bits, block, torch.float32 if kind.fixed_group else scale_dtype, not arguments.symmetric)
 
 
 def _shape(name: str, tensors: Mapping[str, Location]) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from typing import Any, Final, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt
 
 SPARSE: Final = "sparse-24-bitmask"
 
@@ -11,9 +11,11 @@ class QuantizationArgs(BaseModel):
     type: Literal["int", "float"] = "int"
     num_bits: int = Field(8, ge=2, le=8)
     symmetric: bool = True
-    strategy: Literal["group", "channel", "tensor", "token"]
+    strategy: Literal["group", "channel", "tensor", "token", "block", "tensor_group"]
     group_size: int | None = None
-    dynamic: bool = False
+    dynamic: bool | Literal["local"] = False
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    scale_dtype: str | None = None
 
 
 class ConfigGroup(BaseModel):

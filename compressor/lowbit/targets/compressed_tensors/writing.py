@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from lowbit.models.roles import Role, Survey
-from lowbit.quant.grid import CHANNEL, TENSOR, Block, Grid
+from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, Grid
 from lowbit.quant.scheme import Layer
 from lowbit.targets.base import (
     dense_names,
@@ -50,30 +50,40 @@ def declaration(layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
 
 def _quantization_config(layers: Sequence[Layer], survey: Survey) -> QuantizationConfig:
     """The first group targets `Linear`: the experts', since transformers gives them that one, or else the largest."""
-    members: dict[tuple[str, str], list[Layer]] = {}
+    members: dict[tuple[str, str, str | None], list[Layer]] = {}
     for layer in layers:
-        members.setdefault((_format_of_codes(layer), str(layer.scheme)), []).append(layer)
-    ranked = sorted(members.values(), key=lambda group: (bool(experts_among(group, survey)), len(group)), reverse=True)
-    targets = [["Linear"], *(_targets(group, layers, survey) for group in ranked[1:])]
+        kind = _format_of_codes(layer), str(layer.scheme), survey.module(layer.name).section
+        members.setdefault(kind, []).append(layer)
+
+    def rank(group: list[Layer]) -> tuple[bool, bool, int]:
+        return bool(experts_among(group, survey)), not survey.module(group[0].name).section, len(group)
+
+    ranked = sorted(members.values(), key=rank, reverse=True)
+    targets = [_targets(group, layers, survey) for group in ranked[1:]]
+    targets.insert(0, ["Linear"] if rank(ranked[0])[1] else _targets(ranked[0], layers, survey))
     groups = [_config_group(names, group[0]) for names, group in zip(targets, ranked, strict=True)]
     if experts_among(layers, survey):
         if any("experts" in target for names in targets for target in names):  # transformers would take that group
             groups[0].targets.append(EXPERTS)
     elif any(module.converted for module in survey.modules.values()):
         groups.insert(0, _LET_DENSE_TENSORS_PASS)
-    formats = {format for format, _ in members}
+    formats = {format for format, _, _ in members}
     return QuantizationConfig(
         quantization_status="compressed",
         format=formats.pop() if len(formats) == 1 else "mixed-precision",
         ignore=_ignored(layers, survey),
-        config_groups={f"group_{i}": group.model_dump() for i, group in enumerate(groups)},
+        config_groups={f"group_{i}": group.model_dump(exclude_unset=True) for i, group in enumerate(groups)},
     )
 
 
 def _targets(group: Sequence[Layer], layers: Sequence[Layer], survey: Survey) -> list[str]:
     own = {layer.name for layer in group}
     others = (survey.module(layer.name) for layer in layers if layer.name not in own)
-    return patterns([survey.module(layer.name) for layer in group], others, survey)
+    modules = [survey.module(layer.name) for layer in group]
+    if modules[0].section == "towers":
+        return tower_patterns(modules, [m for m in survey.modules.values() if m.role != Role.TOWER])
+    found = patterns(modules, others, survey)
+    return ["Embedding", *found] if modules[0].section == "embeddings" else found  # vLLM may know it by class alone
 
 
 def _ignored(layers: Sequence[Layer], survey: Survey) -> list[str]:
@@ -82,10 +92,14 @@ def _ignored(layers: Sequence[Layer], survey: Survey) -> list[str]:
     compressed = [survey.module(layer.name) for layer in layers]
     dense = [module for module in survey.modules.values() if module.name not in names]
     towers = [module for module in dense if module.role == Role.TOWER]
-    in_blocks = [module for module in dense if module.role.is_linear_in_block]
+    in_blocks = [module for module in dense if module.role.is_linear_in_block or module.section == "towers"]
+    if not any(module.section == "towers" for module in compressed):
+        in_blocks = [module for module in in_blocks if not module.section]
     experts = {name for module in dense if module.role == Role.EXPERT for name in module.names}
     exact = [name for name in dense_names(layers, survey) if name not in experts]
-    if survey.names(Role.TOWER):  # a class for text alone has the head at its root
+    if survey.names(Role.TOWER) and not any(
+        module.section == "head" for module in compressed
+    ):  # a class for text alone has the head at its root
         exact.append("lm_head")
     return list(dict.fromkeys([*exact, *patterns(in_blocks, compressed, survey), *tower_patterns(towers, compressed)]))
 
@@ -108,8 +122,9 @@ def _config_group(targets: list[str], layer: Layer) -> ConfigGroup:
 
 
 def _arguments(grid: Grid, dynamic: bool) -> QuantizationArgs:
+    """Keys that only newer schemes need are left unset for the others, since older readers refuse them."""
     strategies: dict[Block, Any] = {TENSOR: "tensor", CHANNEL: "token" if dynamic else "channel"}
-    return QuantizationArgs(
+    arguments = QuantizationArgs(
         type="float" if grid.is_float else "int",
         num_bits=grid.bits,
         symmetric=not grid.zero_points,
@@ -117,3 +132,15 @@ def _arguments(grid: Grid, dynamic: bool) -> QuantizationArgs:
         group_size=grid.block.columns,
         dynamic=dynamic,
     )
+    if grid.has_global_scale:
+        arguments.strategy, arguments.dynamic = "tensor_group", "local" if dynamic else False
+    if grid.fixed_group:
+        arguments.scale_dtype = "torch.float8_e4m3fn" if grid.has_global_scale else "torch.uint8"
+    if grid.block.rows and grid.block.rows > 1 and grid.block.columns:
+        arguments.strategy, arguments.group_size = "block", None
+        arguments.block_structure = grid.block.rows, grid.block.columns
+    return arguments
+
+
+def cache_scheme() -> dict[str, Any]:
+    return _arguments(FP8Grid(8, TENSOR), dynamic=False).model_dump(exclude_unset=True)
