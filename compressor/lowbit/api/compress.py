@@ -11,7 +11,7 @@ from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.locate import PathLike, absolute, model_name
 from lowbit.checkpoint.manifest import read_manifest
-from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
+from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST, QUANTIZER_CONFIGS
 from lowbit.checkpoint.pending import PendingUpload
 from lowbit.errors import InputError
 from lowbit.hub.card import read_card
@@ -127,6 +127,8 @@ def compress(
 def _can_rehearse(snapshot: "Snapshot", recipe: Recipe) -> bool:
     """Whether to plan from the headers before downloading."""
     if needs_weights(recipe):
+        return False
+    if any((snapshot.folder / name).exists() for name in QUANTIZER_CONFIGS):
         return False
     suffixes = {Path(name).suffix for name in snapshot.absent_shards}
     return suffixes == {".safetensors"} and QUANTIZATION_CONFIG not in read_json(snapshot.folder / CONFIG)

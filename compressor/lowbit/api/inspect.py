@@ -5,6 +5,7 @@ from lowbit.checkpoint.locate import PathLike, locate
 from lowbit.models.roles import Survey
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import InspectReport
+from lowbit.sources.model import container_of
 from lowbit.targets import target_of
 from lowbit.targets.base import Contents
 from lowbit.verification.inspection import describe
@@ -18,9 +19,10 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
     survey, layers = stored.survey(), list(stored.layers.values())
     tensors = {name: location.spec for name, location in stored.checkpoint.tensors.items()}
     contents = Contents(stored.checkpoint.config, tensors, layers, survey)
+    readers = container.own_readers(contents) if (container := container_of(stored.checkpoint)) else []
     return describe(
         contents,
-        target_of(layers).readers(contents),
+        readers or target_of(layers).readers(contents),
         stored.dense_specs(),
         stored.checkpoint.shard_bytes,
         reasons=manifest.dense if manifest and manifest.layers else _roles(survey),

@@ -35,9 +35,8 @@ def push(
     manifest = manifest_in(folder)
     if manifest is None or not manifest.layers:
         raise InputError(f"{folder} is no output of 'lowbit compress'. Give such a folder, or use 'hf upload'.")
-    repository = prepare_push(
-        repo, private, branch, base_model or manifest.source.id, progress, manifest.adapter and manifest.adapter.id
-    )
+    adapter = manifest.adapter.id if manifest.adapter else None
+    repository = prepare_push(repo, private, branch, base_model or manifest.source.id, progress, adapter)
     verification = verify(folder, require_gpu=require_gpu, progress=progress)
     if not verification.ok:
         raise CheckError("Verification failed, so nothing was uploaded.", *verification.problems, report=verification)

@@ -14,6 +14,7 @@ MANIFEST = "lowbit.json"
 RECIPE = "recipe.yaml"
 BITBLAS_CONFIG = "quantize_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+QUANTIZER_CONFIGS = (BITBLAS_CONFIG, "quant_config.json", "quantization_config.json")  # of GPTQ, AWQ, auto-round
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")

@@ -13,6 +13,7 @@ from lowbit.checkpoint.names import (
     INDEXES,
     MANIFEST,
     MODELOPT_CONFIG,
+    QUANTIZER_CONFIGS,
     RECIPE,
     is_clutter,
     is_weights,
@@ -21,6 +22,7 @@ from lowbit.errors import InputError
 from lowbit.reporting.summary import is_summary
 
 _WRITTEN_ANEW = (CONFIG, BITBLAS_CONFIG, MODELOPT_CONFIG, MANIFEST, *INDEXES)
+_STALE = (RECIPE, *QUANTIZER_CONFIGS)
 _LARGEST_SETTINGS = 5_000_000
 _PATH_ENTRY = re.compile(rb'"(\w{0,50}(?:path|file|dir|checkpoint|tower))"\s*:\s*"([^"]{2,500})"')
 
@@ -29,7 +31,7 @@ def side_files(checkpoint: Checkpoint) -> tuple[dict[str, Path], list[str]]:
     """The files to copy, and the names of those that would be stale or a second copy of the weights."""
     rewritten = {*_WRITTEN_ANEW, *checkpoint.shards}
     files = {name: path for name, path in checkpoint.files.items() if name not in rewritten}
-    left_out = [name for name, path in files.items() if name == RECIPE or is_weights(name) or is_summary(path)]
+    left_out = [name for name, path in files.items() if name in _STALE or is_weights(name) or is_summary(path)]
     wanted = {name: path for name, path in files.items() if name not in left_out}
     if faults := [fault for name in wanted if (fault := _fault(checkpoint, name))]:
         raise InputError(*(f"In {checkpoint.folder}, {fault}" for fault in faults))

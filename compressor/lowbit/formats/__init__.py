@@ -2,9 +2,11 @@
 
 from lowbit.formats.base import Format
 from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
+from lowbit.formats.gptq import AWQ, GPTQ, GPTQv2
 from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4, MXFP4Blocks
 from lowbit.formats.pack_quantized import PackQuantized
 from lowbit.formats.read_only import ByLibrary, FP8Blocks, ModelOptFP4
+from lowbit.formats.reordered import Reordered
 from lowbit.formats.sparse24 import Dense, Sparse24
 from lowbit.formats.ternary import BitBLAS, BitNet
 
@@ -16,4 +18,5 @@ WRITABLE: dict[str, Format] = {
         *(BitBLAS(), MXFP4Blocks(), Dense()),
     )
 }
-FORMATS: dict[str, Format] = WRITABLE | {format.name: format for format in (FP8Blocks(), ModelOptFP4(), ByLibrary())}
+_READ_ONLY = (FP8Blocks(), ModelOptFP4(), AWQ(), GPTQ(), GPTQv2(), Reordered(), ByLibrary())
+FORMATS: dict[str, Format] = WRITABLE | {format.name: format for format in _READ_ONLY}

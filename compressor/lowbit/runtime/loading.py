@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from lowbit.checkpoint.files import read_json
 from lowbit.errors import InputError, ResourceError
+from lowbit.formats.reordered import Reordered
 from lowbit.models.skeleton import quietly
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
@@ -23,7 +24,8 @@ from lowbit_kernels import UnsupportedError
 
 class _Packed(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        if layer.scheme == Scheme() or isinstance(self.module_of(name), torch.nn.Embedding):  # no kernel serves it
+        has_no_kernel = layer.scheme == Scheme() or layer.format == Reordered.name
+        if has_no_kernel or isinstance(self.module_of(name), torch.nn.Embedding):
             super()._load_layer(name, layer, weights)
             return
         try:

@@ -21,13 +21,14 @@ from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.wording import natural, some
 from lowbit.sources.fp8 import FP8
+from lowbit.sources.gptq import GPTQAndAWQ
 from lowbit.sources.modelopt import ModelOpt
 from lowbit.sources.older_bitnet import to_native
 from lowbit.targets import TARGETS
 from lowbit.targets.base import QUANTIZATION_CONFIG, BitNetSettings, Container, Declared
 
 # A checkpoint is read by the first that recognises it.
-CONTAINERS: tuple[Container, ...] = (*TARGETS.values(), FP8(), ModelOpt())
+CONTAINERS: tuple[Container, ...] = (*TARGETS.values(), FP8(), ModelOpt(), GPTQAndAWQ())
 _OTHER_BLOCKS = ("compression_config", "quantization")
 _PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "bitmask", "absmax", "SCB")
 
@@ -117,12 +118,16 @@ def compression_of(checkpoint: Checkpoint) -> str | None:
     return f"it holds {some(packed, 1)}" if packed else None
 
 
+def container_of(checkpoint: Checkpoint) -> Container | None:
+    return next((container for container in CONTAINERS if container.recognises(checkpoint)), None)
+
+
 def open_model(checkpoint: Checkpoint, pruned: Iterable[str] = ()) -> StoredModel:
     """Read the layers from the config and the headers, and check that the two agree.
 
     Layers in the dense format look like any other, so `pruned` has to name them.
     """
-    container = next((container for container in CONTAINERS if container.recognises(checkpoint)), None)
+    container = container_of(checkpoint)
     declared = to_native(container.read(checkpoint) if container else Declared(checkpoint.config, checkpoint.tensors))
     layers = list(declared.layers)
     if not layers and not (container and declared.bitnet.master_weights) and (sign := compression_of(checkpoint)):

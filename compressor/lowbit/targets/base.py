@@ -86,6 +86,10 @@ class Container(ABC):
     def read(self, checkpoint: Checkpoint) -> Declared:
         """The layers as a loader would see them, from the config and the headers."""
 
+    def own_readers(self, contents: Contents) -> list[Reader]:
+        """What loads a checkpoint in a container that lowbit does not write, if anything is known of that."""
+        return []
+
 
 class Target(Container):
     @abstractmethod

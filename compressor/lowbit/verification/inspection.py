@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from lowbit.checkpoint.header import Spec
+from lowbit.formats import WRITABLE
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.reports import DenseGroup, InspectReport, LayerReport, Reader, SchemeUse
 from lowbit.sources.model import layer_specs
@@ -25,6 +26,7 @@ def describe(
         for x in layers
     ]
     parameters = sum(layer.size for layer in layers) + sum(spec.size for spec in plain.values())
+    is_ours = all(layer.format in WRITABLE for layer in layers)
     return InspectReport(
         bytes=nbytes,
         parameters=parameters,
@@ -35,7 +37,7 @@ def describe(
         worst_layers=sorted((r for r in reports if r.error), key=lambda r: -(r.error or 0))[:3],
         dense=_dense(plain, reasons),
         readers=readers,
-        tensor_parallel=in_vllm.tensor_parallel_sizes(contents) if _in_vllm(readers) else [],
+        tensor_parallel=in_vllm.tensor_parallel_sizes(contents) if _in_vllm(readers) and is_ours else [],
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lowbit.checkpoint.data import CPU, read
 from lowbit.errors import InputError, ResourceError
+from lowbit.formats.reordered import ReorderedLayer
 from lowbit.formats.ternary import interleave
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
@@ -62,6 +63,8 @@ def choose_backend(name: str, require_gpu: bool) -> Backend:
 def deviation(model: StoredModel, name: str, weights: Weights, bias: Tensor | None, backend: Backend) -> float:
     """The kernel's largest error, as a share of the size that each output is expected to have."""
     layer, device = model.layers[name], backend.device
+    if isinstance(layer, ReorderedLayer):
+        raise UnsupportedError("no kernel serves reordered groups")
     dtype = torch.float16 if layer.dtype == torch.float16 else torch.bfloat16  # never narrow the range
     generator = torch.Generator(device).manual_seed(zlib.crc32(layer.name.encode()))
     norms = torch.cat([values.norm(dim=1) for _, values in weights.decoded_pieces()])

@@ -9,6 +9,7 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.names import CONFIG
 from lowbit.errors import InputError
 from lowbit.formats import WRITABLE
+from lowbit.formats.reordered import Reordered
 from lowbit.models.roles import Survey
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.reports import Reader
@@ -17,6 +18,8 @@ from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target,
 from lowbit.targets.compressed_tensors.reading import read_declared
 from lowbit.targets.compressed_tensors.schema import SPARSE
 from lowbit.targets.compressed_tensors.writing import cache_scheme, declaration
+
+_NO_G_IDX = "current releases of compressed-tensors have dropped reordered groups"
 
 
 class CompressedTensors(Target):
@@ -56,6 +59,11 @@ class CompressedTensors(Target):
     def readers(self, contents: Contents) -> list[Reader]:
         """A reader loads the checkpoint only if it loads every layer."""
         formats = {layer.format for layer in contents.layers}
+        if Reordered.name in formats:
+            return [
+                Reader(name="transformers", loads=False, note=_NO_G_IDX, evidence="tested"),
+                Reader(name="vLLM", loads=False, note=_NO_G_IDX),
+            ]
         method = (contents.config.get(QUANTIZATION_CONFIG) or {}).get("quant_method")
         if not formats <= WRITABLE.keys() or (formats - {"dense"} and method != self.name):
             note = "another tool's format, which lowbit has not tried there"

@@ -14,6 +14,7 @@ from lowbit.checkpoint.header import FLOATS, Location
 from lowbit.errors import InputError
 from lowbit.formats import WRITABLE
 from lowbit.formats.read_only import SUFFIXES, ByLibrary, FP8Blocks, OpaqueLayer
+from lowbit.formats.reordered import Reordered
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block, Grid, IntGrid, TernaryGrid
 from lowbit.quant.scheme import PRUNED, Layer, Scheme
 from lowbit.recipe.patterns import Expression, check_config_patterns
@@ -107,15 +108,18 @@ def _read_layer(
         return _checked(Layer(name, rows, columns, _float_dtype(kept), PRUNED, SPARSE))
 
     parts = {suffix: tensors[f"{name}.{suffix}"].spec for suffix in SUFFIXES if f"{name}.{suffix}" in tensors}
-    if "weight_g_idx" in parts:
-        raise InputError(f"{name} has its groups reordered (g_idx), which lowbit cannot read. Use the original model.")
+    index = parts.pop("weight_g_idx", None)
     scale_dtype = _float_dtype(tensors[f"{name}.weight_scale"])
     dtype, scheme = loaded_dtype(config, scale_dtype), _scheme(group, scale_dtype, sparse)
     format = WRITABLE.get(SPARSE if sparse else str(group["format"]))
     if scheme and format and format.holds(scheme):
         layer = _checked(Layer(name, rows, columns, dtype, scheme, format.name))
         if sparse or parts.keys() <= format.specs(layer).keys():
-            return layer
+            return Reordered.adopt(layer, format, "weight_g_idx", tensors)
+    if index:
+        raise InputError(
+            f"lowbit cannot read reordered groups (g_idx) in the scheme of {name}. Use the original model."
+        )
     if sparse:
         raise InputError(f"lowbit cannot read the scheme of the sparse layer {name}. Use the original model.")
     if "weight" in parts and parts["weight"].dtype == torch.float8_e4m3fn and parts["weight_scale"].dtype in FLOATS:

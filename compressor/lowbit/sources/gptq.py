@@ -1,0 +1,175 @@
+"""GPTQ, AutoAWQ and auto-round checkpoints, which share their tensors' names.
+
+Configs give exceptions for single layers in many ways, so each layer's width and groups are taken from its tensors.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lowbit.checkpoint.data import read
+from lowbit.checkpoint.files import read_json
+from lowbit.checkpoint.folder import Checkpoint
+from lowbit.checkpoint.header import FETCH_AGAIN, FLOATS, Location
+from lowbit.checkpoint.names import QUANTIZER_CONFIGS
+from lowbit.errors import InputError
+from lowbit.formats.gptq import AWQ, GPTQ, GPTQv2
+from lowbit.formats.reordered import Reordered
+from lowbit.quant.grid import CHANNEL, Block, IntGrid
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.reporting.reports import Reader
+from lowbit.reporting.wording import some
+from lowbit.targets.base import QUANTIZATION_CONFIG, Container, Contents, Declared, dense_config, loaded_dtype
+
+# By `quant_method`: the keys that name a layout, and the layouts, of which the first is the default.
+_LAYOUTS: dict[str, tuple[tuple[str, ...], dict[str, GPTQv2]]] = {
+    "gptq": (("checkpoint_format", "format"), {"gptq": GPTQ(), "gptq_v2": GPTQv2()}),
+    "awq": (("version", "format"), {"gemm": AWQ()}),
+    "auto-round": (
+        ("packing_format",),
+        {
+            "auto_round:auto_gptq": GPTQ(),
+            "auto_round:gptqmodel": GPTQv2(),
+            "auto_round": GPTQv2(),
+            "auto_round:auto_awq": AWQ(),
+        },
+    ),
+}
+_UNREAD = ("is_marlin_format", "rotation", "rotation_config", "hadamard_config", "adapter")
+_PER_LAYER = ("dynamic", "extra_config")
+_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
+_ORIGINAL = "Use the original model."
+
+
+class GPTQAndAWQ(Container):
+    name = "gptq"
+
+    def recognises(self, checkpoint: Checkpoint) -> bool:
+        packed = any(name.endswith(".qweight") for name in checkpoint.tensors)
+        return packed and _settings(checkpoint).get("quant_method") in _LAYOUTS
+
+    def read(self, checkpoint: Checkpoint) -> Declared:
+        config, settings, tensors = checkpoint.config, _settings(checkpoint), dict(checkpoint.tensors)
+        format = _format(settings, checkpoint)
+        names = [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]
+        layers = [_layer(name, format, settings, config, tensors) for name in names]
+        own = {f"{name}.scales" for name in names}
+        if scaled := [name for name in tensors if name.endswith(".scales") and name not in own]:
+            raise InputError(f"{some(scaled, 1)} rescales activations, which no dense model does. {_ORIGINAL}")
+        for name in _spurious_biases(layers, dense_config(config), tensors):
+            del tensors[name]
+        return Declared(dense_config(config), tensors, layers)
+
+    def own_readers(self, contents: Contents) -> list[Reader]:
+        """From the two readers' source code. Neither was run on such a checkpoint."""
+        block, untried = (
+            contents.config.get(QUANTIZATION_CONFIG),
+            "another tool's format, which lowbit has not tried there",
+        )
+        method = block.get("quant_method") if isinstance(block, dict) else None
+        if method:
+            library = {"gptq": "optimum and gptqmodel", "awq": "gptqmodel"}.get(str(method).lower(), "auto-round")
+            transformers = Reader(name="transformers", loads=True, note=f"with {library}; {untried}")
+        else:
+            transformers = Reader(name="transformers", loads=False, note=f"config.json has no {QUANTIZATION_CONFIG}")
+        obstacle = None if method == "auto-round" else next(_vllm_obstacles(contents.layers), None)
+        return [transformers, Reader(name="vLLM", loads=obstacle is None, note=obstacle or untried)]
+
+
+def _vllm_obstacles(layers: Sequence[Layer]) -> Iterator[str]:
+    for layer in layers:
+        if layer.format == Reordered.name:
+            yield "current releases refuse reordered groups"
+        elif layer.format != AWQ.name and (layer.grid.bits not in (4, 8) or layer.grid.zero_points):
+            yield "current releases take GPTQ only symmetric, at 4 or 8 bits"
+
+
+def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """config.json's block, over the file in which the first tools kept their settings."""
+    block = checkpoint.config.get(QUANTIZATION_CONFIG)
+    beside = next((read_json(checkpoint.files[name]) for name in QUANTIZER_CONFIGS if name in checkpoint.files), {})
+    settings = beside | (block if isinstance(block, dict) else {})
+    implied = "awq" if "w_bit" in settings else "gptq" if "bits" in settings else None
+    return settings | {"quant_method": str(settings.get("quant_method") or implied).lower()}
+
+
+def _format(settings: Mapping[str, Any], checkpoint: Checkpoint) -> GPTQv2:
+    keys, layouts = _LAYOUTS[settings["quant_method"]]
+    key = next((key for key in keys if settings.get(key)), None)
+    layout = str(settings[key]).lower() if key else next(iter(layouts))
+    obstacles = [f"{key} '{layout:.40}'"] if layout not in layouts else []
+    obstacles += [key for key in _UNREAD if settings.get(key)]
+    if settings.get("act_bits") not in (None, 16, 32):
+        obstacles.append("rounded activations (act_bits)")
+    if not str(settings.get("data_type") or "int").startswith("int"):
+        obstacles.append(f"data_type '{settings['data_type']!s:.40}'")
+    if checkpoint.config.get("model_type") in _WITH_CONV1D:
+        obstacles.append("Conv1D layers")
+    if obstacles:
+        raise InputError(
+            f"{checkpoint.folder} is {settings['quant_method']} with {some(obstacles)}, "
+            f"which lowbit cannot read. {_ORIGINAL}"
+        )
+    return layouts[layout]
+
+
+def _layer(
+    name: str, format: GPTQv2, settings: Mapping[str, Any], config: Mapping[str, Any], tensors: dict[str, Location]
+) -> Layer:
+    codes, zeros, scales = (_matrix(f"{name}.{suffix}", tensors) for suffix in ("qweight", "qzeros", "scales"))
+    groups, rows = scales.spec.shape
+    stated = settings.get("bits")
+    widths = [
+        b for b in ((4,) if isinstance(format, AWQ) else IntGrid.widths) if -(-rows * b // 32) == zeros.spec.shape[1]
+    ]
+    if not widths or scales.spec.dtype not in FLOATS or {codes.spec.dtype, zeros.spec.dtype} != {torch.int32}:
+        raise InputError(
+            f"{name} has qweight {codes.spec}, qzeros {zeros.spec} and scales {scales.spec}, which is not the "
+            f"{format.name} layout. {_ORIGINAL}"
+        )
+    bits = stated if isinstance(stated, int) and stated in widths else widths[-1]
+    columns = codes.spec.shape[0] if isinstance(format, AWQ) else codes.spec.shape[0] * 32 // bits
+    size = settings.get("group_size") or settings.get("q_group_size")
+    if not (isinstance(size, int) and size > 0 and -(-columns // size) == groups):
+        size = max(columns // groups, 1)
+    block = CHANNEL if groups == 1 and size != settings.get("group_size") else Block(1, min(size, columns))
+
+    points = format.zeros(read(zeros), bits, rows)
+    least, most = int(points.min()), int(points.max())
+    if settings.get("sym") is True and least == most != 0 and not any(map(settings.get, _PER_LAYER)):
+        raise InputError(
+            f"{name} is declared symmetric, but read as {format.name} its zero points are off centre by {least}. "
+            "Check checkpoint_format in config.json: gptq stores them less one, and gptq_v2 as they are."
+        )
+    grid = IntGrid(bits, block, scales.spec.dtype, zero_points=bool(least or most))
+    layer = Layer(name, rows, columns, loaded_dtype(config, scales.spec.dtype), Scheme(grid), format.name)
+    has_groups = groups > 1 and not isinstance(format, AWQ)
+    if f"{name}.g_idx" not in tensors and (columns % size or (has_groups and _is_shuffled(settings))):
+        raise InputError(f"{name}.g_idx is missing, so its columns' groups are not known. {FETCH_AGAIN}")
+    return Reordered.adopt(layer, format, "g_idx", tensors)
+
+
+def _is_shuffled(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("desc_act")) and not settings.get("static_groups")
+
+
+def _matrix(name: str, tensors: Mapping[str, Location]) -> Location:
+    found = tensors.get(name)
+    if found is None or len(found.spec.shape) != 2 or not found.spec.size:
+        raise InputError(f"{name} is {found.spec if found else 'missing'}, and must be a matrix. {FETCH_AGAIN}")
+    return found
+
+
+def _spurious_biases(layers: Sequence[Layer], config: Mapping[str, Any], tensors: Mapping[str, Location]) -> list[str]:
+    """AutoGPTQ gave every layer a bias, of zeros where the model has none."""
+    names = [f"{layer.name}.bias" for layer in layers]
+    if not all(name in tensors for name in names) or not (empty := [n for n in names if not read(tensors[n]).any()]):
+        return []
+    from lowbit.models.skeleton import Skeleton, UnknownModel
+
+    try:
+        skeleton = Skeleton(config)
+    except UnknownModel:
+        return []
+    return [name for name in empty if skeleton.conversion(name) is None]
