@@ -71,9 +71,8 @@ def test_recipes_that_cannot_work(refused, llama, recipe, phrases):
     refused(llama, *phrases, recipe=recipe)
 
 
-def test_a_source_that_is_compressed_already(refused, llama, tmp_path):
+def test_a_compressed_source_whose_config_does_not_say_so(refused, llama, tmp_path):
     lowbit.compress(llama, "rtn4", tmp_path / "packed")
-    refused(tmp_path / "packed", "already compressed", "lowbit decompress")
     tiny.edit_json(tmp_path / "packed" / "config.json", lambda config: config.pop("quantization_config"))
     refused(tmp_path / "packed", "already compressed", "weight_packed")
 

@@ -107,6 +107,22 @@ def test_merging_on_the_way_gives_the_bytes_of_merging_first(talker, text, tmp_p
     assert lowbit.verify(out, source=talker, adapter=adapter).ok
 
 
+def test_a_head_that_is_tied_to_a_resized_embedding_can_be_compressed(tmp_path, out):
+    expected = train(tiny.save(tmp_path / "base", **TIED), tmp_path / "adapter", tokens=128)
+    report = lowbit.compress(tmp_path / "adapter", {"quantize": {"bits": 8}, "head": {"bits": 8}}, out)
+    assert "lm_head" in [layer.name for layer in report.layers]
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(expected)) < 0.03
+
+
+def test_an_adapter_on_a_quantized_base(talker, tmp_path, out):
+    lowbit.compress(talker, "rtn4", tmp_path / "packed")
+    lowbit.decompress(tmp_path / "packed", tmp_path / "dense")
+    expected = train(tmp_path / "dense", tmp_path / "adapter")
+    report = lowbit.compress(tmp_path / "packed", "rtn8", out, adapter=tmp_path / "adapter")
+    assert [warning.split()[0] for warning in report.warnings] == ["Repacked", "Rounded"]
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(expected)) < 0.05
+
+
 def test_the_commands_take_an_adapter(talker, trained, text, out, cli):
     adapter, merged = trained
     assert cli("compress", talker, "--adapter", adapter, "-r", "rtn8", "-o", out, "--max-kl", 0.01).status == 0

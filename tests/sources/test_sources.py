@@ -114,6 +114,8 @@ def test_checkpoints_that_compressed_tensors_wrote(tmp_path, out, preset, device
     report = lowbit.verify(source, backend="cuda" if device == "cuda" else "reference")
     assert report.ok and report.kernels.layers == 14
     lowbit.decompress(source, out)
+    again = lowbit.compress(source, "rtn8", tmp_path / "again")
+    assert max(layer.error for layer in again.layers) < 0.02
     compressor.decompress_model(model)
     assert torch.equal(tiny.load(out).get_submodule(DOWN_PROJ).weight, model.get_submodule(DOWN_PROJ).weight)
 

@@ -24,7 +24,8 @@ from lowbit.errors import CheckError, InputError
 from lowbit.hub.card import model_card, read_base_card
 from lowbit.plan.measurements import measure
 from lowbit.plan.plan import make_plan
-from lowbit.plan.preparing import survey_for, untied_for
+from lowbit.plan.preparing import fitted_to, survey_for, untied_for
+from lowbit.plan.repacking import source_schemes
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import CompressReport, Quality, VerifyReport
@@ -78,8 +79,9 @@ class Job:
         check_apart(settings.destination, [origin.folder, *self.source.checkpoint.files.values()])
         check_apart(settings.destination, [adapter.folder, *adapter.files.values()] if adapter else [])
         self.survey = survey_for(self.source, recipe)
+        recipe, notes = fitted_to(recipe, self.survey)
         self.plan = plan = make_plan(self.source, self.survey, recipe, measure(self.source, self.survey, recipe))
-        self.warnings = list(plan.warnings)
+        self.warnings = plan.warnings + notes
         if plan.folds:
             self.source = EqualizedModel.of(self.original, plan.folds)
         steps: list[Step] = [Compress(name, layer, plan.treatments[name]) for name, layer in plan.layers.items()]
@@ -116,6 +118,7 @@ class Job:
             manifest = Manifest(
                 source=SourceRecord(id=self.origin.hub_id, revision=self.origin.revision),
                 adapter=self.adapter,
+                source_schemes=source_schemes(self.original),
                 files={},
                 layers=dict(self.records),
                 dense=self.plan.dense,

@@ -15,6 +15,7 @@ from lowbit.calibration.walks import start_walk
 from lowbit.errors import InputError
 from lowbit.methods import Needs, Treatment
 from lowbit.methods.statistics import Statistics
+from lowbit.quant.regrid import regrid
 from lowbit.quant.scheme import Layer
 from lowbit.quant.sparsity import masked
 from lowbit.quant.weights import Weights
@@ -77,7 +78,13 @@ class Calibrator:
             raise _no_input_scale(name)
         matrix = self.lazy.stored.matrix(name, self.lazy.device)
         matrix, mask = Treatment(prune="magnitude" if treatment.prune else None).prune_matrix(matrix)
-        return treatment.quantize_matrix(matrix, mask, layer, largest=self.largest)
+        return self._quantize(name, matrix, mask, None)
+
+    def _quantize(self, name: str, matrix: Tensor, mask: Tensor | None, inputs: Statistics | None) -> Weights:
+        layer, treatment = self.layers[name], self.treatments[name]
+        if treatment.repack:
+            return regrid(self.lazy.stored.weights(name, self.lazy.device), layer.grid)
+        return treatment.quantize_matrix(matrix, mask, layer, inputs, self.largest)
 
     @torch.no_grad()
     def _compress(self, index: int, linears: Mapping[str, Any], calls: list[Call]) -> BlockResult:
@@ -95,9 +102,7 @@ class Calibrator:
             for name, inputs in self._inputs_in_turn(linears, calls, stages, remembering):
                 weight = linears[name].weight
                 matrix = masked(weight.data, masks[name]) if name in masks else weight.data
-                results[name] = self.treatments[name].quantize_matrix(
-                    matrix, masks.get(name), self.layers[name], inputs, self.largest
-                )
+                results[name] = self._quantize(name, matrix, masks.get(name), inputs)
                 weight.data = results[name].dense()
                 if inputs is None and self.treatments[name].quantizer_needs:
                     unreached.append(name)

@@ -48,6 +48,7 @@ class Manifest(BaseModel, frozen=True):
     lowbit_version: str = __version__
     source: SourceRecord
     adapter: AdapterRecord | None = None  # one that was merged into the source
+    source_schemes: list[str] = []  # of a source that was quantized already
     files: dict[Annotated[str, AfterValidator(_inside)], str]  # name -> SHA-256
     layers: dict[str, LayerRecord]
     dense: dict[str, str]  # matrix -> why it was not compressed

@@ -143,6 +143,7 @@ def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[
         ("Weight error", [f"{sum(errors) / len(errors):.2%} on average over {count(len(errors), 'layer')}"]),
         ("Quality", manifest.quality.lines() if manifest.quality else ["perplexity and KL were not measured"]),
         ("Base revision", [manifest.source.revision] if manifest.source.revision else []),
+        ("Source", [f"already {scheme}; errors are measured from that" for scheme in manifest.source_schemes]),
         ("Adapter", [str(manifest.adapter)] if manifest.adapter else []),
         ("Loads in", [str(reader) for reader in contents.readers if reader.loads]),
         ("Does not load in", [str(reader) for reader in contents.readers if not reader.loads]),

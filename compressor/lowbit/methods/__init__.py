@@ -59,6 +59,7 @@ class Treatment:
     quantize: str | None = None
     clip: bool = False
     fused: tuple[str, ...] = ()  # the layers that share its global scale, itself among them
+    repack: bool = False  # no method runs, since the layer's grid holds the source's own codes
 
     @property
     def pruner_needs(self) -> Needs:

@@ -1,5 +1,6 @@
 """Facts that only the weights, or a run of the model's code, can give. They are taken before the plan is made."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lowbit.checkpoint.data import same_bytes
@@ -7,6 +8,7 @@ from lowbit.checkpoint.header import FLOATS
 from lowbit.methods.ternary import exact_scales
 from lowbit.models.folds import FoundFolds, find_folds
 from lowbit.models.roles import Survey
+from lowbit.plan.repacking import global_scales
 from lowbit.quant.sparsity import is_two_of_four
 from lowbit.recipe.schema import Recipe
 from lowbit.sources.model import StoredModel
@@ -21,6 +23,7 @@ class Measurements:
     ternary: frozenset[str] = frozenset()  # modules that are ternary already
     untied: tuple[str, ...] = ()  # tensors that differ from the one that the config ties them to
     found: FoundFolds = field(default_factory=FoundFolds)  # for `equalize`
+    global_scales: Mapping[str, float] = field(default_factory=dict)  # of the source's layers that have one
 
 
 def needs_weights(recipe: Recipe) -> bool:
@@ -46,4 +49,4 @@ def measure(source: StoredModel, survey: Survey, recipe: Recipe) -> Measurements
     ties = source.stored_ties(survey).items()
     untied = tuple(copy for copy, original in ties if not same_bytes(source.plain[copy], source.plain[original]))
     found = find_folds(source.config, survey, source.specs()) if recipe.equalize else FoundFolds()
-    return Measurements(frozenset(sparse), frozenset(ternary), untied, found)
+    return Measurements(frozenset(sparse), frozenset(ternary), untied, found, global_scales(source))

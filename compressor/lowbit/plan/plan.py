@@ -12,17 +12,16 @@ from lowbit.methods import Treatment
 from lowbit.models.folds import usable_folds
 from lowbit.models.matrix import Stack
 from lowbit.models.roles import Role, Survey
-from lowbit.plan import ternary
+from lowbit.plan import repacking, ternary
 from lowbit.plan.measurements import Measurements
 from lowbit.plan.selection import Selection, left_dense, select
 from lowbit.quant.fold import Fold
-from lowbit.quant.grid import FP8Grid
-from lowbit.quant.scheme import PRUNED, Layer
+from lowbit.quant.scheme import Layer
 from lowbit.recipe.load import dump_recipe
 from lowbit.recipe.schema import Calibration, Recipe
 from lowbit.reporting.reports import Match
 from lowbit.reporting.wording import condensed, count, natural, some
-from lowbit.sources.model import StoredModel, compression_of
+from lowbit.sources.model import StoredModel
 from lowbit.targets import target_of
 from lowbit.targets.rules import broken_rules, fused_sets, unloadable, with_fused
 
@@ -59,7 +58,6 @@ class Plan:
 
 def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Measurements) -> Plan:
     """Reads no weights. Raises one InputError with every problem that it finds."""
-    _refuse_compressed(source)
     specs = source.specs()
     selection = _select_loadable(source, survey, recipe)
     problems = [
@@ -81,7 +79,10 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
     for names in fused_sets(survey, with_experts=True) if _has_global_scales(layers) else ():
         treatments |= {name: replace(treatments[name], fused=tuple(names)) for name in names if name in layers}
     removes_weights = bool(recipe.prune) and len(spared) < len(layers)
-    folds = usable_folds(measured.found.folds, layers.values(), specs)
+    repacked = repacking.repackable(layers, treatments, source, measured.global_scales)
+    layers, treatments = layers | repacked, treatments | dict.fromkeys(repacked, Treatment(repack=True))
+    rounded = {name: layer for name, layer in layers.items() if name not in repacked}
+    folds = usable_folds(measured.found.folds, rounded.values(), specs)
     calibration = _calibration(recipe, layers, treatments)
 
     warnings = []
@@ -96,7 +97,7 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         copy = measured.untied[0]
         warnings.append(f"{copy} differs from {duplicates[copy]}, so tie_word_embeddings is now false.")
         declared, duplicates = replace(declared, config=source.config | {"tie_word_embeddings": False}), {}
-    warnings += selection.warnings
+    warnings += [*selection.warnings, *repacking.warnings(layers, repacked, source)]
     if source.plain.keys() - source.declared.tensors.keys() and (recipe.head or recipe.embeddings):
         warnings.append("The head was tied to the embedding, and is now stored beside it, as readers need.")
     if spared:
@@ -104,7 +105,7 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
     if any(layer.format == "sparse-24-bitmask" for layer in layers.values()):
         warnings.append(DROPPED_FORMAT)
     if recipe.equalize:
-        warnings += [*measured.found.warnings, *_not_equalized(folds, layers)]
+        warnings += [*measured.found.warnings, *_not_equalized(folds, rounded)]
 
     target = target_of(list(layers.values()))
     declarations = target.documents(declared, list(layers.values()), survey)
@@ -167,15 +168,6 @@ def _dense_stacks(layers: Mapping[str, Layer], survey: Survey) -> dict[str, Stac
     if survey.family.splits_experts and any(layer.scheme.weights for layer in layers.values()):
         return {}
     return {name: stack for name, stack in survey.stacks.items() if layers.keys().isdisjoint(stack.modules)}
-
-
-def _refuse_compressed(source: StoredModel) -> None:
-    schemes = {layer.scheme for layer in source.layers.values()}
-    if not all(s.is_ternary or isinstance(s.weights, FP8Grid) or s == PRUNED for s in schemes):
-        raise InputError(
-            f"{source.checkpoint.folder} is already compressed ({compression_of(source.checkpoint)}). Start from "
-            "the original model, or from the output of 'lowbit decompress'."
-        )
 
 
 def _pruning_problems(selection: Selection) -> list[str]:

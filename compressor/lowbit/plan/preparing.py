@@ -1,11 +1,13 @@
 """Where a recipe changes how the source is seen, before anything is planned."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from lowbit.models.matrix import Matrix
 from lowbit.models.roles import Role, Survey
+from lowbit.recipe.llm_compressor import TranslatedRecipe
 from lowbit.recipe.patterns import matcher
 from lowbit.recipe.schema import Recipe
+from lowbit.reporting.wording import some
 from lowbit.sources.model import StoredModel
 
 
@@ -13,18 +15,19 @@ def untied_for(source: StoredModel, recipe: Recipe) -> StoredModel:
     """No reader loads a packed table that is tied. So if either end is compressed, the head gets a copy of its own."""
     if not (recipe.head or recipe.embeddings):
         return source
-    survey, plain = source.survey(), dict(source.plain)
+    survey, plain, matrices = source.survey(), dict(source.plain), dict(source.matrices)
     table = next((tensor for tensor, module in survey.modules.items() if module.section == "embeddings"), None)
-    if survey.tied_head and table in plain:
-        plain[survey.tied_head] = plain[table]
+    if survey.tied_head and table and (matrix := matrices.get(table.removesuffix(".weight"))):
+        matrices[survey.tied_head.removesuffix(".weight")] = matrix
+        if table in plain:  # one that an adapter replaces is not
+            plain[survey.tied_head] = plain[table]
     elif not survey.ties:
         return source
     config = source.config | {"tie_word_embeddings": False}
     if isinstance(text := config.get("text_config"), dict):
         config["text_config"] = text | {"tie_word_embeddings": False}
-    copied = {name.removesuffix(".weight"): Matrix(plain[name]) for name in plain.keys() - source.plain.keys()}
     declared = replace(source.declared, config=config)
-    return replace(source, declared=declared, plain=plain, matrices=source.matrices | copied)
+    return replace(source, declared=declared, plain=plain, matrices=matrices)
 
 
 def survey_for(source: StoredModel, recipe: Recipe) -> Survey:
@@ -38,3 +41,22 @@ def survey_for(source: StoredModel, recipe: Recipe) -> Survey:
         if is_matrix and module.role != Role.EXPERT and any(matches(module.name) for matches in patterns):
             modules[tensor] = replace(module, role=Role.LINEAR)
     return replace(survey, modules=modules)
+
+
+def fitted_to(recipe: Recipe, survey: Survey) -> tuple[Recipe, list[str]]:
+    """A recipe from llm-compressor without the patterns that have no effect on this model, and what to say of it."""
+    if not isinstance(recipe, TranslatedRecipe):
+        return recipe, []
+    modules = survey.modules.values()
+    every = [*survey.unstored, *(name for module in modules for name in module.names)]
+    layers = [name for module in modules if module.role.compressible for name in module.names]
+
+    def matching(patterns: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(pattern for pattern in patterns if any(map(matcher(pattern), names)))
+
+    overrides = [o.model_copy(update={"match": matching(o.match, layers)}) for o in recipe.overrides]
+    update = {"ignore": matching(recipe.ignore, every), "overrides": tuple(o for o in overrides if o.match)}
+    stated = (*recipe.ignore, *(pattern for override in recipe.overrides for pattern in override.match))
+    unmatched = [f"'{pattern}'" for pattern in stated if not matching([pattern], every)]
+    notes = [*recipe.notes, *([f"No module matches {some(unmatched)} of the recipe."] if unmatched else [])]
+    return recipe.model_copy(update=update), notes

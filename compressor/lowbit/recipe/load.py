@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from lowbit.checkpoint.files import read_text
 from lowbit.errors import InputError
 from lowbit.recipe.bundled import bundled_recipes, short_name
+from lowbit.recipe.llm_compressor import TranslatedRecipe, is_llm_compressor, translate
 from lowbit.recipe.schema import Recipe, advice_on_key
 from lowbit.recipe.syntax import parse_yaml
 from lowbit.reporting.wording import suggestion
@@ -52,6 +53,9 @@ def dump_recipe(recipe: Recipe) -> bytes:
 
 def _validate(data: Any, where: str) -> Recipe:
     try:
+        if is_llm_compressor(data):
+            keys, where = translate(data, where), f"{where}, in lowbit's keys"
+            return TranslatedRecipe.model_validate(keys)
         return Recipe.model_validate(data)
     except ValidationError as error:
         faults = [fault for fault in error.errors() if fault["type"] != "too_short" or not fault["input"]]

@@ -45,7 +45,8 @@ class EqualizedModel(StoredModel):
         return name.rpartition(".")[0] not in self.folds and super().is_verbatim(name)
 
     def weights(self, name: str, device: torch.device) -> Weights:
-        return Weights(self.matrix(name, device))
+        is_changed = name in self.rows or name in self.columns
+        return Weights(self.matrix(name, device)) if is_changed else self.original.weights(name, device)
 
     def matrix(self, name: str, device: torch.device) -> Tensor:
         matrix = self.original.matrix(name, device)

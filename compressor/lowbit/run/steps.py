@@ -16,6 +16,7 @@ from lowbit.formats import FORMATS
 from lowbit.methods import Treatment
 from lowbit.models.matrix import Matrix, Stack
 from lowbit.quant.pieces import all_finite
+from lowbit.quant.regrid import regrid
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.sources.model import StoredModel, layer_specs
@@ -117,6 +118,8 @@ class Compress(Step):
     def run(self, source: StoredModel, places: Places, device: torch.device) -> LayerRecord:
         matrix = source.matrix(self.name, device)
         require_finite(f"{self.name}.weight", matrix)
+        if self.treatment.repack:
+            return store(self.layer, regrid(source.weights(self.name, device), self.layer.grid), matrix, places)
         pruned, mask = self.treatment.prune_matrix(matrix)
         largest = partial(source.largest, device=device)
         weights = self.treatment.quantize_matrix(pruned, mask, self.layer, largest=largest)

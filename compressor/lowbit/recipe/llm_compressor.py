@@ -1,0 +1,213 @@
+"""An llm-compressor recipe -> the lowbit recipe that writes the same schemes on the same layers."""
+
+import glob
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from lowbit.errors import InputError
+from lowbit.recipe.patterns import matcher
+from lowbit.recipe.schema import Patterns, Recipe
+
+Keys = dict[str, Any]  # of a `quantize` section
+
+_METHODS = {"quantizationmodifier": "rtn", "gptqmodifier": "gptq"}
+# By a word in another modifier's name.
+_NEAREST = {
+    "awq": "rtn4-hq, whose 'equalize' also rescales the columns",
+    "smoothquant": "w8a8-int8",
+    "equalization": "w8a8-int8",
+    "sparse": "sparse24",
+    "pruning": "sparse24",
+    "": "gptq4",
+}
+_W8A8 = {"bits": 8, "group_size": "channel", "activations": "token"}
+_PRESETS: dict[str, Keys] = {
+    **{f"W{bits}A16": {"bits": bits, "group_size": 128} for bits in range(2, 9)},
+    "W4A16_ASYM": {"bits": 4, "group_size": 128, "symmetric": False},
+    "W8A8": _W8A8,
+    "INT8": _W8A8,
+    "W4A8": {"bits": 4, "group_size": 128, "activations": "token"},
+    "W4AFP8": {"bits": 4, "group_size": 128, "activations": "token", "activation_type": "fp8"},
+    "FP8": {"type": "fp8", "bits": 8, "group_size": "tensor", "activations": "tensor"},
+    "FP8_DYNAMIC": {"type": "fp8", "bits": 8, "group_size": "channel", "activations": "token"},
+    "FP8_BLOCK": {"type": "fp8", "bits": 8, "group_size": "128x128", "activations": "group"},
+    **{
+        kind.upper() + ending: {"type": kind, "bits": bits, "group_size": group, "activations": activations}
+        for kind, bits, group in (("nvfp4", 4, 16), ("mxfp4", 4, 32), ("mxfp8", 8, 32))
+        for ending, activations in (("A16", "none"), ("", "group"))
+    },
+}
+_DEFAULTS = {"type": "int", "symmetric": True, "activations": "none"}  # stated, so that no override inherits another
+
+
+class TranslatedRecipe(Recipe):
+    """llm-compressor lets a pattern match nothing, so such patterns are dropped once the model is known."""
+
+    notes: Annotated[tuple[str, ...], Field(exclude=True)] = ()  # where the result will differ from llm-compressor's
+
+
+def _word(value: Any) -> Any:
+    """An enum may be saved as a Python tag on a list of its one value."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return value.lower() if isinstance(value, str) else value
+
+
+Word = BeforeValidator(_word)
+
+
+class _Arguments(BaseModel):
+    num_bits: int = 8
+    type: Annotated[Literal["int", "float"], Word] = "int"
+    symmetric: bool = True
+    strategy: Annotated[Literal["tensor", "channel", "group", "block", "token", "tensor_group"] | None, Word] = None
+    group_size: int | None = None
+    block_structure: tuple[int, int] | str | None = None
+    dynamic: Annotated[bool | Literal["local"] | None, Word] = False
+    observer: str | None = None
+
+    @property
+    def span(self) -> str | int:
+        """As `group_size` says it. A missing strategy follows from the group size."""
+        if self.strategy == "block":
+            return "x".join(re.findall(r"\d+", str(self.block_structure)))
+        if self.strategy in ("tensor", "channel", "token"):
+            return self.strategy
+        return {None: "tensor", -1: "channel"}.get(self.group_size) or self.group_size or 0
+
+    @property
+    def kind(self) -> str:
+        if self.type == "int":
+            return "int"
+        if self.num_bits == 4:
+            return "nvfp4" if self.strategy == "tensor_group" else "mxfp4"
+        return "mxfp8" if self.span == 32 else "fp8"
+
+
+class _Group(BaseModel):
+    targets: Patterns = ("Linear",)
+    weights: _Arguments
+    input_activations: _Arguments | None = None
+    output_activations: None = None
+
+
+class _Modifier(BaseModel):
+    targets: Patterns | None = None
+    ignore: Patterns | None = None
+    scheme: str | dict[str, Patterns] | None = None
+    config_groups: dict[str, Any] | None = None
+    kv_cache_scheme: _Arguments | None = None
+
+
+def is_llm_compressor(data: Any) -> bool:
+    return isinstance(data, Mapping) and any(str(key).lower().endswith(("_stage", "_modifiers")) for key in data)
+
+
+def translate(data: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """The keys of a `TranslatedRecipe`."""
+    found = list(_modifiers(data))
+    if others := [name for name, _ in found if name not in _METHODS]:
+        nearest = next(recipe for word, recipe in _NEAREST.items() if word in others[0])
+        rest = " Or remove that modifier, and the others are used." if len(others) < len(found) else ""
+        raise InputError(
+            f"{where} is an llm-compressor recipe with {others[0]:.60}, and lowbit takes only QuantizationModifier and "
+            f"GPTQModifier. The nearest recipe is {nearest}.{rest}"
+        )
+    try:
+        modifiers = [(_METHODS[name], _Modifier.model_validate(settings or {})) for name, settings in found]
+        groups = [(targets, keys | {"method": method}) for method, m in modifiers for targets, keys in _groups(m)]
+        ignores = {frozenset(m.ignore or ()): m.ignore or () for _, m in modifiers if m.scheme or m.config_groups}
+        if len(ignores) > 1:
+            raise ValueError("its modifiers ignore different layers")
+        caches = [m.kv_cache_scheme for _, m in modifiers if m.kv_cache_scheme]
+        if any((c.kind, c.num_bits, c.span, bool(c.dynamic)) != ("fp8", 8, "tensor", False) for c in caches):
+            raise ValueError("its kv_cache_scheme is not FP8 with one static scale")
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _untranslatable(where, f"{'.'.join(map(str, fault['loc']))} is {fault['input']!r:.60}") from None
+    except ValueError as error:
+        raise _untranslatable(where, str(error)) from None
+    return _recipe(groups, next(iter(ignores.values()), ())) | {"kv_cache": "fp8" if caches else None}
+
+
+def _untranslatable(where: str, reason: str) -> InputError:
+    return InputError(
+        f"{where} is an llm-compressor recipe that lowbit cannot follow: {reason}. Start from the nearest of "
+        "'lowbit recipes', with 'overrides' for layers that differ."
+    )
+
+
+def _modifiers(section: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, Mapping) and str(key).lower().endswith("_stage"):
+            yield from _modifiers(value)
+        elif isinstance(value, Mapping) and str(key).lower().endswith("_modifiers"):
+            yield from ((str(name).lower(), settings) for name, settings in value.items())
+
+
+def _groups(modifier: _Modifier) -> Iterator[tuple[tuple[str, ...], Keys]]:
+    """Each scheme with its targets. A saved recipe may hold a preset beside the groups that it stands for."""
+    stated = modifier.config_groups or modifier.scheme or {}
+    if isinstance(stated, str):
+        stated = {stated: modifier.targets or ("Linear",)}
+    for name, value in stated.items():
+        if isinstance(value, Mapping):
+            group = _Group.model_validate(value)
+            yield group.targets, _DEFAULTS | _keys(group.weights, group.input_activations)
+        elif name.upper() in _PRESETS:
+            yield _Modifier(targets=value).targets or (), _DEFAULTS | _PRESETS[name.upper()]
+        else:
+            raise ValueError(f"it has the scheme {name.upper():.40}, which is none of {', '.join(_PRESETS)}")
+
+
+def _keys(weights: _Arguments, inputs: _Arguments | None) -> Keys:
+    keys: Keys = {"type": weights.kind, "bits": weights.num_bits, "group_size": weights.span}
+    keys |= {"symmetric": weights.symmetric, "clip": "mse" in (weights.observer or "") or None}
+    if inputs is None:
+        return keys
+    span = "group" if isinstance(inputs.span, int) else inputs.span
+    is_mixed = (weights.kind, inputs.kind) == ("int", "fp8")
+    if not (
+        inputs.symmetric
+        and (inputs.kind == weights.kind or is_mixed)
+        and inputs.num_bits == (4 if inputs.kind.endswith("fp4") else 8)
+        and bool(inputs.dynamic) == (span != "tensor")
+        and (span != "group" or str(weights.span).rpartition("x")[2] == str(inputs.span))
+    ):
+        how = f"{'dynamic' if inputs.dynamic else 'static'}, {'' if inputs.symmetric else 'a'}symmetric"
+        raise ValueError(
+            f"it rounds the activations of {weights.kind} weights to {inputs.num_bits}-bit {inputs.type} ({how}, "
+            f"by {span}), which lowbit does not write"
+        )
+    return keys | {"activations": span, "activation_type": "fp8" if is_mixed else None}
+
+
+def _recipe(groups: list[tuple[tuple[str, ...], Keys]], ignore: tuple[str, ...]) -> dict[str, Any]:
+    """There a name wins over an expression, and that over a class. Here the last override wins."""
+    recipe: dict[str, Any] = {"ignore": [_pattern(name) for name in ignore]}
+    by_expression, by_name = [], []
+    for targets, keys in groups:
+        rounded = keys | {"method": "rtn"}  # calibration reaches neither the embedding nor the head
+        if "Linear" in targets:
+            recipe["quantize"] = keys
+        if "Embedding" in targets or _covers(targets, "model.embed_tokens"):
+            recipe["embeddings"] = rounded
+        if _covers(targets, "lm_head") and not _covers(ignore, "lm_head"):
+            recipe["head"] = rounded
+        if expressions := [target for target in targets if target.startswith("re:")]:
+            by_expression.append({"match": expressions, "quantize": keys})
+        if names := [_pattern(t) for t in targets if not t.startswith("re:") and t not in ("Linear", "Embedding")]:
+            by_name.append({"match": names, "quantize": keys})
+    if "quantize" in recipe and "head" not in recipe and not _covers(ignore, "lm_head"):
+        recipe["notes"] = ["The head stays dense, where llm-compressor would quantize it. Add lm_head to the targets."]
+    return recipe | {"overrides": by_expression + by_name}
+
+
+def _pattern(name: str) -> str:
+    return name if name.startswith("re:") else glob.escape(name)
+
+
+def _covers(patterns: tuple[str, ...], module: str) -> bool:
+    return any(matcher(_pattern(pattern))(module) for pattern in patterns)
