@@ -112,7 +112,7 @@ def test_checkpoints_that_compressed_tensors_wrote(tmp_path, out, preset, device
     compressor.update_config(source)
 
     report = lowbit.verify(source, backend="cuda" if device == "cuda" else "reference")
-    assert report.ok and report.kernels.layers == 14
+    assert report.ok and report.kernels.layers == (0 if preset == "W4AFP8" else 14)  # which is naive-quantized
     lowbit.decompress(source, out)
     again = lowbit.compress(source, "rtn8", tmp_path / "again")
     assert max(layer.error for layer in again.layers) < 0.02

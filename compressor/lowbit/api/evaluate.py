@@ -20,6 +20,7 @@ from lowbit.checkpoint.locate import PathLike, absolute, locate
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, MANIFEST
 from lowbit.errors import CheckError, InputError
+from lowbit.formats.read_only import OpaqueLayer
 from lowbit.hub.card import is_edited, model_card, read_base_card
 from lowbit.reporting.plot import check_plot_path, draw_errors
 from lowbit.reporting.progress import Progress
@@ -88,6 +89,10 @@ def evaluate(
         )
         draw_errors(errors, absolute(plot))
     warnings = adapter_warnings(manifest, original)
+    if any(isinstance(layer, OpaqueLayer) and layer.has_unknown_activations for layer in stored.layers.values()):
+        warnings.append(
+            "This model rounds activations in a way that lowbit does not know, so the figures leave it out."
+        )
     if windows is not None and quality.windows < windows:
         warnings.append(f"The text has only {quality.windows} of the {windows} windows.")
     if save and manifest:

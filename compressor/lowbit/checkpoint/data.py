@@ -16,6 +16,7 @@ from torch import Tensor
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, Spec
 from lowbit.checkpoint.pickled import unpickled
 from lowbit.errors import InputError
+from lowbit.quant.pieces import empty
 
 CPU = torch.device("cpu")
 CHUNK_BYTES = 16 << 20
@@ -23,15 +24,8 @@ CHUNK_BYTES = 16 << 20
 _thread = threading.local()
 
 
-def empty(spec: Spec, device: torch.device) -> Tensor:
-    """An uninitialised tensor. numpy allocates it, since its huge pages cause far fewer page faults on Linux."""
-    if device != CPU or spec.size == 0:
-        return torch.empty(spec.shape, dtype=spec.dtype, device=device)
-    return torch.from_numpy(np.empty(spec.nbytes, np.uint8)).view(spec.dtype).view(spec.shape)
-
-
 def read(location: Location, device: torch.device = CPU) -> Tensor:
-    tensor = empty(location.spec, device)
+    tensor = empty(location.spec.shape, location.spec.dtype, device)
     if location.key is not None:
         _bytes(tensor).copy_(_bytes(unpickled(location.path)[location.key])[location.offset :][: tensor.nbytes])
         return tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 from lowbit.checkpoint.header import Spec
 from lowbit.formats.base import Format
 from lowbit.quant.grid import MXFP4Grid, MXFP8Grid, NVFP4Grid
-from lowbit.quant.pieces import pieces, reinterpret
+from lowbit.quant.pieces import empty, pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
 
@@ -131,7 +131,7 @@ def pack_fp4(codes: Tensor) -> Tensor:
 
 
 def unpack_fp4(packed: Tensor) -> Tensor:
-    pairs, table = torch.empty_like(packed, dtype=torch.int32), _value_pairs().to(packed.device)
+    pairs, table = empty(packed.shape, torch.int32, packed.device), _value_pairs().to(packed.device)
     for rows in pieces(packed):
         torch.index_select(table, 0, packed[rows].flatten().int(), out=pairs[rows].view(-1))
     return reinterpret(pairs, torch.bfloat16)

@@ -92,6 +92,10 @@ class OpaqueLayer(Layer):
     parts: tuple[tuple[str, Spec], ...]  # its tensors, by suffix
     config_group: str  # as JSON
 
+    @property
+    def has_unknown_activations(self) -> bool:
+        return self.scheme.activations is None and bool(json.loads(self.config_group).get("input_activations"))
+
 
 class ByLibrary(Format):
     """Anything else that compressed-tensors itself can decode. No kernel runs it."""

@@ -13,6 +13,7 @@ from lowbit.methods.rtn import round_to_nearest
 from lowbit.methods.statistics import Statistics
 from lowbit.methods.ternary import ternarize
 from lowbit.quant.grid import Grid, NVFP4Grid
+from lowbit.quant.pieces import empty
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 
@@ -91,5 +92,6 @@ class Treatment:
             return replace(run(matrix, grid, inputs, mask, self.clip), mask=mask)
         assert largest is not None
         scale = grid.global_scale(max(map(largest, self.fused or [layer.name])))
-        weights = run(matrix * scale, grid, inputs, mask, self.clip)
+        scaled = torch.mul(matrix, scale, out=empty(matrix.shape, matrix.dtype, matrix.device))
+        weights = run(scaled, grid, inputs, mask, self.clip)
         return replace(weights, mask=mask, global_scale=matrix.new_tensor([scale], dtype=torch.float32))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lowbit.quant.grid import Grid
-from lowbit.quant.pieces import INTEGERS, copied_pieces, portable_sum_
+from lowbit.quant.pieces import INTEGERS, copied_pieces, empty, portable_sum_
 from lowbit.quant.weights import Weights
 
 
@@ -14,7 +14,7 @@ def round_to_nearest(matrix: Tensor, grid: Grid, clip: bool = False) -> Weights:
 
 def round_to(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None) -> Weights:
     """The nearest codes under scales and zero points that are already chosen."""
-    codes = torch.empty_like(matrix, dtype=grid.code_dtype)
+    codes = empty(matrix.shape, grid.code_dtype, matrix.device)
     steps = grid.block.by_row(scales.float(), matrix.shape)[..., None]
     offsets = None if zeros is None else zeros.float()[..., None]
     for rows, values in copied_pieces(matrix):
@@ -26,30 +26,29 @@ def round_to(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None) -
 
 def fit_scales(matrix: Tensor, grid: Grid, clip: bool = False) -> tuple[Tensor, Tensor | None]:
     """Scales and zero points. With `clip`, each group takes whichever of the grid's ranges rounds it best."""
-    low, high = _extremes(matrix, grid)
-    scales, zeros = grid.fit(low, high)
     if not (clip and grid.clips) or grid.block.rows != 1:
-        return scales, zeros
-    least = _squared_errors(matrix, grid, scales, zeros)
-    for share in grid.clips:
-        new_scales, new_zeros = grid.fit(low * share, high * share)
-        errors = _squared_errors(matrix, grid, new_scales, new_zeros)
-        scales = torch.where(errors < least, new_scales, scales)
-        if zeros is not None and new_zeros is not None:
-            zeros = torch.where(errors < least, new_zeros, zeros)
-        least = torch.minimum(errors, least)
-    return scales, zeros
+        return grid.fit(*_extremes(matrix, grid))
+    shares = matrix.new_tensor([1, *grid.clips], dtype=torch.float32)[:, None]
+    size = grid.block.group_size(matrix.shape[1])
+    # With a group in each column, every step runs along rows, which a CPU does several times as fast for small groups.
+    chosen = [_best_range(values.view(-1, size).t().contiguous(), grid, shares) for _, values in copied_pieces(matrix)]
+    scales = torch.cat([scales for scales, _ in chosen]).view(len(matrix), -1)
+    zeros = [zeros for _, zeros in chosen if zeros is not None]
+    return scales, torch.cat(zeros).view_as(scales) if zeros else None
 
 
-def _squared_errors(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    steps, sums = scales.float()[..., None], []
-    for rows, values in copied_pieces(matrix):
-        groups = values.view(len(values), scales.shape[1], -1).div_(steps[rows])
+def _best_range(groups: Tensor, grid: Grid, shares: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`groups` is [size, count]. Of ranges that round a group equally well, it takes the first."""
+    scales, zeros = grid.fit(groups.amin(0).clamp_(max=0) * shares, groups.amax(0).clamp_(min=0) * shares)
+    steps, sums = scales.float(), []
+    for i in range(len(shares)):
+        errors = groups / steps[i]
         if zeros is not None:
-            groups += zeros[rows, :, None]
-        groups -= grid.nearest_(groups.clamp(*grid.limits))
-        sums.append(portable_sum_(groups.square_(), -1))
-    return torch.cat(sums) * scales.double().square()
+            errors += zeros[i]
+        errors -= grid.nearest_(errors.clamp(*grid.limits))
+        sums.append(portable_sum_(errors.square_(), 0))
+    best = (torch.stack(sums) * steps.double().square()).min(0, keepdim=True).indices
+    return scales.gather(0, best)[0], None if zeros is None else zeros.gather(0, best)[0]
 
 
 def _extremes(matrix: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:

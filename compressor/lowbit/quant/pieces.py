@@ -1,12 +1,26 @@
 """Work on a matrix a few rows at a time, with results that are the same on every device."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size, for moving values without converting them
 _PIECE = {"cpu": 1 << 18, "cuda": 1 << 24}  # elements: within a core's L2 cache, or enough to fill a GPU
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialised tensor. numpy allocates it, since its huge pages cause far fewer page faults on Linux."""
+    if device.type != "cpu" or 0 in shape:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+
+
+def in_float32(matrix: Tensor) -> Tensor:
+    """The matrix itself if it is float32 already."""
+    return matrix if matrix.dtype == torch.float32 else empty(matrix.shape, torch.float32, matrix.device).copy_(matrix)
 
 
 def pieces(matrix: Tensor) -> Iterator[slice]:
@@ -19,11 +33,21 @@ def pieces(matrix: Tensor) -> Iterator[slice]:
 def copied_pieces(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Iterator[tuple[slice, Tensor]]:
     """A copy of each piece in one reused buffer, which is twice as fast as a new one since it stays in cache."""
     buffer = None
+    is_slow_to_cast = matrix.dtype == torch.float8_e4m3fn and not matrix.is_cuda and not has_fp8_nan(matrix)
     for rows in pieces(matrix):
         piece = matrix[rows]
         if buffer is None or buffer.shape != piece.shape:
             buffer = torch.empty(piece.shape, dtype=dtype, device=piece.device)
-        yield rows, buffer.copy_(piece)
+        yield rows, buffer.copy_(_fp8_over_256(piece)).mul_(256) if is_slow_to_cast else buffer.copy_(piece)
+
+
+def has_fp8_nan(codes: Tensor) -> bool:
+    return bool(codes.view(torch.uint8).max() == 0xFF or codes.view(torch.int8).max() == 0x7F)
+
+
+def _fp8_over_256(codes: Tensor) -> Tensor:
+    """The same sign, exponent and mantissa in float16, whose exponent has a bias that is larger by 8."""
+    return (codes.view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.float16)
 
 
 def reinterpret(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -36,11 +60,12 @@ def all_finite(tensor: Tensor) -> bool:
 
 
 def portable_sum_(values: Tensor, dim: int | None = None) -> Tensor:
-    """A float64 sum, of everything or of the last dimension, on which all devices agree. It overwrites `values`.
+    """A float64 sum, of everything or of one dimension, on which all devices agree. It overwrites `values`.
 
     Devices order a float32 sum differently, and float64 is slow. So halves are first added in a fixed order.
     """
-    if values.shape[-1] % 8 == 0:
+    halved = -1 if dim is None else dim
+    if values.shape[halved] % 8 == 0:
         for _ in range(3):
-            values = Tensor.add_(*values.chunk(2, -1))
+            values = Tensor.add_(*values.chunk(2, halved))
     return values.sum(dim, dtype=torch.float64)

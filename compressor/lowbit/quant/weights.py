@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit.quant.grid import Grid
-from lowbit.quant.pieces import all_finite, copied_pieces, portable_sum_, reinterpret
+from lowbit.quant.pieces import all_finite, copied_pieces, empty, has_fp8_nan, portable_sum_, reinterpret
 
 _GOLDEN = -0x61C8864680B583EB  # 2^64 over the golden ratio, as a signed number
 
@@ -56,14 +56,14 @@ class Weights:
             yield rows, values
 
     def is_finite(self) -> bool:
-        if self.codes.dtype == torch.float8_e4m3fn and (self.codes.view(torch.uint8) | 0x80).max() == 0xFF:
+        if self.codes.dtype == torch.float8_e4m3fn and has_fp8_nan(self.codes):
             return False
         inverse = None if self.global_scale is None else self.global_scale.reciprocal()
         floats = (self.scales, self.input_scale, self.global_scale, inverse, self.codes if self.grid is None else None)
         return all(part is None or all_finite(part) for part in floats)
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        matrix = torch.empty_like(self.codes, dtype=dtype)
+        matrix = empty(self.codes.shape, dtype, self.codes.device)
         for rows, values in self.decoded_pieces():
             matrix[rows] = values
         return matrix

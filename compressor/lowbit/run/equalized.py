@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lowbit.methods import equalize
 from lowbit.quant.fold import Fold
+from lowbit.quant.pieces import in_float32
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.run.pool import Task, run_tasks
@@ -51,9 +52,9 @@ class EqualizedModel(StoredModel):
     def matrix(self, name: str, device: torch.device) -> Tensor:
         matrix = self.original.matrix(name, device)
         if name in self.columns:
-            matrix = matrix.float().div_(self.columns[name].to(device))
+            matrix = in_float32(matrix).div_(self.columns[name].to(device))
         if name in self.rows:
-            matrix = matrix.float().mul_(self.rows[name].to(device)[:, None])
+            matrix = in_float32(matrix).mul_(self.rows[name].to(device)[:, None])
         return matrix
 
     def tensor(self, name: str, device: torch.device) -> Tensor:

@@ -10,9 +10,10 @@ from transformers import GenerationConfig
 
 from lowbit.checkpoint.files import read_json
 from lowbit.errors import InputError, ResourceError
+from lowbit.formats.read_only import OpaqueLayer
 from lowbit.formats.reordered import Reordered
 from lowbit.models.skeleton import quietly
-from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
@@ -24,7 +25,7 @@ from lowbit_kernels import UnsupportedError
 
 class _Packed(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        has_no_kernel = layer.scheme == Scheme() or layer.format == Reordered.name
+        has_no_kernel = isinstance(layer, OpaqueLayer) or layer.format == Reordered.name
         if has_no_kernel or isinstance(self.module_of(name), torch.nn.Embedding):
             super()._load_layer(name, layer, weights)
             return

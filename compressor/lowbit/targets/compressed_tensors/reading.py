@@ -126,7 +126,8 @@ def _read_layer(
         weights = group.get("weights") or {}
         block = weights.get("block_structure") or [1, weights.get("group_size") or 1]
         return FP8Blocks.adopt(name, dtype, block, tensors)
-    return OpaqueLayer(name, rows, columns, dtype, Scheme(), ByLibrary.name, tuple(parts.items()), json.dumps(group))
+    known = Scheme(activations=scheme.activations if scheme and not scheme.has_input_scale else None)
+    return OpaqueLayer(name, rows, columns, dtype, known, ByLibrary.name, tuple(parts.items()), json.dumps(group))
 
 
 def _float_dtype(tensor: Location) -> torch.dtype:
