@@ -58,6 +58,9 @@ def test_modelopt(source, tmp_path, out, algorithm, convert, own_file):
     assert all(tiny.distance(tiny.tensors(out)[f"{name}.weight"], matrix) < 3e-3 for name, matrix in meant.items())
     assert tiny.distance(tiny.logits(lowbit.load(source, device="cpu")), tiny.logits(tiny.load(out))) < 0.3
     assert lowbit.verify(source, backend="reference").kernels.layers == 14
+    recipe = {"type": "nvfp4"} if algorithm == "NVFP4" else {"type": "fp8"}
+    again = lowbit.compress(source, {"quantize": recipe}, tmp_path / "again")
+    assert "Repacked" in again.warnings[0] and min(layer.error for layer in again.layers) == 0
 
 
 def test_a_modelopt_algorithm_that_is_unknown_is_refused(source):

@@ -82,6 +82,8 @@ class Job:
         recipe, notes = fitted_to(recipe, self.survey)
         self.plan = plan = make_plan(self.source, self.survey, recipe, measure(self.source, self.survey, recipe))
         self.warnings = plan.warnings + notes
+        if adapter and (earlier := manifest_in(origin.folder)) and earlier.equalized:
+            self.warnings.append("The base was equalized, so an adapter that was trained before that does not fit.")
         if plan.folds:
             self.source = EqualizedModel.of(self.original, plan.folds)
         steps: list[Step] = [Compress(name, layer, plan.treatments[name]) for name, layer in plan.layers.items()]
