@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from lowbit.formats import FORMATS
+from lowbit.formats.microscaled import pack_fp4
 from lowbit.quant.grid import TENSOR, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
@@ -43,3 +44,7 @@ def test_the_worked_examples_of_the_formats(format, codes, tensor, stored):
     layer = Layer("layer", *codes.shape, torch.float32, Scheme(grid), format)
     tensors = FORMATS[format].encode(Weights(codes, grid, torch.ones(1, 1), mask=codes != 0), layer)
     assert tensors[tensor].numpy().tobytes().hex(" ") == stored
+
+
+def test_the_worked_example_of_fp4():
+    assert pack_fp4(torch.tensor([[0.5, -6, 3, 0]], dtype=torch.bfloat16)).numpy().tobytes().hex(" ") == "f1 05"
