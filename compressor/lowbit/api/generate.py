@@ -1,7 +1,9 @@
 """`lowbit.generate`."""
 
+import secrets
 import time
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from lowbit.runtime.decoding import check_length, decoder_for
 from lowbit.runtime.language import require_language_model
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.loading import load_model
+from lowbit.runtime.sampling import Sampling
 from lowbit.runtime.tokenizer import load_tokenizer
 from lowbit.sources.model import open_model
 
@@ -33,15 +36,28 @@ def generate(
     *,
     max_new_tokens: int = 128,
     chat: bool = True,
+    sample: bool = False,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
     revision: str | None = None,
     device: str = "auto",
     stream: Callable[[str], object] | None = None,
     progress: Progress | None = None,
 ) -> GenerateReport:
-    """Continue `prompt` greedily, through the chat template if there is one. `stream` gets the text as it comes."""
+    """Continue `prompt`, through the chat template if there is one. `stream` gets the text as it comes.
+
+    It is greedy, unless `temperature`, `top_p` or `top_k` is given. With `sample`, the model's generation config
+    supplies those that are not. Without a `seed`, one is drawn and reported.
+    """
     progress = progress or Progress()
     if max_new_tokens < 1 or not prompt.strip():
         raise InputError("Give a --prompt with some text, and --max-new-tokens of at least 1.")
+    asked = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
+    given: dict[str, Any] = {key: value for key, value in asked.items() if value is not None}
+    sampling = Sampling(1 if sample or given else 0, seed=secrets.randbits(32) if seed is None else seed)
+    sampling = replace(sampling, **given)
     worker = choose_device(device)
     stored = open_model(open_checkpoint(locate(model, revision, progress).folder))
     tokenizer, outline = load_tokenizer(stored.checkpoint), LazyModel(stored, CPU)
@@ -54,7 +70,9 @@ def generate(
     transcript = _Transcript(
         tokenizer, {tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}, stream
     )
-    decoder = decoder_for(loaded, 1, ids.shape[1] + max_new_tokens)
+    if sample:
+        sampling = _with_defaults(sampling, loaded.generation_config, [key for key in asked if key not in given])
+    decoder = decoder_for(loaded, 1, ids.shape[1] + max_new_tokens, sampling)
     started = time.perf_counter()
     decoder.run(ids, torch.ones_like(ids), max_new_tokens, transcript.add)
     return GenerateReport(
@@ -63,7 +81,21 @@ def generate(
         prompt_tokens=ids.shape[1],
         seconds=round(time.perf_counter() - started, 4),
         path=decoder.name,
+        sampling=asdict(sampling) if sampling.temperature else None,
     )
+
+
+def _with_defaults(sampling: Sampling, config: Any, keys: list[str]) -> Sampling:
+    for key in keys:
+        if (value := getattr(config, key)) is None:
+            continue
+        try:
+            number: Any = max(int(value), 0) if key == "top_k" else float(value)
+            sampling = replace(sampling, **{key: number})
+        except (InputError, TypeError, ValueError, OverflowError):
+            option = "--" + key.replace("_", "-")
+            raise InputError(f"generation_config.json has a {key} of {value!r}. Give {option} yourself.") from None
+    return sampling
 
 
 def _encode(prompt: str, tokenizer: Any, chat: bool) -> list[int]:

@@ -162,6 +162,7 @@ class GenerateReport(Report, frozen=True):
     prompt_tokens: int
     seconds: float  # with any compiling of kernels
     path: str  # "graph" or "plain"
+    sampling: dict[str, int | float] | None = None  # temperature, top_p, top_k and seed; None if greedy
 
 
 class Timing(BaseModel, frozen=True):

@@ -1,4 +1,4 @@
-"""Greedy decoding: under CUDA graphs with a static cache where the model allows, and else by transformers."""
+"""Decoding: under CUDA graphs with a static cache where the model allows, and else by transformers."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.runtime.fused import can_fuse, fuse
 from lowbit.runtime.language import plain_generation
+from lowbit.runtime.sampling import GREEDY, Sampling
 from lowbit_kernels.attention import AttentionCache
 
 # Is given each step's tokens [batch], and returns whether to stop.
@@ -26,27 +27,33 @@ def check_length(config: Any, prompt: int, new: int) -> None:
         )
 
 
-def decoder_for(model: Any, batch: int, capacity: int) -> "PlainDecoder | GraphDecoder":
+def decoder_for(model: Any, batch: int, capacity: int, sampling: Sampling = GREEDY) -> "PlainDecoder | GraphDecoder":
     """`capacity` is the prompt's length plus the new tokens. A fused model stays fused."""
     if model.device.type == "cuda" and can_fuse(model, capacity):
-        return GraphDecoder(model, batch, capacity)
-    return PlainDecoder(model)
+        return GraphDecoder(model, batch, capacity, sampling)
+    return PlainDecoder(model, sampling)
 
 
 class PlainDecoder:
     name = "plain"
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, sampling: Sampling = GREEDY) -> None:
+        self.model, self.sampling = model, sampling
 
     def run(self, ids: Tensor, mask: Tensor, steps: int, listener: Listener) -> None:
-        def stop(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
-            return torch.full((len(so_far),), listener(so_far[:, -1]), device=so_far.device)
+        draws = iter(self.sampling.draws(steps, len(ids), ids.device))
 
+        def pick(_: Tensor, logits: Tensor) -> Tensor:
+            return torch.zeros_like(logits).scatter_(1, self.sampling.pick(logits, next(draws)), 1)
+
+        def stop(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.full((len(so_far),), listener(so_far[:, -1].cpu()), device=so_far.device)
+
+        hooks = {"logits_processor": [pick], "stopping_criteria": [stop]}
         own, self.model.generation_config = self.model.generation_config, plain_generation(self.model)
         try:
             with quietly():
-                self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=steps, stopping_criteria=[stop])
+                self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=steps, **hooks)
         finally:
             self.model.generation_config = own
 
@@ -56,10 +63,11 @@ class GraphDecoder:
 
     name = "graph"
 
-    def __init__(self, model: Any, batch: int, capacity: int) -> None:
+    def __init__(self, model: Any, batch: int, capacity: int, sampling: Sampling = GREEDY) -> None:
         self.model, self.capacity, config = model, capacity, model.config
         new = functools.partial(torch.zeros, dtype=torch.long, device=model.device)
         self.tokens, self.slot, self.starts = new(batch, 1), new(1), new(batch)
+        self.sampling, self.draws, self.written = sampling, sampling.draws(capacity, batch, model.device), new(1)
         self.no_mask = new(1, 1, 1, 1).bool()  # transformers passes a 4-D mask through untouched
         self.layers = fuse(model)
         heads = config.num_attention_heads, config.num_key_value_heads, self.layers[0].head_dim
@@ -76,6 +84,7 @@ class GraphDecoder:
         for layer, cache in zip(self.layers, self.caches, strict=True):
             layer.cache = cache
         self.slot.zero_()
+        self.written.zero_()
         self.starts.copy_((mask == 0).sum(1))
         key = ids.shape[1], bool(self.starts.any())
         if key not in self._prefills:
@@ -102,7 +111,8 @@ class GraphDecoder:
             input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False, logits_to_keep=1
         )
         self.logits.copy_(output.logits[:, 0])
-        torch.argmax(self.logits, 1, keepdim=True, out=self.tokens)
+        self.tokens.copy_(self.sampling.pick(self.logits, self.draws[self.written][0]))
+        self.written += 1
         self.slot += ids.shape[1]
 
 
