@@ -37,15 +37,29 @@ class ExpertLinear(torch.nn.Module):
         if not layers or experts < 1 or outputs % experts:
             raise ValueError(f"{outputs} outputs cannot be divided among {experts} experts")
         self.experts, self.in_features, self.out_features = experts, layers[0].in_features, outputs // experts
-        if any(size % TILE_ROWS for size in (self.out_features, *(layer.out_features for layer in layers))):
-            raise UnsupportedError(f"the expert kernel needs matrices whose outputs are a multiple of {TILE_ROWS}")
-        self.register_buffer("input_scales", _input_scales(layers, experts))
-        if self.input_scales is not None:
-            layers = [layer.with_buffers(layer.out_features, input_scale=None) for layer in layers]
+        if obstacle := self.obstacle(layers, experts):
+            raise UnsupportedError(f"the expert kernel needs {obstacle}")
+        scales = _input_scales(layers, experts)
+        if scales is not None:
+            scales = (scales[0, :1] if (scales == scales[0, 0]).all() else scales[:, 0]).clone()
+            layers = _without_input_scales(layers)
+        self.register_buffer("input_scales", scales)
         stack = layers[0] if len(layers) == 1 else PackedLinear.joined(layers)
-        if stack is None:
-            raise UnsupportedError("the expert kernel needs one scheme and input width for all experts")
+        assert stack is not None
         self.stack = stack
+
+    @staticmethod
+    def obstacle(layers: Sequence[PackedLinear], experts: int) -> str | None:
+        """What the kernel needs and these layers lack, if anything."""
+        outputs = [layer.out_features for layer in layers]
+        if any(size % TILE_ROWS for size in (sum(outputs) // experts, *outputs)):
+            return f"matrices whose outputs are a multiple of {TILE_ROWS}"
+        scales = _input_scales(layers, experts)
+        if scales is not None and (scales != scales[:, :1]).any():
+            return "one input scale for an expert's gate and up projections"
+        if not PackedLinear.alike(layers if scales is None else _without_input_scales(layers)):
+            return "one scheme and input width for all experts"
+        return None
 
     def forward(self, rows: Tensor, routes: Routes, *, settled: bool = False) -> Tensor:
         """A row of outputs for each choice. `rows` come from `dispatch`, or from a product with the same routes.
@@ -132,15 +146,17 @@ class PackedExperts(torch.nn.Module):
 
 
 def _input_scales(layers: Sequence[PackedLinear], experts: int) -> Tensor | None:
+    """For each expert and tile."""
     held = [getattr(layer, "input_scale", None) for layer in layers]
     scales = [scale.reshape(1) for scale in held if scale is not None]
     if len(scales) < len(layers):
         return None
     by_tile = torch.cat([s.expand(layer.out_features // TILE_ROWS) for s, layer in zip(scales, layers, strict=True)])
-    by_expert = by_tile.view(experts, -1)
-    if (by_expert != by_expert[:, :1]).any():
-        raise UnsupportedError("the expert kernel needs one input scale for an expert's gate and up projections")
-    return (by_tile[:1] if (by_tile == by_tile[0]).all() else by_expert[:, 0]).clone()
+    return by_tile.view(experts, -1)
+
+
+def _without_input_scales(layers: Sequence[PackedLinear]) -> list[PackedLinear]:
+    return [layer.with_buffers(layer.out_features, input_scale=None) for layer in layers]
 
 
 def _one_for_each_choice(rows: Tensor, routes: Routes) -> Tensor:

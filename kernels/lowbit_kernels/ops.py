@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -85,6 +85,14 @@ class PackedLinear(torch.nn.Module):
         """[M, K] -> [M, N]"""
         raise NotImplementedError
 
+    @property
+    def rounds_to(self) -> torch.dtype | None:
+        """The 8-bit type that each token is rounded to, if `from_rounded` can take tokens that are rounded already."""
+        return None
+
+    def from_rounded(self, x: Tensor, x_scales: Tensor, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
     def packed(self, dtype: torch.dtype) -> Packed:
         """The weights as the product kernels take them, for inputs of `dtype`."""
         raise NotImplementedError
@@ -95,9 +103,15 @@ class PackedLinear(torch.nn.Module):
         layer._buffers, layer.out_features = self._buffers | buffers, out_features
         return layer
 
+    def split(self, count: int) -> list[Self]:
+        """`count` layers of whole tiles, which share this one's memory and would join into it."""
+        parts = {name: held.chunk(count) for name, held in self.named_buffers() if name != "input_scale"}
+        rows = self.out_features // count
+        return [self.with_buffers(rows, **{name: held[i] for name, held in parts.items()}) for i in range(count)]
+
     @staticmethod
-    def joined(layers: Sequence[torch.nn.Module]) -> "PackedLinear | None":
-        """One layer with all their outputs, if they are alike. Buffers go tile by tile, so they simply join."""
+    def alike(layers: Sequence[torch.nn.Module]) -> bool:
+        """Whether they are packed layers of whole tiles, which differ only in their outputs."""
 
         def traits(layer: torch.nn.Module) -> object:
             settings = {key: value for key, value in vars(layer).items() if key[0] != "_" and key != "out_features"}
@@ -106,9 +120,16 @@ class PackedLinear(torch.nn.Module):
             }
             return type(layer), settings, shapes
 
-        packed = [layer for layer in layers if isinstance(layer, PackedLinear) and layer.out_features % TILE_ROWS == 0]
-        if len(packed) < len(layers) or any(traits(layer) != traits(packed[0]) for layer in packed):
+        first = traits(layers[0])
+        whole = all(isinstance(layer, PackedLinear) and layer.out_features % TILE_ROWS == 0 for layer in layers)
+        return whole and all(traits(layer) == first for layer in layers)
+
+    @staticmethod
+    def joined(layers: Sequence[torch.nn.Module]) -> "PackedLinear | None":
+        """One layer with all their outputs, if they are alike. Buffers go tile by tile, so they simply join."""
+        if not PackedLinear.alike(layers):
             return None
+        packed = cast(Sequence[PackedLinear], layers)
         joined = packed[0].with_buffers(sum(layer.out_features for layer in packed))
         joined._home, joined._decode = next(joined.buffers()).device, None
         names = [name for name, _ in joined.named_buffers() if name != "input_scale"]

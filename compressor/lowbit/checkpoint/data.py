@@ -4,10 +4,11 @@ Files are read into plain buffers and never mapped, so that memory follows the t
 """
 
 import hashlib
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -32,10 +33,9 @@ def read(location: Location, device: torch.device = CPU) -> Tensor:
     with location.path.open("rb") as file:
         file.seek(location.offset)
         for part in _bytes(tensor).split(CHUNK_BYTES):
-            if device == CPU:
-                _fill(file, part)
-            else:
-                part.copy_(_fill(file, _pinned(len(part))))
+            host = _pinned(len(part)) if part.is_cuda else part
+            _fill(file, host.numpy().data)
+            part.copy_(host)
     return tensor
 
 
@@ -47,6 +47,47 @@ def write(location: Location, tensor: Tensor) -> None:
         file.seek(location.offset)
         for part in _bytes(tensor).split(CHUNK_BYTES):
             file.write((_pinned(len(part)).copy_(part) if part.is_cuda else part).numpy().data)
+
+
+def read_each(locations: Sequence[Location], device: torch.device) -> Tensor:
+    """The bytes of tensors of one size, a row for each. Small ones share their way to a GPU."""
+    size = locations[0].spec.nbytes
+    if size > CHUNK_BYTES or any(location.key is not None for location in locations):
+        return torch.stack([_bytes(read(location, device)) for location in locations])
+    joined, step = empty((len(locations), size), torch.uint8, device), CHUNK_BYTES // size
+    for start in range(0, len(locations), step):
+        rows = joined[start : start + step]
+        host = _pinned(rows.numel()).view_as(rows) if rows.is_cuda else rows
+        for file, row in _each_in_place(locations[start : start + step], host, "rb"):
+            _fill(file, row)
+        rows.copy_(host)
+    return joined
+
+
+def write_each(locations: Sequence[Location], joined: Tensor) -> None:
+    """Write equal shares of `joined`, in order."""
+    spec = locations[0].spec
+    if len(locations) == 1:
+        write(locations[0], joined)
+        return
+    if (joined.dtype, joined.numel()) != (spec.dtype, len(locations) * spec.size):
+        raise AssertionError(f"planned {len(locations)} of {spec}, but produced {joined.dtype} {[*joined.shape]}")
+    shares, step = _bytes(joined).view(len(locations), -1), max(CHUNK_BYTES // spec.nbytes, 1)
+    for start in range(0, len(locations), step):
+        rows = shares[start : start + step]
+        fits = rows.is_cuda and rows.numel() <= CHUNK_BYTES
+        host = _pinned(rows.numel()).view_as(rows).copy_(rows) if fits else rows.cpu()
+        for file, row in _each_in_place(locations[start : start + step], host, "r+b"):
+            file.write(row)
+
+
+def _each_in_place(locations: Sequence[Location], rows: Tensor, mode: str) -> Iterator[tuple[Any, memoryview]]:
+    """Each row, with its location's file at that offset."""
+    for path, pairs in itertools.groupby(zip(locations, rows.numpy(), strict=True), lambda pair: pair[0].path):
+        with path.open(mode) as file:
+            for location, row in pairs:
+                file.seek(location.offset)
+                yield file, row.data
 
 
 def chunks(location: Location) -> Iterator[Location]:
@@ -72,10 +113,9 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1).view(torch.uint8)
 
 
-def _fill(file: BinaryIO, buffer: Tensor) -> Tensor:
-    if file.readinto(buffer.numpy().data) != len(buffer):  # type: ignore[attr-defined]
+def _fill(file: BinaryIO, buffer: memoryview) -> None:
+    if file.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
         raise InputError(f"{file.name} became shorter while it was read. {FETCH_AGAIN}")
-    return buffer
 
 
 def _pinned(length: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Tensor maths. A method turns a matrix into `Weights`, and knows no file or format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -91,7 +91,16 @@ class Treatment:
         if not isinstance(grid, NVFP4Grid):
             return replace(run(matrix, grid, inputs, mask, self.clip), mask=mask)
         assert largest is not None
-        scale = grid.global_scale(max(map(largest, self.fused or [layer.name])))
-        scaled = torch.mul(matrix, scale, out=empty(matrix.shape, matrix.dtype, matrix.device))
-        weights = run(scaled, grid, inputs, mask, self.clip)
-        return replace(weights, mask=mask, global_scale=matrix.new_tensor([scale], dtype=torch.float32))
+        shared = [max(map(largest, self.fused or [layer.name]))]
+        weights = with_global_scales(matrix, grid, shared, lambda scaled: run(scaled, grid, inputs, mask, self.clip))
+        return replace(weights, mask=mask)
+
+
+def with_global_scales(
+    matrix: Tensor, grid: NVFP4Grid, largest: Sequence[float], quantize: Callable[[Tensor], Weights]
+) -> Weights:
+    """`matrix` is layers joined by rows, and `largest` has the magnitude that sets each one's global scale."""
+    scales, scaled = [*map(grid.global_scale, largest)], empty(matrix.shape, matrix.dtype, matrix.device)
+    for scale, layer, out in zip(scales, matrix.chunk(len(scales)), scaled.chunk(len(scales)), strict=True):
+        torch.mul(layer, scale, out=out)
+    return replace(quantize(scaled), global_scale=matrix.new_tensor(scales, dtype=torch.float32))

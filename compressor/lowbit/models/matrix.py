@@ -33,11 +33,18 @@ class Matrix:
         own = range(self.spec.shape[0]) if self.rows is None else self.rows
         return replace(self, rows=own[rows])
 
+    @property
+    def location(self) -> Location | None:
+        """None unless it is a run of the file's bytes."""
+        rows, spec = self.rows or range(0), self.spec
+        if self.transposed or rows.step != 1:
+            return None
+        return self.stored.part(spec, rows.start * spec.shape[1] * spec.dtype.itemsize)
+
     def read(self, device: torch.device = data.CPU) -> Tensor:
-        rows, spec = self.rows, self.spec
-        if rows is not None and rows.step == 1 and not self.transposed:  # a run of the file's bytes
-            return data.read(self.stored.part(spec, rows.start * spec.shape[1] * spec.dtype.itemsize), device)
-        whole = data.read(self.stored, device)
+        if location := self.location:
+            return data.read(location, device)
+        rows, whole = self.rows, data.read(self.stored, device)
         whole = whole.t() if self.transposed else whole
         return (whole if rows is None else whole[rows.start : rows.stop : rows.step]).contiguous()
 

@@ -19,6 +19,8 @@ class Weights:
 
     The matrix is zero outside `mask`. `input_scale` is the calibrated scale of the layer's activations.
     `global_scale` divides every weight. Scales that a file holds as bytes are float32 here.
+
+    It may be several layers of one shape, joined by rows. Each then has its own global scale.
     """
 
     codes: Tensor
@@ -48,7 +50,8 @@ class Weights:
             return
         scales = self.row_scales.to(dtype)[..., None]
         if self.global_scale is not None:
-            scales = scales / self.global_scale.to(dtype)
+            by_layer = self.global_scale.to(dtype).view(-1, 1, 1, 1)
+            scales = (scales.unflatten(0, (len(by_layer), -1)) / by_layer).flatten(0, 1)
         zeros = None if self.zeros is None else self.zeros.to(dtype)[..., None]
         for rows, values in copied_pieces(self.codes, dtype):
             groups = values.view(len(values), scales.shape[1], -1)
@@ -70,29 +73,37 @@ class Weights:
 
     def error(self, source: Tensor) -> float:
         """|these - source| / |source| in the Frobenius norm, to six digits on which all devices agree."""
-        lost, total = self._squared_norms(source, torch.float32)
-        if not 1e-20 < total < 1e30:  # squares left float32's range
-            lost, total = self._squared_norms(source, torch.float64)
-        return float(f"{math.sqrt(lost / total if total else lost):.6g}")
+        return self.errors(source, 1)[0]
 
-    def _squared_norms(self, source: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    def errors(self, source: Tensor, layers: int) -> list[float]:
+        norms = self._squared_norms(source, layers, torch.float32)
+        in_range = (norms[:, 1:] > 1e-20) & (norms[:, 1:] < 1e30)
+        if not in_range.all():  # squares left float32's range
+            norms = norms.where(in_range, self._squared_norms(source, layers, torch.float64))
+        return [float(f"{math.sqrt(lost / total if total else lost):.6g}") for lost, total in norms.tolist()]
+
+    def _squared_norms(self, source: Tensor, layers: int, dtype: torch.dtype) -> Tensor:
+        """[layers, 2]: of the difference, and of the source."""
         lost, total = [], []
         for (_, values), (_, exact) in zip(self.decoded_pieces(dtype), copied_pieces(source, dtype), strict=True):
-            lost.append(portable_sum_(values.sub_(exact).mul_(values)))
-            total.append(portable_sum_(exact.mul_(exact)))
-        return float(torch.stack(lost).sum()), float(torch.stack(total).sum())
+            lost.append(portable_sum_(values.sub_(exact).mul_(values), 1))
+            total.append(portable_sum_(exact.mul_(exact), 1))
+        return torch.cat(lost + total).view(2, layers, -1).sum(2).t().cpu()
 
     def fingerprint(self) -> str:
         """A 64-bit checksum of every number and its place, whatever format they are packed in."""
-        total = 0
+        return self.fingerprints(1)[0]
+
+    def fingerprints(self, layers: int) -> list[str]:
+        totals = self.codes.new_zeros(layers, dtype=torch.int64)
         for part in (self.codes, self.scales, self.zeros, self.input_scale, self.global_scale):
             if part is not None:
                 numbers = part.float() if part.itemsize > 1 and part is not self.codes else part
-                total = (total * _GOLDEN + _checksum(numbers)) % 2**64
-        return f"{total:016x}"
+                totals = totals * _GOLDEN + _checksums(numbers, layers)
+        return [f"{total % 2**64:016x}" for total in totals.tolist()]
 
 
-def _checksum(matrix: Tensor) -> int:
+def _checksums(matrix: Tensor, layers: int) -> Tensor:
     """Wrapping integer sums, which give the same result in any order and on any device."""
     data = reinterpret(matrix, torch.uint8)
     if data.shape[1] % 8:
@@ -103,4 +114,4 @@ def _checksum(matrix: Tensor) -> int:
     for _, mixed in copied_pieces(words, torch.int64):
         mixed.mul_(odd[: words.shape[1]])
         sums.append(mixed.bitwise_xor_(mixed >> 32).sum(1))
-    return int((torch.cat(sums) * odd[: len(words)]).sum())
+    return (torch.cat(sums).view(layers, -1) * odd[: len(words) // layers]).sum(1)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lowbit.checkpoint.header import Location
 from lowbit.methods import equalize
 from lowbit.quant.fold import Fold
 from lowbit.quant.pieces import in_float32
@@ -56,6 +57,9 @@ class EqualizedModel(StoredModel):
         if name in self.rows:
             matrix = in_float32(matrix).mul_(self.rows[name].to(device)[:, None])
         return matrix
+
+    def matrix_location(self, name: str) -> Location | None:
+        return None if name in self.rows or name in self.columns else self.original.matrix_location(name)
 
     def tensor(self, name: str, device: torch.device) -> Tensor:
         if name in self.vectors:

@@ -13,6 +13,7 @@ from lowbit.checkpoint.header import Location
 from lowbit.checkpoint.manifest import LayerRecord
 from lowbit.checkpoint.shards import Shard
 from lowbit.reporting.progress import Progress
+from lowbit.run.batched import group_steps
 from lowbit.run.pool import Task, run_tasks
 from lowbit.run.steps import Places, Step
 from lowbit.sources.model import StoredModel
@@ -39,9 +40,9 @@ Executor = Callable[[Sequence[ShardJob], StoredModel, Progress], Iterator[tuple[
 def run_steps(
     steps: Sequence[Step], source: StoredModel, places: Places, device: torch.device, progress: Progress, cores: int = 0
 ) -> Records:
-    tasks = [Task(partial(step.run, source, places, device), step.dense_spec().nbytes, step.memory()) for step in steps]
-    results = run_tasks(tasks, device, progress, cores)
-    return {step.name: record for step, record in zip(steps, results, strict=True) if record}
+    groups = group_steps(steps, device)
+    tasks = [Task(partial(group.run, source, places, device), group.size, group.memory) for group in groups]
+    return {name: record for records in run_tasks(tasks, device, progress, cores) for name, record in records.items()}
 
 
 def write_shard(

@@ -39,7 +39,9 @@ def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) 
             return W8A8Linear(codes, weights.block_scales, bias, input_scale=input_scale)
         case FP4Grid(has_global_scale=is_nvfp4):
             scales = weights.block_scales.to(torch.float8_e4m3fn if is_nvfp4 else torch.float8_e8m0fnu)
-            return FP4Linear(nibbles(codes), scales, bias, global_scale=weights.global_scale, **rounding)
+            shared = weights.global_scale
+            by_row = None if shared is None else shared.reshape(-1).repeat_interleave(len(codes) // shared.numel())
+            return FP4Linear(nibbles(codes), scales, bias, global_scale=by_row, **rounding)
         case MXFP8Grid():
             return WeightOnlyLinear(codes, weights.block_scales.bfloat16(), None, bias, bits=8, **rounding)
         case IntGrid(bits=bits) | FP8Grid(bits=bits):
@@ -47,11 +49,11 @@ def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) 
     raise UnsupportedError("no kernel serves this scheme")
 
 
-def round_inputs(x: Tensor, scheme: Scheme, input_scale: Tensor | None) -> Tensor:
-    """[M, K] as the layer's kernel rounds it, in float32."""
+def round_inputs(x: Tensor, scheme: Scheme, input_scale: Tensor | None, expert: bool = False) -> Tensor:
+    """[M, K] as the layer's kernel rounds it, in float32. The `expert` kernel runs dense W8A8 as weight-only."""
     if scheme.activations is None:
         return x.float()
-    if not (scheme.is_w8a8 or scheme.is_ternary):
+    if not (scheme.sparse or scheme.is_ternary or (scheme.is_w8a8 and not expert)):
         return fake_quantize(x, _activation_format(scheme.activations), input_scale).float()
     codes, scales = rounding_twin(x, scheme.activations.code_dtype, input_scale)
     return codes.float() * scales[:, None]

@@ -99,22 +99,20 @@ class LazyModel:
         return sum(self.specs[name].size for name in names) * self.dtype.itemsize
 
     def load(self, names: Iterable[str], progress: Progress | None = None) -> None:
-        layers, progress = {}, progress or Progress()
+        layers, progress = [], progress or Progress()
         converted: dict[str, list[str]] = {}
         for name in names:
             if name in self._conversions:
                 converted.setdefault(self.homes[name], []).append(name)
             elif (module := name.removesuffix(".weight")) in self.stored.layers or name in self._ternary:
-                layers[name] = module
+                layers.append(module)
             else:
                 self._set(self.homes[name], self.stored.tensor(name, self.device))
                 progress.advance(self.nbytes([name]))
         for parameter, parts in converted.items():
             self._convert(parameter, parts)
             progress.advance(self.nbytes(parts))
-        for name, module in layers.items():  # after their biases
-            self._load_layer(name, *self._layer(module))
-            progress.advance(self.nbytes([name]))
+        self._load_layers(layers, progress)  # after their biases
         self._tie()
 
     def unload(self, names: Iterable[str]) -> None:
@@ -138,6 +136,11 @@ class LazyModel:
         self._filled[parameter] = list(results)
         for name, tensor in results.items():
             self._set(name, tensor[0] if isinstance(tensor, list) else tensor)
+
+    def _load_layers(self, modules: list[str], progress: Progress) -> None:
+        for module in modules:
+            self._load_layer(f"{module}.weight", *self._layer(module))
+            progress.advance(self.nbytes([f"{module}.weight"]))
 
     def _layer(self, module: str) -> tuple[Layer, Weights]:
         if module in self.stored.layers:

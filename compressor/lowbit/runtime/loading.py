@@ -19,23 +19,43 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
 from lowbit.runtime.layers import packed_linear
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.sources.batches import in_batches
 from lowbit.sources.model import StoredModel
-from lowbit_kernels import UnsupportedError
+from lowbit_kernels import PackedLinear, UnsupportedError
 
 
 class _Packed(LazyModel):
+    def _load_layers(self, modules: list[str], progress: Progress) -> None:
+        """Small experts are read and repacked in batches."""
+        stored = self.stored
+        unbiased = [stored.layers[name] for name in modules if name in stored.layers and not stored.has_bias(name)]
+        batches = [batch for batch in in_batches(unbiased, self.device) if len(batch.layers) > 1]
+        for batch in batches:
+            tall = _packed(batch.tall, batch.weights(stored, self.device), None)
+            for layer, packed in zip(batch.layers, tall.split(len(batch.layers)), strict=True):
+                self._place(f"{layer.name}.weight", layer, packed)
+            progress.advance(batch.tall.size * self.dtype.itemsize)
+        done = {name for batch in batches for name in batch.names}
+        super()._load_layers([name for name in modules if name not in done], progress)
+
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         has_no_kernel = isinstance(layer, OpaqueLayer) or layer.format == Reordered.name
         if has_no_kernel or isinstance(self.module_of(name), torch.nn.Embedding):
             super()._load_layer(name, layer, weights)
             return
-        try:
-            bias: Any = self.module_of(name).bias
-            packed = packed_linear(weights, layer.scheme, None if bias is None else bias.data)
-        except UnsupportedError as obstacle:
-            raise ResourceError(f"{layer.name} cannot run here: {obstacle}. Use the CPU, or another GPU.") from None
+        bias: Any = self.module_of(name).bias
+        self._place(name, layer, _packed(layer, weights, None if bias is None else bias.data))
+
+    def _place(self, name: str, layer: Layer, packed: PackedLinear) -> None:
         packed.offer_weight(partial(_decoded, self.stored, layer.name, self.device, self.dtype))
         self._replace(name, packed)
+
+
+def _packed(layer: Layer, weights: Weights, bias: Tensor | None) -> PackedLinear:
+    try:
+        return packed_linear(weights, layer.scheme, bias)
+    except UnsupportedError as obstacle:
+        raise ResourceError(f"{layer.name} cannot run here: {obstacle}. Use the CPU, or another GPU.") from None
 
 
 def _decoded(stored: StoredModel, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,6 @@
 """A checkpoint seen as a model: compressed layers, and plain tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -84,12 +84,25 @@ class StoredModel:
         """The weight of the module `name`: in its stored type, or decoded to float32."""
         return self.weights(name, device).dense() if name in self.layers else self.matrices[name].read(device)
 
+    def matrix_location(self, name: str) -> Location | None:
+        """Where `matrix` lies, if a file holds it as it is."""
+        matrix = self.matrices.get(name)
+        return matrix.location if isinstance(matrix, Matrix) else None
+
     def largest(self, name: str, device: torch.device) -> float:
         """The largest magnitude in a module's weight. It is kept, since fused layers ask for each other's."""
         if name not in self._largest:
-            low, high = self.matrix(name, device).aminmax()
-            self._largest[name] = float(torch.maximum(high, -low).nan_to_num(0, 0, 0))  # its own step reports a NaN
+            self.note_largest([name], self.matrix(name, device))
         return self._largest[name]
+
+    def note_largest(self, names: Sequence[str], joined: Tensor) -> None:
+        """Find `largest` for modules whose matrices are at hand, joined by rows."""
+        rows = joined.reshape(len(names), -1)
+        largest = torch.maximum(rows.amax(1), -rows.amin(1)).nan_to_num(0, 0, 0)  # its own step reports a NaN
+        self._largest.update(zip(names, largest.tolist(), strict=True))
+
+    def has_bias(self, name: str) -> bool:
+        return f"{name}.bias" in self.plain
 
     def is_verbatim(self, name: str) -> bool:
         """Whether a tensor is stored under this name, and means what its bytes say."""

@@ -2,13 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lowbit.checkpoint.data import CPU, same_bytes, sha256
 from lowbit.checkpoint.folder import Checkpoint
@@ -16,12 +17,15 @@ from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import ADAPTER_CONFIG, EDITABLE, MANIFEST, is_loaded
 from lowbit.errors import InputError, ResourceError
 from lowbit.quant.pieces import all_finite
+from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Check, KernelCheck, SourceCheck, VerifyReport
 from lowbit.reporting.wording import count, natural, some
 from lowbit.run.pool import Task, run_tasks
+from lowbit.sources.batches import Batch, in_batches
 from lowbit.sources.model import StoredModel
-from lowbit.verification.kernels import TOLERANCE, Backend, deviation
+from lowbit.verification.kernels import TOLERANCE, Backend, kernel_deviations
 from lowbit_kernels import UnsupportedError
 
 
@@ -62,12 +66,21 @@ def examine(
     for name, spec in model.dense_specs().items():
         if source and name in originals:
             tasks.append(Task(partial(_compare, name, model, source, findings), spec.nbytes))
-    for name, layer in model.layers.items():
-        check = partial(_examine_layer, name, model, source if name in measured else None, backend, findings)
-        stored = sum(part.spec.nbytes for part in model.parts[name].values())
-        tasks.append(Task(check, stored, memory=layer.size * (6 if backend.name or name in measured else 2)))
+    for batch in _batches(model, measured, backend.device):
+        original = source if batch.names[0] in measured else None
+        check = partial(_examine_layers, batch, model, original, backend, findings)
+        stored = sum(part.spec.nbytes for name in batch.names for part in model.parts[name].values())
+        tasks.append(Task(check, stored, memory=batch.tall.size * (6 if backend.name or original else 2)))
     _run("Verifying", tasks, backend.device, progress)
     return findings
+
+
+def _batches(model: StoredModel, measured: Collection[str], device: torch.device) -> list[Batch]:
+    """A batch's layers are all measured, or none is. A layer with a bias is alone."""
+    kinds: dict[object, list[Layer]] = {}
+    for name, layer in model.layers.items():
+        kinds.setdefault(name if model.has_bias(name) else name in measured, []).append(layer)
+    return [batch for layers in kinds.values() for batch in in_batches(layers, device)]
 
 
 def _run(stage: str, tasks: list[Task], device: torch.device, progress: Progress) -> None:
@@ -89,26 +102,40 @@ def _compare(name: str, model: StoredModel, source: StoredModel, findings: Findi
         findings.unchanged[name] = torch.equal(model.tensor(name, CPU), source.tensor(name, CPU))
 
 
-def _examine_layer(
-    name: str, model: StoredModel, source: StoredModel | None, backend: Backend, findings: Findings
+def _examine_layers(
+    batch: Batch, model: StoredModel, source: StoredModel | None, backend: Backend, findings: Findings
 ) -> None:
+    names, device = batch.names, backend.device
+
+    def note(faults: dict[str, str], fault: Exception) -> None:
+        """A batch's fault is looked for in each of its layers, so as to name them."""
+        if len(names) == 1:
+            faults[names[0]] = str(fault)
+            return
+        for single in batch.singly():
+            _examine_layers(single, model, source, backend, findings)
+
     try:
-        weights = model.weights(name, backend.device)
+        weights, bias = _decoded(batch, model, device)
     except InputError as error:
-        findings.undecodable[name] = str(error)
+        note(findings.undecodable, error)
         return
-    bias = model.tensor(f"{name}.bias", backend.device) if f"{name}.bias" in model.plain else None
-    if not weights.is_finite() or not (bias is None or all_finite(bias)):
-        findings.undecodable[name] = f"{name} decodes to NaN or Inf."
-        return
-    findings.fingerprints[name] = weights.fingerprint()
+    findings.fingerprints.update(zip(names, weights.fingerprints(len(names)), strict=True))
     if source:
-        findings.errors[name] = weights.error(source.matrix(name, backend.device))
+        findings.errors.update(zip(names, weights.errors(batch.matrix(source, device), len(names)), strict=True))
     if backend.name:
         try:
-            findings.deviations[name] = deviation(model, name, weights, bias, backend)
+            findings.deviations.update(zip(names, kernel_deviations(model, batch, weights, bias, backend), strict=True))
         except UnsupportedError as obstacle:
-            findings.unsupported[name] = str(obstacle)
+            note(findings.unsupported, obstacle)
+
+
+def _decoded(batch: Batch, model: StoredModel, device: torch.device) -> tuple[Weights, Tensor | None]:
+    name, weights = batch.names[0], batch.weights(model, device)
+    bias = model.tensor(f"{name}.bias", device) if model.has_bias(name) else None
+    if not weights.is_finite() or not (bias is None or all_finite(bias)):
+        raise InputError(f"{name} decodes to NaN or Inf.")
+    return weights, bias
 
 
 _AGAIN = "Fetch it again, or compress again."

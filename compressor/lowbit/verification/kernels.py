@@ -1,7 +1,9 @@
 """Run a layer through its kernel, and compare with its plainly decoded weights."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,16 +12,20 @@ from lowbit.checkpoint.data import CPU, read
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats.reordered import ReorderedLayer
 from lowbit.formats.ternary import interleave
+from lowbit.models.experts import SEPARATE
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.run.pool import choose_device
 from lowbit.runtime.layers import packed_linear, round_inputs
+from lowbit.sources.batches import Batch
 from lowbit.sources.model import StoredModel
-from lowbit_kernels import KernelError, PackedLinear, UnsupportedError, check_gpu
+from lowbit_kernels import ExpertLinear, KernelError, PackedLinear, UnsupportedError, check_gpu, dispatch
 from lowbit_kernels.bitblas_backend import BitBLASLinear, load_bitblas
+from lowbit_kernels.layout import TILE_ROWS
 
 BACKENDS = ("auto", "cuda", "bitblas", "reference")
 BATCHES = (1, 13, 130)  # decode, a ragged small batch, and prefill
+_FEW_FOR_AN_EXPERT = 4  # the expert kernel has one more path, for a few sorted rows
 # Rounding to bf16 reaches about 0.01. One wrong scale among a hundred in a row gives about 0.1.
 TOLERANCE = 0.025
 NEGLIGIBLE = 1e-15  # far smaller outputs, from rows that have decayed to almost nothing, may underflow in a kernel
@@ -60,11 +66,15 @@ def choose_backend(name: str, require_gpu: bool) -> Backend:
     return Backend("cuda" if name == "auto" else name, device)
 
 
-def deviation(model: StoredModel, name: str, weights: Weights, bias: Tensor | None, backend: Backend) -> float:
-    """The kernel's largest error, as a share of the size that each output is expected to have."""
-    layer, device = model.layers[name], backend.device
+def kernel_deviations(
+    model: StoredModel, batch: Batch, weights: Weights, bias: Tensor | None, backend: Backend
+) -> list[float]:
+    """The kernel's largest error in each layer, as a share of the size that each output is expected to have."""
+    layer, count, device = batch.layers[0], len(batch.layers), backend.device
     if isinstance(layer, ReorderedLayer):
         raise UnsupportedError("no kernel serves reordered groups")
+    as_experts = backend.name != "bitblas" and bool(SEPARATE.match(layer.name)) and layer.rows % TILE_ROWS == 0
+    sizes = (*backend.batches, _FEW_FOR_AN_EXPERT) if as_experts else backend.batches
     dtype = torch.float16 if layer.dtype == torch.float16 else torch.bfloat16  # never narrow the range
     generator = torch.Generator(device).manual_seed(zlib.crc32(layer.name.encode()))
     norms = torch.cat([values.norm(dim=1) for _, values in weights.decoded_pieces()])
@@ -72,23 +82,35 @@ def deviation(model: StoredModel, name: str, weights: Weights, bias: Tensor | No
     if weights.input_scale is not None:  # inputs that use the fixed range, within the same limit
         scale = abs(float(weights.input_scale))
         spread = min(32 * scale if layer.scheme.is_static else 200 / max(scale, 1e-30), 1000 * spread)
-    x = (torch.randn(sum(backend.batches), layer.columns, generator=generator, device=device) * spread).to(dtype)
+    x = (torch.randn(sum(sizes), layer.columns, generator=generator, device=device) * spread).to(dtype)
 
-    seen = round_inputs(x, layer.scheme, weights.input_scale)
+    seen = round_inputs(x, layer.scheme, weights.input_scale, as_experts)
     product = torch.cat([seen @ values.t() for _, values in weights.decoded_pieces()], 1)
     usual = norms * spread + max(torch.finfo(dtype).smallest_normal, NEGLIGIBLE)
 
-    def largest_error(bias: Tensor | None) -> float:
+    def largest_errors(bias: Tensor | None) -> Tensor:
+        kernel: Callable[[Tensor], Tensor]
         if backend.name == "bitblas":
             kernel = _on_bitblas(model, layer, weights, bias)
+        elif as_experts:
+            kernel = partial(_through_all, ExpertLinear([packed_linear(weights, layer.scheme, bias)], count))
         else:
             kernel = packed_linear(weights, layer.scheme, bias)
-        found = torch.cat([kernel(batch) for batch in x.split(backend.batches)]).float()
+        found = torch.cat([kernel(tokens) for tokens in x.split(sizes)]).float()
         expected = product if bias is None else product + bias
-        return float(((found - expected).abs() / (expected.abs() + usual)).nan_to_num(nan=1e9, posinf=1e9).max())
+        errors: Tensor = ((found - expected).abs() / (expected.abs() + usual)).nan_to_num(nan=1e9, posinf=1e9)
+        return errors.view(len(x), count, -1).amax((0, 2))
 
     # A large bias would hide errors in the weights, so a layer with one is run both ways.
-    return largest_error(None) if bias is None else max(largest_error(None), largest_error(bias))
+    return (largest_errors(None) if bias is None else largest_errors(None).maximum(largest_errors(bias))).tolist()
+
+
+def _through_all(experts: ExpertLinear, x: Tensor) -> Tensor:
+    """Every token chooses every expert, so that the outputs are those of their matrices, joined by rows."""
+    rows, routes = dispatch(x, torch.arange(experts.experts, device=x.device).repeat(len(x), 1), experts.experts)
+    y = experts(rows, routes)
+    in_order: Tensor = y if routes.places is None else y[routes.places]
+    return in_order.view(len(x), -1)
 
 
 def _on_bitblas(model: StoredModel, layer: Layer, weights: Weights, bias: Tensor | None) -> PackedLinear:
