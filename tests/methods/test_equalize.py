@@ -13,9 +13,11 @@ from lowbit.methods import equalize
 from lowbit.plan.measurements import measure
 from lowbit.plan.plan import make_plan
 from lowbit.recipe.load import load_recipe
+from lowbit.run.calibrated import CalibratedRun
 from lowbit.run.equalized import EqualizedModel
 from lowbit.sources.model import open_model
 
+NORM = "model.layers.0.input_layernorm"
 VARIANTS = [
     *((kind, {}) for kind in tiny.FAMILIES),
     ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
@@ -139,3 +141,38 @@ def test_equalized_gptq_resumes_to_the_same_bytes(talker, tmp_path):
 def test_layers_that_read_the_residual_stream_are_skipped_with_a_warning(tmp_path, out):
     report = lowbit.compress(tiny.save(tmp_path / "source", "olmo2"), "rtn4-hq", out)
     assert "Not equalized: 10 layers" in report.warnings[0]
+
+
+@pytest.fixture(scope="module")
+def loud(tmp_path_factory):
+    """A model with a few very large inputs, which no matrix's weights give away."""
+
+    def amplify(tensors):
+        for name in [name for name in tensors if name.endswith("layernorm.weight")]:
+            tensors[name][::16] *= 30
+
+    folder = tiny.save(tmp_path_factory.mktemp("loud") / "model")
+    tiny.edit_tensors(folder, amplify)
+    return folder
+
+
+@pytest.mark.parametrize("quantize", [{"method": "gptq"}, {"activations": "tensor"}], ids=str)
+def test_measured_inputs_make_a_better_model(loud, tmp_path, monkeypatch, quantize):
+    def distance(name):
+        recipe = {"equalize": True, "quantize": quantize, "calibration": {"samples": 8, "length": 32}}
+        lowbit.compress(loud, recipe, tmp_path / name)
+        return tiny.distance(tiny.logits(tiny.load(tmp_path / name)), tiny.logits(tiny.load(loud)))
+
+    measured = distance("measured")
+    monkeypatch.setattr(CalibratedRun, "input_levels", lambda *_: {})
+    assert measured < 0.85 * distance("unmeasured")
+
+
+def test_verify_balances_by_the_recorded_inputs(loud, out):
+    recipe = {"equalize": True, "quantize": {"method": "gptq"}, "calibration": {"samples": 2, "length": 16}}
+    lowbit.compress(loud, recipe, out)
+    assert lowbit.verify(out, source=loud).ok
+    for damaged in ("AAAA", "not base64"):
+        tiny.edit_json(out / "lowbit.json", lambda m, x=damaged: m["input_levels"].update({NORM: x}))
+        with pytest.raises(lowbit.InputError, match=r"lowbit\.json is damaged"):
+            lowbit.verify(out, source=loud)

@@ -121,7 +121,7 @@ def test_a_failing_kernel_is_not_hidden(monkeypatch):
 def test_an_expert_that_no_token_reaches_is_rounded_to_nearest(tmp_path, out):
     source = tiny.save(tmp_path / "source", "mixtral", num_local_experts=16, num_experts_per_tok=1)
     report = lowbit.compress(source, {"quantize": {"method": "gptq"}, "calibration": {"samples": 2, "length": 4}}, out)
-    lowbit.compress(source, "rtn4", tmp_path / "rtn")
+    lowbit.compress(source, {"quantize": {"clip": True}}, tmp_path / "rtn")
     found, nearest = tiny.decoded(out), tiny.decoded(tmp_path / "rtn")
     same = [name for name in found if torch.equal(found[name], nearest[name])]
     assert len(same) >= 2 * 8 * 3 and all(".experts." in name for name in same)  # 8 tokens reach 8 experts at most

@@ -120,12 +120,14 @@ def as_compressed(
         return original
     specs = original.specs()
     folds = manifest.folds or usable_folds(unrecorded_folds(original.config, specs), stored.layers.values(), specs)
-    if misfits := [fold.producer for fold in folds if not fits(fold, specs)]:
+    levels = manifest.input_levels
+    if misfits := [fold.producer for fold in folds if not fits(fold, specs, levels.get(fold.producer))]:
         raise InputError(
             f"{stored.checkpoint.folder / MANIFEST} is damaged (folds: {some(misfits, 1)} does not fit the "
             "model). Fetch it again, or compress again."
         )
     balanced = EqualizedModel.of(original, folds)
+    balanced.input_levels.update(levels)
     balanced.balance(device, progress)
     return balanced
 

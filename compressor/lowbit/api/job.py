@@ -126,6 +126,7 @@ class Job:
                 dense=self.plan.dense,
                 equalized=bool(self.plan.folds),
                 folds=self.plan.folds,
+                input_levels=self.source.input_levels if isinstance(self.source, EqualizedModel) else {},
             )
             self._write_card(staging, manifest)
             manifest = manifest.with_files(self._verify(staging, manifest))
@@ -238,6 +239,8 @@ class Job:
     def _write(self, staging: Staging) -> None:
         write_files(self.output, staging)
         if isinstance(self.source, EqualizedModel):
+            if self.calibrated:
+                self.source.input_levels.update(self.calibrated.input_levels(self.plan.folds, staging, self.progress))
             self.source.balance(self.settings.device, self.progress)
         if self.calibrated:
             records, reused = self.calibrated.write(self.output, staging, self.progress)

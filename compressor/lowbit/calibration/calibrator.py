@@ -138,7 +138,7 @@ class Calibrator:
         A pruned layer is too far from the dense one, and the two models send different tokens to an expert.
         """
         treatment = self.treatments[name]
-        return bool(treatment.quantizer_needs) and not treatment.prune and ".experts." not in name
+        return treatment.quantizer_needs == Needs.HESSIAN and not treatment.prune and ".experts." not in name
 
     def _inputs_in_turn(
         self, linears: Mapping[str, Any], calls: Sequence[Call], stages: Sequence[Stage], cache: OutputCache | None

@@ -7,7 +7,7 @@ encoder-decoder or one whose blocks share state, really runs: each sample's forw
 import contextlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,6 +19,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
 from lowbit.calibration.blocks import Call, fast_products, hidden_of
+from lowbit.calibration.inputs import collecting
+from lowbit.methods.statistics import Statistics
+from lowbit.reporting.progress import Progress
 from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel
 
@@ -48,6 +51,22 @@ def start_walk(lazy: LazyModel, tokens: Tensor, follow_dense: bool) -> Walk:
     if not lazy.model.config.is_encoder_decoder and (recorded := record_calls(lazy, tokens)):
         return Chain(*recorded, follow_dense)
     return PausedPasses(lazy, tokens, follow_dense)
+
+
+def dense_inputs(
+    lazy: LazyModel, tokens: Tensor, layers: Collection[str], progress: Progress, with_hessians: bool
+) -> Iterator[tuple[str, Statistics]]:
+    """What each of `layers` is given in the model as it stands, unless no token reaches it."""
+    walk = start_walk(lazy, tokens, follow_dense=False)
+    progress.start("Measuring layers", len(lazy.blocks), "blocks")
+    for index, calls in walk.blocks():
+        lazy.load(names := lazy.contents[index])
+        linears = lazy.linears(index, layers)
+        with collecting(linears, hessians=linears if with_hessians else ()) as seen, torch.no_grad():
+            walk.advance(calls)
+        yield from seen.items()
+        lazy.unload(names)
+        progress.advance(1)
 
 
 class Chain(Walk):

@@ -1,10 +1,11 @@
 """`lowbit.json`: what lowbit wrote into a folder, and from what."""
 
+import base64
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, PlainSerializer, ValidationError
 
 from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.checkpoint.names import is_inside
@@ -20,6 +21,13 @@ def _inside(name: str) -> str:
     if not is_inside(name):
         raise ValueError("a file must lie inside the folder")
     return name
+
+
+Base64 = Annotated[
+    bytes,
+    BeforeValidator(lambda value: base64.b64decode(value, validate=True) if isinstance(value, str) else value),
+    PlainSerializer(lambda data: base64.b64encode(data).decode()),
+]
 
 
 class SourceRecord(BaseModel, frozen=True):
@@ -54,6 +62,7 @@ class Manifest(BaseModel, frozen=True):
     dense: dict[str, str]  # matrix -> why it was not compressed
     equalized: bool = False  # if so, the layers' errors are measured against the equalized source
     folds: list[Fold] = []  # those that were applied; lowbit 0.1.0 did not record them
+    input_levels: dict[str, Base64] = {}  # by a fold's producer: the size of each channel, where text measured it
     quality: Quality | None = None
 
     @property

@@ -38,9 +38,13 @@ class Pruner:
     needs: Needs = Needs.NOTHING
 
 
+def _nearest(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
+    return round_to_nearest(matrix, grid, clip, inputs.squares if inputs else None)
+
+
 # By the name that a recipe's `method` gives.
 QUANTIZERS = {
-    "rtn": Quantizer(lambda matrix, grid, inputs, mask, clip: round_to_nearest(matrix, grid, clip)),
+    "rtn": Quantizer(_nearest),
     "gptq": Quantizer(gptq, Needs.HESSIAN),
     "ternary": Quantizer(lambda matrix, grid, *_: ternarize(matrix, grid)),
 }
@@ -60,6 +64,7 @@ class Treatment:
     quantize: str | None = None
     clip: bool = False
     fused: tuple[str, ...] = ()  # the layers that share its global scale, itself among them
+    weighted: bool = False  # `clip` weighs each column by its inputs, even if the quantizer needs none
     repack: bool = False  # no method runs, since the layer's grid holds the source's own codes
 
     @property
@@ -68,7 +73,8 @@ class Treatment:
 
     @property
     def quantizer_needs(self) -> Needs:
-        return QUANTIZERS[self.quantize].needs if self.quantize else Needs.NOTHING
+        least = Needs.INPUT_NORMS if self.weighted else Needs.NOTHING
+        return max(QUANTIZERS[self.quantize].needs, least) if self.quantize else Needs.NOTHING
 
     def prune_matrix(self, matrix: Tensor, inputs: Statistics | None = None) -> tuple[Tensor, Tensor | None]:
         return PRUNERS[self.prune].run(matrix, inputs) if self.prune else (matrix, None)

@@ -1,4 +1,4 @@
-"""Factors that balance a matrix's columns, from weights alone. A column is divided by its factor.
+"""Factors that balance a matrix's columns, from its weights and its inputs. A column is divided by its factor.
 
 Sums are in float64 and the factors are rounded coarsely, so every machine finds the same ones.
 """
@@ -14,7 +14,10 @@ ROUNDS = 4
 # Training gives small weights to large inputs, so the columns are levelled, and then a little more.
 STRENGTH = 1.2
 FEEDER_WEIGHT = 0.4  # how much the size of the rows that feed a column counts in its factor
+# Where inputs are measured, a column and its inputs are brought toward one size, as in AWQ and SmoothQuant.
+MEASURED_STRENGTH, INPUT_WEIGHT = 0.8, 0.35
 STEPS_PER_OCTAVE = 16
+_INPUT_STEPS_PER_OCTAVE = 8
 OCTAVES = 5  # either way
 
 
@@ -42,9 +45,24 @@ def row_levels(matrix: Tensor, gain: Tensor | None) -> Tensor:
     return _without_zeros(energy).log2() / 2
 
 
-def factors(columns: Tensor, feeders: Sequence[Tensor], narrow_range: bool) -> Tensor:
-    """With `narrow_range`, for fp16, no factor is above 1, so that no activation grows."""
-    levels = STRENGTH * columns - FEEDER_WEIGHT * sum(feeders, torch.zeros_like(columns))
+def input_levels(squares: Tensor, head: int, repeats: int) -> bytes:
+    """log2 of each channel's size, from its columns' sums of squares, as signed bytes about the median."""
+    energy = squares.double().nan_to_num(0, 0).view(-1, repeats, head).mean(1).flatten()
+    levels = _without_zeros(energy).log2() / 2
+    steps = ((levels - levels.median()) * _INPUT_STEPS_PER_OCTAVE).round().clamp(-127, 127)
+    return steps.to("cpu", torch.int8).numpy().tobytes()
+
+
+def factors(columns: Tensor, feeders: Sequence[Tensor], narrow_range: bool, inputs: bytes | None = None) -> Tensor:
+    """`feeders` stand in for the levels of the `inputs`, where those were not measured.
+
+    With `narrow_range`, for fp16, no factor is above 1, so that no activation grows.
+    """
+    if inputs is None:
+        levels = STRENGTH * columns - FEEDER_WEIGHT * sum(feeders, torch.zeros_like(columns))
+    else:
+        steps = torch.frombuffer(bytearray(inputs), dtype=torch.int8).to(columns)
+        levels = MEASURED_STRENGTH * columns - INPUT_WEIGHT / _INPUT_STEPS_PER_OCTAVE * steps
     levels = (levels - levels.mean()).clamp(-OCTAVES, OCTAVES)
     if narrow_range:
         levels = levels.clamp(-3, 2) - 2

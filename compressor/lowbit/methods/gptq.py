@@ -24,26 +24,27 @@ def gptq(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | N
     target = matrix.float()
     if inputs.drift is not None:
         target = target + DRIFT_CORRECTION * inputs.solver.solve(target @ inputs.drift)
-    scales, zeros = fit_scales(target, grid, clip)
+    scales, zeros = fit_scales(target, grid, clip, inputs.squares)
     steps = grid.block.by_row(scales.float(), matrix.shape)
     offsets = torch.zeros_like(steps) if zeros is None else zeros.float()
+    if zeros is not None:  # shifted by its zero point, a weight is a code times its scale
+        target = (target.reshape(*steps.shape, -1) + (offsets * steps)[..., None]).flatten(1)
 
     rounded = _round(target, grid, inputs.solver, steps, offsets, mask)
-    groups = rounded.view(len(matrix), steps.shape[1], -1)
-    grid.encode_(groups, steps[..., None], None if zeros is None else offsets[..., None])
+    grid.nearest_(rounded.view(*steps.shape, -1).div_(steps[..., None]).clamp_(*grid.limits))
     return Weights(rounded.add_(0).to(grid.code_dtype), grid, scales, zeros)  # adding turns -0 into +0
 
 
 def _round(target: Tensor, grid: Grid, solver: Solver, steps: Tensor, offsets: Tensor, mask: Tensor | None) -> Tensor:
-    least, most = grid.limits
-    ranges_by_group = torch.stack([steps.t(), least - offsets.t(), most - offsets.t()])
+    ranges_by_group = torch.stack([steps.t(), *(torch.full_like(steps.t(), limit) for limit in grid.limits)])
     group_size = target.shape[1] // steps.shape[1]
     has_kernel = isinstance(grid, IntGrid) and feedback.runs_on(target.device)
 
     def round_batch(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
-        ranges = ranges_by_group[:, columns // group_size]
-        if mask is not None:
-            ranges[1:] *= mask[:, columns].t()  # a pruned weight's only code is zero
+        groups = columns // group_size
+        ranges = ranges_by_group[:, groups]
+        if mask is not None:  # a pruned weight's only code is the zero point
+            ranges[1:] = ranges[1:].where(mask[:, columns].t(), offsets.t()[groups])
         values = batch.t().contiguous()
         if has_kernel:
             errors = feedback.round_in_turn(values, ranges, factor.contiguous())

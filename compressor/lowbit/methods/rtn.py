@@ -3,17 +3,14 @@
 import torch
 from torch import Tensor
 
+from lowbit.methods.search import search_scales
 from lowbit.quant.grid import Grid
 from lowbit.quant.pieces import INTEGERS, copied_pieces, empty, portable_sum_
 from lowbit.quant.weights import Weights
 
 
-def round_to_nearest(matrix: Tensor, grid: Grid, clip: bool = False) -> Weights:
-    return round_to(matrix, grid, *fit_scales(matrix, grid, clip))
-
-
-def round_to(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None) -> Weights:
-    """The nearest codes under scales and zero points that are already chosen."""
+def round_to_nearest(matrix: Tensor, grid: Grid, clip: bool = False, importance: Tensor | None = None) -> Weights:
+    scales, zeros = fit_scales(matrix, grid, clip, importance)
     codes = empty(matrix.shape, grid.code_dtype, matrix.device)
     steps = grid.block.by_row(scales.float(), matrix.shape)[..., None]
     offsets = None if zeros is None else zeros.float()[..., None]
@@ -24,8 +21,15 @@ def round_to(matrix: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None) -
     return Weights(codes, grid, scales, zeros)
 
 
-def fit_scales(matrix: Tensor, grid: Grid, clip: bool = False) -> tuple[Tensor, Tensor | None]:
-    """Scales and zero points. With `clip`, each group takes whichever of the grid's ranges rounds it best."""
+def fit_scales(
+    matrix: Tensor, grid: Grid, clip: bool = False, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Scales and zero points. With `clip`, each group takes whichever of the grid's ranges rounds it best.
+
+    `importance` is the energy of each column's inputs. It allows a wider search, since it shows what is safe to clip.
+    """
+    if clip and grid.block.rows == 1 and importance is not None:
+        return search_scales(matrix, grid, importance)
     if not (clip and grid.clips) or grid.block.rows != 1:
         return grid.fit(*_extremes(matrix, grid))
     shares = matrix.new_tensor([1, *grid.clips], dtype=torch.float32)[:, None]

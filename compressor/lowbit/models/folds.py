@@ -40,9 +40,11 @@ def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Sp
     return FoundFolds(folds)
 
 
-def usable_folds(folds: Iterable[Fold], layers: Iterable[Layer], specs: Mapping[str, Spec]) -> list[Fold]:
+def usable_folds(
+    folds: Iterable[Fold], layers: Iterable[Layer], specs: Mapping[str, Spec], calibrated: bool = False
+) -> list[Fold]:
     """The folds that change no matrix but these layers."""
-    eligible = {layer.name for layer in layers if layer.scheme.takes_folds}
+    eligible = {layer.name for layer in layers if layer.scheme.takes_folds(calibrated)}
 
     def is_norm(module: str) -> bool:
         spec = specs[f"{module}.weight"]
@@ -56,7 +58,7 @@ def usable_folds(folds: Iterable[Fold], layers: Iterable[Layer], specs: Mapping[
     ]
 
 
-def fits(fold: Fold, specs: Mapping[str, Spec]) -> bool:
+def fits(fold: Fold, specs: Mapping[str, Spec], input_levels: bytes | None = None) -> bool:
     """Whether the tensors that a fold names exist, in shapes that it can be applied to."""
 
     def shape(module: str) -> tuple[int, ...]:
@@ -71,7 +73,7 @@ def fits(fold: Fold, specs: Mapping[str, Spec]) -> bool:
     heads, remainder = divmod(width[0], fold.head * fold.repeats)
     channels, end = heads * fold.head, fold.first + (heads - 1) * fold.stride + fold.head
     match shape(fold.producer):
-        case _ if remainder or not heads:
+        case _ if remainder or not heads or (input_levels is not None and len(input_levels) != channels):
             return False
         case (rows,):
             return rows == channels == end and fold.power == 1

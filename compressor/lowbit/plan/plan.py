@@ -82,8 +82,11 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
     repacked = repacking.repackable(layers, treatments, source, measured.global_scales)
     layers, treatments = layers | repacked, treatments | dict.fromkeys(repacked, Treatment(repack=True))
     rounded = {name: layer for name, layer in layers.items() if name not in repacked}
-    folds = usable_folds(measured.found.folds, rounded.values(), specs)
     calibration = _calibration(recipe, layers, treatments)
+    folds = usable_folds(measured.found.folds, rounded.values(), specs, calibrated=bool(calibration))
+    if calibration:  # which never reaches the embedding, the head or a tower
+        clipped = (name for name in rounded if treatments[name].clip and not survey.module(name).section)
+        treatments |= {name: replace(treatments[name], weighted=True) for name in clipped}
 
     warnings = []
     if ternary.is_untrained(layers, source, survey, measured):

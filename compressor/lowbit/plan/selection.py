@@ -81,7 +81,7 @@ def _add_layer(
         scheme = replace(scheme, sparse=WRITABLE[format].sparse)
     selection.layers[module.name] = Layer(module.name, spec.shape[0], spec.shape[1], spec.dtype, scheme, format)
     pruner, refine = (prune.method, prune.refine) if prune else (None, 0)
-    method, clip = (settings.method, bool(settings.clip)) if settings else (None, False)
+    method, clip = (settings.method, settings.clips) if settings else (None, False)
     selection.treatments[module.name] = Treatment(pruner, refine, method, clip)
 
 

@@ -5,7 +5,7 @@ Only elementwise IEEE operations are used, so a CPU and a GPU give the same bits
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 _EXPONENT = 0x7F800000  # the bits of a float32's
+_CLIPPED = (0, -1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1, 1.3, 1.6, 2)
+_CLIPPED_APART = (0, -0.5, 0.5, 1, 1.7)  # fewer, since with zero points the two ends are tried in every pair
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Grid(ABC):
     has_global_scale: ClassVar[bool] = False  # one number for the matrix, which divides all its scales
     takes_zero_points: ClassVar[bool] = False
     clips: ClassVar[Sequence[float]] = ()  # the multiples of a group's range that `clip` tries
+    real_zeros: ClassVar[bool] = False  # zero points are float32, and may lie between codes
+    superblock: ClassVar[int] = 1  # adjacent groups whose scales are stored as small multiples of one number
 
     bits: int
     block: Block
@@ -85,6 +89,17 @@ class Grid(ABC):
     @abstractmethod
     def limits(self) -> tuple[float, float]:
         """The least and the greatest code."""
+
+    @property
+    def signed_scales(self) -> bool:
+        """Whether a scale's sign chooses the side on which the codes reach further."""
+        return False
+
+    @property
+    def spans(self) -> Sequence[float]:
+        """The multiples of a group's range that a search tries: from two steps short of each end to one beyond."""
+        steps = 1 << self.bits - 1
+        return [steps / (steps + clipped) for clipped in (_CLIPPED_APART if self.zero_points else _CLIPPED)]
 
     @abstractmethod
     def nearest_(self, values: Tensor) -> Tensor:
@@ -113,6 +128,14 @@ class Grid(ABC):
         least = limits.smallest_normal * (limits.eps if self.scale_dtype == torch.float16 else 1)
         return torch.where(scales.abs() < least, least, scales).to(self.scale_dtype)
 
+    def stored(self, scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The nearest scales and zero points that a file can hold, for whole rows of groups."""
+        return self.stored_scales(scales), zeros
+
+    def neighbours(self, scales: Tensor, zeros: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Stored values next to these, of which each group of a superblock may take any."""
+        return iter(())
+
 
 class IntGrid(Grid):
     type, code_dtype = "int", torch.int8
@@ -128,6 +151,10 @@ class IntGrid(Grid):
     def limits(self) -> tuple[float, float]:
         half = 1 << self.bits - 1
         return -half, half - 1
+
+    @property
+    def signed_scales(self) -> bool:
+        return not (self.positive_scales or self.zero_points)
 
     def nearest_(self, values: Tensor) -> Tensor:
         return values.round_()
@@ -159,6 +186,10 @@ class FP8Grid(Grid):
 
 class MXFP8Grid(FP8Grid):
     type, fixed_group = "mxfp8", 32
+    spans = (1, 0.5, 2)
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        return _nearest_power_of_two(scales)
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         return _power_of_two_scales(torch.maximum(high, -low), 256), None
@@ -178,6 +209,10 @@ class FP4Grid(Grid):
 class MXFP4Grid(FP4Grid):
     type, fixed_group = "mxfp4", 32
     clips = (0.8, 1.2)
+    spans = (1, 0.5, 2)
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        return _nearest_power_of_two(scales)
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         return _power_of_two_scales(torch.maximum(high, -low), 4), None
@@ -188,6 +223,7 @@ class NVFP4Grid(FP4Grid):
 
     type, fixed_group, has_global_scale = "nvfp4", 16, True
     clips = (6 / 6.5, 6 / 5.5, 6 / 4)  # a group's largest weight lands on 6.5, 5.5 or 4, in place of 6
+    spans = (1, 0.76, 0.82, 0.88, 0.94, 1.06, 1.13, 1.2, 1.3, 1.4, 1.5, 1.6)
 
     def stored_scales(self, scales: Tensor) -> Tensor:
         return _round_mantissa_(scales.clamp(2**-6, 448), bits=3, least_normal=2**-6)
@@ -209,6 +245,11 @@ def _power_of_two_scales(largest: Tensor, top: int) -> Tensor:
     """Each largest magnitude lands from 0.875 to 1.75 times `top`, the greatest power of two among the codes."""
     powers = (largest.view(torch.int32) + (1 << 21) & _EXPONENT).view(torch.float32)
     return (powers * (1 / top)).clamp(2.0**-126, 2.0**120)
+
+
+def _nearest_power_of_two(scales: Tensor) -> Tensor:
+    powers = (scales.float().view(torch.int32) + (1 << 22) & _EXPONENT).view(torch.float32)
+    return powers.clamp(2.0**-126, 2.0**120)
 
 
 class TernaryGrid(Grid):

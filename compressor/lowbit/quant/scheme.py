@@ -41,10 +41,9 @@ class Scheme:
             return False
         return weights.bits == 8 and weights.name == inputs.name and not (weights.block.columns or inputs.block.columns)
 
-    @property
-    def takes_folds(self) -> bool:
-        """Whether `equalize` may rescale its columns. It would spoil ternary weights, and gains W8A8 nothing."""
-        return self.weights is not None and not (self.is_ternary or self.is_w8a8)
+    def takes_folds(self, calibrated: bool) -> bool:
+        """Whether `equalize` may rescale its columns. That spoils ternary weights, and W8A8 gains only from text."""
+        return self.weights is not None and not self.is_ternary and (calibrated or not self.is_w8a8)
 
     def input_scale(self, largest: torch.Tensor) -> torch.Tensor:
         """For activations of this largest magnitude. A static scale multiplies, and a global one divides."""

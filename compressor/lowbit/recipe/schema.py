@@ -107,6 +107,10 @@ class Quantize(Section):
         rows, is_block, columns = self.group_size.partition("x")
         return Block(int(rows), int(columns)) if is_block else {"channel": CHANNEL, "tensor": TENSOR}.get(rows)
 
+    @property
+    def clips(self) -> bool:
+        return self.method == "gptq" if self.clip is None else self.clip
+
     def over(self, base: "Quantize | None") -> "Quantize":
         """The keys stated here, and `base`'s for the rest."""
         stated = self.model_dump(exclude_unset=True)

@@ -16,10 +16,12 @@ from torch import Tensor
 from lowbit.calibration.calibrator import Calibrator
 from lowbit.calibration.sampling import hidden_size, longest_context, sample_windows
 from lowbit.calibration.text import Text
-from lowbit.calibration.walks import Streams
+from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
 from lowbit.checkpoint.staging import Staging
 from lowbit.errors import InputError
+from lowbit.methods import equalize
+from lowbit.quant.fold import Fold
 from lowbit.quant.grid import TENSOR, FP8Grid
 from lowbit.recipe.schema import Calibration
 from lowbit.reporting.progress import Progress
@@ -33,6 +35,7 @@ from lowbit.sources.model import StoredModel
 
 CACHE_HEADROOM = 2  # other text has larger keys, and a float type loses next to nothing by leaving room
 _STATE = "calibration.safetensors"
+_WINDOWS_FOR_LEVELS = 32  # a channel's size needs far less text than a Hessian does
 _WORK_PER_SAVE = 20  # the state is saved again after this many times as long as the last saving took
 
 
@@ -103,6 +106,21 @@ class CalibratedRun:
         width = hidden_size(self.lazy)
         return 4 * self.settings.samples * self.length * width * self.lazy.dtype.itemsize
 
+    def input_levels(self, folds: Iterable[Fold], staging: Staging, progress: Progress) -> dict[str, bytes]:
+        """For `equalize`, by each fold's producer. An expert sees too few tokens to have any."""
+        if (saved := staging.journal.get("input-levels")) is not None:
+            return {producer: bytes.fromhex(levels) for producer, levels in saved.items()}
+        by_consumer = {fold.consumers[0]: fold for fold in folds if ".experts." not in fold.consumers[0]}
+        if self.tokens is None:  # a NaN would spoil the text, and not be traced to its tensor
+            for name in (name for name in self.lazy.homes if name.endswith(".weight")):
+                require_finite(name, self.lazy.stored.tensor(name, self.lazy.device))
+        tokens, found = self._windows(staging, progress)[:_WINDOWS_FOR_LEVELS], {}
+        for name, inputs in dense_inputs(self.lazy, tokens, by_consumer, progress, with_hessians=False):
+            fold = by_consumer[name]
+            found[fold.producer] = equalize.input_levels(inputs.squares, fold.head, fold.repeats)
+        staging.journal.put("input-levels", {producer: levels.hex() for producer, levels in found.items()})
+        return found
+
     def write(self, output: Output, staging: Staging, progress: Progress) -> tuple[Records, int]:
         """The record of each compressed layer, and the number of blocks that were reused."""
         steps = {step.name: step for step in output.steps if isinstance(step, Compress)}
@@ -157,9 +175,15 @@ class CalibratedRun:
             if isinstance(step, Compress):  # a NaN is reported now, and not after hours of work
                 require_finite(f"{step.name}.weight", source.matrix(step.name, device))
                 progress.advance(step.dense_spec().nbytes)
-        state = _State(self._sample(progress) if self.tokens is None else self.tokens)
+        state = _State(self._windows(staging, progress))
         staging.journal.put_file(_STATE, state.save)
         return state
+
+    def _windows(self, staging: Staging, progress: Progress) -> Tensor:
+        """The user's text, or else the model's own, which is written once."""
+        if self.tokens is None and staging.journal.get("own-text") is None:
+            staging.journal.put("own-text", self._sample(progress).tolist())
+        return torch.tensor(staging.journal.get("own-text")) if self.tokens is None else self.tokens
 
     def _sample(self, progress: Progress) -> Tensor:
         return sample_windows(self.lazy, self.text, self.settings.samples, self.length, self.settings.seed, progress)

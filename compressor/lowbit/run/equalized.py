@@ -20,10 +20,11 @@ from lowbit.targets.base import loaded_dtype
 
 @dataclass(frozen=True)
 class EqualizedModel(StoredModel):
-    """It computes the same function as `original`. Call `balance` before reading any tensor."""
+    """It computes the same function as `original`. Its tensors are the same too, until `balance` is called."""
 
     original: StoredModel
     folds: dict[str, Fold]  # by producer
+    input_levels: dict[str, bytes] = field(default_factory=dict)  # by producer, for the folds that text has reached
     rows: dict[str, Tensor] = field(default_factory=dict)  # module -> what its rows are multiplied by
     columns: dict[str, Tensor] = field(default_factory=dict)  # module -> what its columns are divided by
     vectors: dict[str, Tensor] = field(default_factory=dict)  # the norms' weights and the biases that change
@@ -77,7 +78,8 @@ class EqualizedModel(StoredModel):
 
         levels = equalize.column_levels([*map(read, fold.consumers)], fold.head, fold.repeats)
         producer, rows, feeders = read(fold.producer), fold.rows(len(levels)), []
-        if producer.ndim == 2:
+        inputs = self.input_levels.get(fold.producer)
+        if producer.ndim == 2 and inputs is None:
             gain = read(fold.norm).double() + fold.offset if fold.norm else None
             feeders = [fold.power * equalize.row_levels(_take(producer, rows), gain)]
             if fold.gate == fold.producer:
@@ -86,7 +88,7 @@ class EqualizedModel(StoredModel):
             elif fold.gate:
                 feeders.append(equalize.row_levels(read(fold.gate), gain))
         half = torch.float16 in (producer.dtype, loaded_dtype(self.config, producer.dtype))
-        factors = equalize.factors(levels, feeders, narrow_range=half).cpu()
+        factors = equalize.factors(levels, feeders, narrow_range=half, inputs=inputs).cpu()
 
         if producer.ndim == 2:
             roots = factors.double().pow(1 / fold.power).float()

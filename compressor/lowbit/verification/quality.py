@@ -4,10 +4,9 @@ import math
 
 import torch
 
-from lowbit.calibration.inputs import collecting
 from lowbit.calibration.sampling import longest_context, sample_windows
 from lowbit.calibration.text import Text
-from lowbit.calibration.walks import start_walk
+from lowbit.calibration.walks import dense_inputs
 from lowbit.checkpoint.data import CPU, read
 from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
@@ -99,19 +98,11 @@ def output_errors(
     """Each layer's |change in output| / |output|, on the source's own inputs. An expert may be reached by none."""
     original, errors = LazyModel(source, device), {}
     tokens = sample_text(original, text, None, None, progress)
-    walk = start_walk(original, tokens[: max(1, 2 * _TOKENS_AT_ONCE // tokens.shape[1])], follow_dense=False)
-    progress.start("Measuring layers", len(original.blocks), "blocks")
-    for index, calls in walk.blocks():
-        original.load(names := original.contents[index])
-        linears = original.linears(index, model.layers)
-        with collecting(linears, hessians=linears) as seen, torch.no_grad():
-            walk.advance(calls)
-        for name, inputs in seen.items():
-            exact = source.matrix(name, device).float()
-            lost, total = (inputs.output_energy(x) for x in (model.matrix(name, device) - exact, exact))
-            errors[name] = _rounded(math.sqrt(lost / total if total else 0))
-        original.unload(names)
-        progress.advance(1)
+    tokens = tokens[: max(1, 2 * _TOKENS_AT_ONCE // tokens.shape[1])]
+    for name, inputs in dense_inputs(original, tokens, model.layers, progress, with_hessians=True):
+        exact = source.matrix(name, device).float()
+        lost, total = (inputs.output_energy(x) for x in (model.matrix(name, device) - exact, exact))
+        errors[name] = _rounded(math.sqrt(lost / total if total else 0))
     return errors
 
 

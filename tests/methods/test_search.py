@@ -1,0 +1,57 @@
+"""The search for scales, judged in float64."""
+
+import pytest
+import torch
+
+from lowbit.methods.rtn import round_to_nearest
+from lowbit.quant.grid import CHANNEL, Block, FP8Grid, IntGrid, MXFP4Grid, MXFP8Grid, NVFP4Grid
+
+GROUP = Block(1, 32)
+GRIDS = [
+    *(IntGrid(bits, GROUP, torch.bfloat16, zero_points) for bits in (2, 4, 8) for zero_points in (False, True)),
+    IntGrid(4, CHANNEL, torch.float16, positive_scales=True),
+    FP8Grid(8, CHANNEL, torch.bfloat16),
+    NVFP4Grid(4, Block(1, 16)),
+    MXFP4Grid(4, GROUP),
+    MXFP8Grid(8, GROUP),
+]
+
+
+@pytest.fixture
+def problem():
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(48, 256, generator=generator), (torch.randn(256, generator=generator) * 2).exp()
+
+
+def loss(weights, matrix, importance):
+    return float(((weights.dense().double() - matrix).square() * importance).sum())
+
+
+@pytest.mark.parametrize("grid", GRIDS, ids=lambda grid: f"{grid.name}-{grid.zero_points}")
+def test_it_beats_a_search_that_knows_no_inputs(problem, grid, device):
+    matrix, importance = problem
+    found, blind = round_to_nearest(matrix, grid, True, importance), round_to_nearest(matrix, grid, True)
+    share = 1.001 if grid.type.startswith("mx") else 0.9  # powers of two leave little choice
+    assert loss(found, matrix, importance) < share * loss(blind, matrix, importance)
+    assert torch.equal(found.scales, grid.stored_scales(found.scales.float()))
+    assert grid.signed_scales or found.scales.min() > 0
+    elsewhere = round_to_nearest(matrix.to(device), grid, True, importance.to(device))
+    assert (elsewhere.scales.cpu() == found.scales).float().mean() > 0.99
+
+
+def test_it_comes_close_to_trying_every_scale(problem):
+    matrix, importance = problem
+    groups, weights = matrix.double().view(48, -1, 32, 1), importance.double().view(-1, 32, 1)
+    scales = groups.abs().amax(2, keepdim=True) * torch.linspace(-0.2, 0.2, 400)
+    errors = (groups / scales).round().clamp(-8, 7) * scales - groups
+    best = float((errors.square() * weights).sum(2).amin(2).sum())
+    assert loss(round_to_nearest(matrix, IntGrid(4, GROUP), True, importance), matrix, importance) < 1.15 * best
+
+
+@pytest.mark.parametrize("grid", GRIDS, ids=lambda grid: f"{grid.name}-{grid.zero_points}")
+def test_dead_weights_and_dead_inputs(problem, grid):
+    matrix, importance = problem
+    matrix[0], matrix[1], matrix[2, :32], importance[:64] = 0, 1, -2, 0
+    for known in (importance, torch.zeros(256)):
+        found = round_to_nearest(matrix, grid, True, known)
+        assert found.is_finite() and not found.dense()[0].any() and found.error(matrix) < 0.6
