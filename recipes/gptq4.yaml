@@ -1,4 +1,4 @@
-# The most accurate 4 bits: GPTQ, in the format and size of rtn4.
+# Accurate 4 bits: GPTQ, in the format and size of rtn4.
 equalize: true
 quantize:
   method: gptq

@@ -1,4 +1,4 @@
-# 2:4 pruning at its most accurate: SparseGPT, then block-wise refinement.
+# Accurate 2:4 pruning: SparseGPT, then block-wise refinement.
 prune:
   method: sparsegpt
   pattern: "2:4"

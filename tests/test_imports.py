@@ -15,6 +15,7 @@ ORDER = [
     "sources",
     "plan runtime",
     "calibration",
+    "training",
     "run hub",
     "verification",
     "api",

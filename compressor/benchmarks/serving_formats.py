@@ -6,16 +6,12 @@ Both tools round to nearest. Stock transformers scores both outputs, in float32,
 """
 
 import argparse
-import contextlib
 import json
-import math
 import subprocess
 from pathlib import Path
 from typing import Any
 
-import torch
-from compressed_tensors.offload import remove_dispatch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from scoring import Scorer
 
 import lowbit
 
@@ -35,23 +31,6 @@ SCHEMES: dict[str, dict[str, Any]] = {
 }
 
 
-@torch.no_grad()
-def predictions(folder: Path, windows: torch.Tensor) -> list[torch.Tensor]:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with contextlib.suppress(RuntimeError):  # the first call unpacks the weights, FP4 and MX ones to bfloat16 alone
-        model(windows[:1, :4])
-    remove_dispatch(model)
-    torch.nn.Module.float(model)
-    return [model(window[None]).logits[0, :-1].log_softmax(-1) for window in windows]
-
-
-def score(folder: Path, windows: torch.Tensor, source: list[torch.Tensor]) -> str:
-    found = predictions(folder, windows)
-    loss = sum(float(-q.gather(1, window[1:, None]).mean()) for q, window in zip(found, windows, strict=True))
-    kl = sum(float((p.exp() * (p - q)).sum(1).mean()) for p, q in zip(source, found, strict=True))
-    return f"{math.exp(loss / len(windows)):.2f} | {kl / len(windows):.4f}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path)
@@ -59,9 +38,7 @@ def main() -> None:
     for name in ("calibration", "text", "work", "peer"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     options = parser.parse_intermixed_args()
-    ids = AutoTokenizer.from_pretrained(options.model)(options.text.read_text()[:100_000]).input_ids
-    windows = torch.tensor(ids[: 8 * 1024]).view(8, 1024)
-    source = predictions(options.model, windows)
+    score = Scorer(options.model, options.text)
 
     print("| Scheme | Layers | lowbit: perplexity | KL | llm-compressor: perplexity | KL |\n|---|--:|--:|--:|--:|--:|")
     for name in options.schemes or SCHEMES:
@@ -75,7 +52,7 @@ def main() -> None:
             data = ["--text", options.calibration, "--samples", str(SAMPLES)]
             peer = [options.peer, Path(__file__).with_name("peer.py"), options.model, theirs, *settings, *data]
             subprocess.run(peer, check=True, capture_output=True)
-        scores = (score(folder, windows, source) for folder in (ours, theirs))
+        scores = ("{:.2f} | {:.4f}".format(*score(folder)) for folder in (ours, theirs))
         print(f"| {name} | {len(report.layers)} | {' | '.join(scores)} |", flush=True)
 
 

@@ -9,6 +9,7 @@ from lowbit.version import __version__
 
 if TYPE_CHECKING:
     from lowbit.api.bench import bench
+    from lowbit.api.compare import compare
     from lowbit.api.compress import compress
     from lowbit.api.decompress import decompress
     from lowbit.api.evaluate import evaluate
@@ -27,6 +28,7 @@ __all__ = [
     "ResourceError",
     "__version__",
     "bench",
+    "compare",
     "compress",
     "decompress",
     "evaluate",

@@ -6,10 +6,8 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
 
 import torch
-from pydantic import ByteSize, Field, TypeAdapter
 
 from lowbit.checkpoint.adapter import look_up_source
 from lowbit.checkpoint.folder import open_checkpoint
@@ -19,6 +17,7 @@ from lowbit.checkpoint.names import MANIFEST
 from lowbit.errors import InputError, ResourceError
 from lowbit.models.fold_rules import unrecorded_folds
 from lowbit.models.folds import fits, usable_folds
+from lowbit.recipe.sizes import byte_size
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, some
 from lowbit.run.equalized import EqualizedModel
@@ -58,18 +57,11 @@ def resource_failures() -> Iterator[None]:
         raise ResourceError("The machine ran out of memory. Free some, or use a larger one.") from error
 
 
-class _Size(ByteSize):
-    byte_string_pattern = rf"{ByteSize.byte_string_pattern}\s*$"  # pydantic's own would read 2,5GB as 2 bytes
-    byte_string_re = re.compile(byte_string_pattern)
-    byte_sizes = ByteSize.byte_sizes | {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-
-
-def parse_size(size: int | str) -> int:
-    """Bytes, from a number or from text such as `500MB` or `2 GiB`."""
+def parse_size(size: int | str, option: str = "--max-shard-size") -> int:
     try:
-        return int(TypeAdapter[int](Annotated[_Size, Field(gt=0, lt=2**63)]).validate_python(str(size)))
-    except (ValueError, OverflowError):
-        raise InputError(f"--max-shard-size '{size}' is no size. Write it like 2GB or 500MB.") from None
+        return byte_size(size)
+    except ValueError as error:
+        raise InputError(f"{option} {error}") from None
 
 
 def check_max_kl(max_kl: float | None) -> None:
@@ -96,13 +88,17 @@ def open_source_of(
     if snapshot:
         snapshot.fetch_weights()
     original = open_source(origin)
+    check_same_model(stored, manifest, original, source)
+    return original
+
+
+def check_same_model(stored: StoredModel, manifest: Manifest | None, original: StoredModel, source: PathLike) -> None:
     theirs, ours = ({name: spec.shape for name, spec in model.specs().items()} for model in (original, stored))
     # A tied weight may be stored twice in one and once in the other.
     twins = {name for name in theirs.keys() ^ ours.keys() if re.search("head|embed|predictions.decoder", name)}
     if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name) and name not in twins]:
         problem = f"{source} is another model: it differs in {some(differing)}. Give the one compressed."
         raise InputError(problem, *adapter_warnings(manifest, original))
-    return original
 
 
 def adapter_warnings(manifest: Manifest | None, original: StoredModel | None) -> list[str]:

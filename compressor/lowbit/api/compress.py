@@ -1,6 +1,7 @@
 """`lowbit.compress`: plan, compress, verify, publish."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,14 +10,14 @@ from lowbit.api.job import Job, Settings
 from lowbit.checkpoint.adapter import look_up_source
 from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import read_json
-from lowbit.checkpoint.locate import PathLike, absolute, model_name
+from lowbit.checkpoint.locate import Origin, PathLike, absolute, model_name
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST, QUANTIZER_CONFIGS
 from lowbit.checkpoint.pending import PendingUpload
 from lowbit.errors import InputError
 from lowbit.hub.card import read_card
 from lowbit.plan.measurements import needs_weights
-from lowbit.recipe.load import RecipeSource, load_recipe
+from lowbit.recipe.load import RecipeSource, load_recipe, with_budget
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import CompressReport
@@ -54,6 +55,8 @@ def compress(
     subset: str | None = None,
     split: str | None = None,
     column: str | None = None,
+    size: int | str | None = None,
+    bits: float | None = None,
     progress: Progress | None = None,
 ) -> CompressReport:
     """Compress `model`, a folder or hub id, into `output`, which appears only once it is verified.
@@ -61,10 +64,12 @@ def compress(
     `recipe` is a file, a bundled name or a mapping. `output` defaults to `./<model name>-<recipe name>`.
     `adapter` is a LoRA adapter to merge on the way. One that is given as `model` brings its base.
     `calibration` is a file, a folder or a hub data set, of which `subset`, `split` and `column` choose a part.
+    `size`, or a mean number of `bits`, is a budget within which each layer's width is chosen.
     Raises InputError, ResourceError, or CheckError if verification fails or KL is past `max_kl`.
     """
     progress = progress or Progress()
     recipe_name, parsed = load_recipe(recipe)
+    parsed = with_budget(parsed, None if size is None else parse_size(size, "--size"), bits)
     check_max_kl(max_kl)
     if require_gpu and not verify:
         raise InputError("--require-gpu asks for verification, and --no-verify skips it. Leave out one of them.")
@@ -77,6 +82,7 @@ def compress(
         overwrite=overwrite,
         shard_size=parse_size(max_shard_size),
         device=choose_device(device),
+        devices=choose_devices(device),
         executor=on_ray(ray, device) if ray else on_devices(choose_devices(device)),
         on_cluster=bool(ray),
         backend=choose_backend("auto", require_gpu) if verify else None,
@@ -84,6 +90,7 @@ def compress(
         calibration=calibration,
         text_parts=text_parts(subset, split, column),
         max_kl=max_kl,
+        has_budget=parsed.budget is not None,
         uploads=bool(push_to_hub),
     )
     check_apart(settings.destination, filter(Path.exists, [absolute(model)]))
@@ -111,7 +118,7 @@ def compress(
                 return rehearsal.announce().report()
     if snapshot:
         snapshot.fetch_weights()
-    job = Job(origin, parsed, settings, progress).announce()
+    job = _plan(origin, parsed, settings, progress).announce()
     if dry_run:
         return job.report()
     report = (job.finished_earlier() if may_resume_upload else None) or job.run()
@@ -124,9 +131,17 @@ def compress(
     return report
 
 
+def _plan(origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> Job:
+    if recipe.budget is None:
+        return Job(origin, recipe, settings, progress)
+    from lowbit.api.budget import job_within
+
+    return job_within(recipe.budget, recipe, partial(Job, origin, settings=settings, progress=progress))
+
+
 def _can_rehearse(snapshot: "Snapshot", recipe: Recipe) -> bool:
     """Whether to plan from the headers before downloading."""
-    if needs_weights(recipe):
+    if needs_weights(recipe) or recipe.budget:
         return False
     if any((snapshot.folder / name).exists() for name in QUANTIZER_CONFIGS):
         return False

@@ -14,7 +14,7 @@ from lowbit.api.common import (
 )
 from lowbit.api.inspect import inspect
 from lowbit.api.verify import verify
-from lowbit.calibration.text import read_documents
+from lowbit.calibration.text import Text, read_documents
 from lowbit.checkpoint.files import replace_files
 from lowbit.checkpoint.locate import PathLike, absolute, locate
 from lowbit.checkpoint.manifest import Manifest
@@ -56,17 +56,13 @@ def evaluate(
     """
     progress = progress or Progress()
     check_max_kl(max_kl)
-    if (context is not None and context < 3) or (windows is not None and windows < 1):
-        raise InputError("--context must be at least 3, and --windows at least 1.")
     if save and not _is_own_folder(absolute(model)):
         raise InputError(
             f"--save needs a local folder that 'lowbit compress' wrote, and {model} is none. Leave it out."
         )
     if plot is not None:
         check_plot_path(absolute(plot))
-    if text is None and (subset or split or column):
-        raise InputError("--subset, --split and --column choose a part of a data set. Name one with --text.")
-    documents, worker = None if text is None else read_documents(text, subset, split, column), choose_device(device)
+    documents, worker = scored_text(text, subset, split, column, windows, context), choose_device(device)
     stored, manifest = open_output(locate(model, revision, progress).folder)
     original = open_source_of(stored, manifest, source, adapter, progress)
     if plot is not None and not stored.layers:
@@ -88,11 +84,7 @@ def evaluate(
             stored, as_compressed(original, stored, manifest, worker, progress), worker, progress, documents
         )
         draw_errors(errors, absolute(plot))
-    warnings = adapter_warnings(manifest, original)
-    if any(isinstance(layer, OpaqueLayer) and layer.has_unknown_activations for layer in stored.layers.values()):
-        warnings.append(
-            "This model rounds activations in a way that lowbit does not know, so the figures leave it out."
-        )
+    warnings = adapter_warnings(manifest, original) + unknown_rounding(stored)
     if windows is not None and quality.windows < windows:
         warnings.append(f"The text has only {quality.windows} of the {windows} windows.")
     if save and manifest:
@@ -105,6 +97,27 @@ def evaluate(
         saved=save,
         warnings=warnings,
     )
+
+
+def scored_text(
+    text: PathLike | None,
+    subset: str | None,
+    split: str | None,
+    column: str | None,
+    windows: int | None,
+    context: int | None,
+) -> Text | None:
+    if (context is not None and context < 3) or (windows is not None and windows < 1):
+        raise InputError("--context must be at least 3, and --windows at least 1.")
+    if text is None and (subset or split or column):
+        raise InputError("--subset, --split and --column choose a part of a data set. Name one with --text.")
+    return None if text is None else read_documents(text, subset, split, column)
+
+
+def unknown_rounding(stored: StoredModel) -> list[str]:
+    if any(isinstance(layer, OpaqueLayer) and layer.has_unknown_activations for layer in stored.layers.values()):
+        return ["This model rounds activations in a way that lowbit does not know, so the figures leave it out."]
+    return []
 
 
 def _is_own_folder(folder: Path) -> bool:

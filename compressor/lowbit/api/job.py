@@ -26,12 +26,12 @@ from lowbit.plan.measurements import measure
 from lowbit.plan.plan import make_plan
 from lowbit.plan.preparing import fitted_to, survey_for, untied_for
 from lowbit.plan.repacking import source_schemes
-from lowbit.recipe.schema import Recipe
+from lowbit.recipe.schema import Calibration, Recipe
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import CompressReport, Quality, VerifyReport
+from lowbit.reporting.reports import CompressReport, Distillation, Quality, VerifyReport
 from lowbit.reporting.wording import count, natural
 from lowbit.run.equalized import EqualizedModel
-from lowbit.run.executors import Executor
+from lowbit.run.executors import Executor, Records
 from lowbit.run.output import arrange, write_files, write_shards
 from lowbit.run.steps import CacheScale, Compress, Step, dense_steps
 from lowbit.sources.adapter import open_source
@@ -45,7 +45,9 @@ from lowbit.verification.kernels import Backend
 from lowbit.version import __version__
 
 if TYPE_CHECKING:
+    from lowbit.calibration.text import Text
     from lowbit.run.calibrated import CalibratedRun
+    from lowbit.run.distilled import DistilledRun
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Settings:
     overwrite: bool
     shard_size: int
     device: torch.device  # for calibration and quality
+    devices: list[torch.device]  # for distillation
     executor: Executor
     on_cluster: bool
     backend: Backend | None  # None: no verification
@@ -61,7 +64,20 @@ class Settings:
     calibration: PathLike | None
     text_parts: dict[str, str]  # those of subset, split and column that were given
     max_kl: float | None
+    has_budget: bool
     uploads: bool
+
+    def text(self, stated: Calibration) -> "Text | None":
+        """The data set of the command line, or else the recipe's."""
+        from lowbit.calibration.text import read_documents
+
+        location, parts = self.calibration, self.text_parts
+        if not location:
+            location = stated.text
+            parts = stated.model_dump(include={"subset", "split", "column"}, exclude_none=True) | parts
+        if parts and not location:
+            raise InputError(f"--{next(iter(parts))} chooses a part of a data set. Name one with --calibration.")
+        return read_documents(location, **parts) if location else None
 
 
 class Job:
@@ -96,7 +112,9 @@ class Job:
         self.contents = Contents(config, self.output.stored_specs(), layers, self.survey)
         self.readers = TARGETS[plan.target].readers(self.contents)
         self.warnings += [f"In {r.name}, {r.note}." for r in self.readers if "silently wrong" in r.note]
-        self.calibrated = self._plan_calibration()
+        self.calibrated: CalibratedRun | None = None
+        self.distilled: DistilledRun | None = None
+        self._plan_text_runs()
         self.measures_quality = self._plan_quality()
         if not self._awaits_upload():
             self._check_space()
@@ -104,6 +122,7 @@ class Job:
         self.resumed: str | None = None
         self.verification: VerifyReport | None = None
         self.quality: Quality | None = None
+        self.distillation: Distillation | None = None
 
     def announce(self) -> "Job":
         for warning in self.warnings:
@@ -117,17 +136,7 @@ class Job:
             checkpoint.blamed_if_changed(),
         ):
             self._write(staging)
-            manifest = Manifest(
-                source=SourceRecord(id=self.origin.hub_id, revision=self.origin.revision),
-                adapter=self.adapter,
-                source_schemes=source_schemes(self.original),
-                files={},
-                layers=dict(self.records),
-                dense=self.plan.dense,
-                equalized=bool(self.plan.folds),
-                folds=self.plan.folds,
-                input_levels=self.source.input_levels if isinstance(self.source, EqualizedModel) else {},
-            )
+            manifest = self.manifest(self.records)
             self._write_card(staging, manifest)
             manifest = manifest.with_files(self._verify(staging, manifest))
             if self.measures_quality:
@@ -150,8 +159,22 @@ class Job:
             self._check_space()
             return None
         self.records, self.quality, self.verification = manifest.layers, manifest.quality, verification
-        self.resumed = "the finished output"
+        self.distillation, self.resumed = manifest.distillation, "the finished output"
         return self.report()
+
+    def manifest(self, records: Mapping[str, LayerRecord]) -> Manifest:
+        return Manifest(
+            source=SourceRecord(id=self.origin.hub_id, revision=self.origin.revision),
+            adapter=self.adapter,
+            source_schemes=source_schemes(self.original),
+            files={},
+            layers=dict(records),
+            dense=self.plan.dense,
+            equalized=bool(self.plan.folds),
+            folds=self.plan.folds,
+            input_levels=self.source.input_levels if isinstance(self.source, EqualizedModel) else {},
+            distillation=self.distillation,
+        )
 
     def report(self) -> CompressReport:
         plan, errors = self.plan, {name: record.error for name, record in self.records.items()}
@@ -167,28 +190,28 @@ class Job:
             verification=self.verification,
             quality=self.quality,
             resumed=self.resumed,
+            distillation=self.distillation,
         )
 
-    def _plan_calibration(self) -> "CalibratedRun | None":
-        if self.plan.calibration is None:
-            if self.settings.calibration:
+    def _plan_text_runs(self) -> None:
+        plan, settings = self.plan, self.settings
+        if plan.calibration is None:
+            if settings.calibration and not settings.has_budget:
                 self.warnings.append("--calibration was not used, since this job needs no calibration.")
-            return None
-        if self.settings.on_cluster:
+            return
+        if settings.on_cluster:
             raise InputError("Calibration runs block after block, so it cannot be spread over Ray. Leave out --ray.")
-        from lowbit.calibration.text import read_documents
-        from lowbit.run.calibrated import CalibratedRun
+        text = settings.text(plan.calibration)
+        if plan.calibrates_layers:
+            from lowbit.run.calibrated import CalibratedRun
 
-        location, parts = self.settings.calibration, self.settings.text_parts
-        if not location:
-            location = self.plan.calibration.text
-            parts = self.plan.calibration.model_dump(include={"subset", "split", "column"}, exclude_none=True) | parts
-        if parts and not location:
-            raise InputError(f"--{next(iter(parts))} chooses a part of a data set. Name one with --calibration.")
-        text = read_documents(location, **parts) if location else None
-        run = CalibratedRun(self.source, self.plan.calibration, text, self.settings.device, self.plan.cache_scales)
-        self.warnings += run.warnings
-        return run
+            self.calibrated = CalibratedRun(self.source, plan.calibration, text, settings.device, plan.cache_scales)
+            self.warnings += self.calibrated.warnings
+        if plan.distill:
+            from lowbit.run.distilled import DistilledRun
+
+            self.distilled = DistilledRun(self.original, plan, plan.distill, plan.calibration, text, settings.devices)
+            self.warnings += self.distilled.warnings
 
     def _plan_quality(self) -> bool:
         """It is measured for --max-kl, and to tell the user what pruning cost."""
@@ -216,10 +239,13 @@ class Job:
         if self.calibrated:
             tokens = self.calibrated.tokens
             facts += [self.settings.device.type, torch.__version__, None if tokens is None else tokens.tolist()]
+        if self.distilled:
+            facts += [self.settings.device.type, self.distilled.settings, self.distilled.given.tolist()]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def _check_space(self) -> None:
         scratch = self.calibrated.scratch_bytes if self.calibrated else 0
+        scratch += self.distilled.scratch_bytes(self.output) if self.distilled else 0
         check_space(self.settings.destination, self.output.nbytes + scratch)
 
     def _awaits_upload(self) -> Manifest | None:
@@ -242,13 +268,27 @@ class Job:
             if self.calibrated:
                 self.source.input_levels.update(self.calibrated.input_levels(self.plan.folds, staging, self.progress))
             self.source.balance(self.settings.device, self.progress)
+        if self.distilled:
+            records, self.distillation, steps = self.distilled.write(
+                self.output,
+                staging,
+                self.progress,
+                compress=lambda: self._compress(staging),
+                read_back=lambda records: _read_back(staging, self.manifest(records)),
+            )
+            self.resumed = count(steps, "training step") if steps else self.resumed
+        else:
+            records = self._compress(staging)
+        self.records = {name: records[name] for name in sorted(records, key=natural)}
+
+    def _compress(self, staging: Staging) -> Records:
         if self.calibrated:
             records, reused = self.calibrated.write(self.output, staging, self.progress)
             self.warnings += [warning for warning in self.calibrated.warnings if warning not in self.warnings]
         else:
             records, reused = write_shards(self.output, staging, "Compressing", self.settings.executor, self.progress)
-        self.records = {name: records[name] for name in sorted(records, key=natural)}
         self.resumed = count(reused, "finished block" if self.calibrated else "finished shard") if reused else None
+        return records
 
     def _verify(self, staging: Staging, manifest: Manifest) -> dict[str, str]:
         """Read the staged folder back as a loader would. The same pass takes the checksums, which are returned."""

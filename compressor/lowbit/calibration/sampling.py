@@ -29,7 +29,7 @@ def hidden_size(lazy: LazyModel) -> int:
 
 
 def sample_windows(
-    lazy: LazyModel, text: Text | None, number: int, length: int, seed: int, progress: Progress
+    lazy: LazyModel, text: Text | None, number: int, length: int, seed: int, progress: Progress, cache_bytes: int = 0
 ) -> Tensor:
     """[windows, length] on the CPU. A short file gives fewer windows."""
     checkpoint, vocabulary = lazy.stored.checkpoint, lazy.model.config.get_text_config().vocab_size
@@ -42,7 +42,7 @@ def sample_windows(
     start = torch.tensor(start_tokens(tokenizer) if tokenizer else [], dtype=torch.long).expand(number, -1)
     prompts = torch.cat([start, openings], 1)
     draws = torch.rand(number, length - prompts.shape[1], generator=generator, dtype=torch.float64)
-    batch = max(1, CACHE_BYTES[lazy.device.type] // (_cache_bytes_per_token(lazy) * length))
+    batch = max(1, (cache_bytes or CACHE_BYTES[lazy.device.type]) // (_cache_bytes_per_token(lazy) * length))
     progress.start("Writing text", draws.numel(), "tokens")
     with streamed(lazy) as model:
         parts = zip(prompts.to(lazy.device).split(batch), draws.to(lazy.device).split(batch), strict=True)

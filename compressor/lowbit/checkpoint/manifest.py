@@ -11,7 +11,7 @@ from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.checkpoint.names import is_inside
 from lowbit.errors import InputError
 from lowbit.quant.fold import Fold
-from lowbit.reporting.reports import Quality
+from lowbit.reporting.reports import Distillation, Quality
 from lowbit.version import __version__
 
 SCHEMA_VERSION = 1
@@ -64,6 +64,7 @@ class Manifest(BaseModel, frozen=True):
     folds: list[Fold] = []  # those that were applied; lowbit 0.1.0 did not record them
     input_levels: dict[str, Base64] = {}  # by a fold's producer: the size of each channel, where text measured it
     quality: Quality | None = None
+    distillation: Distillation | None = None
 
     @property
     def pruned_in_place(self) -> list[str]:

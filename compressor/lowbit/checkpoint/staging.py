@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
 from lowbit.checkpoint.destination import check_destination, exchange, nearest_existing, set_aside_edits, summaries
 from lowbit.checkpoint.folder import list_files
@@ -41,6 +44,12 @@ class Journal:
         self.folder.mkdir(exist_ok=True)
         write(draft := self.folder / f"{name}.new")
         draft.replace(self.folder / name)
+
+    def put_tensors(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+        try:
+            self.put_file(name, lambda path: save_file(tensors, path, metadata))
+        except SafetensorError as error:  # a full disk, which the caller reports
+            raise OSError(str(error)) from error
 
     def clear(self) -> None:
         (self.folder / "job.json").unlink(missing_ok=True)  # first, in case the removal is cut short

@@ -62,6 +62,8 @@ def compress(
     model: o.Model,
     recipe: o.Recipe,
     output: o.NewFolder = None,
+    size: o.Size = None,
+    bits: o.Bits = None,
     adapter: o.Adapter = None,
     revision: o.Revision = None,
     dry_run: o.DryRun = False,
@@ -107,6 +109,8 @@ def compress(
         branch=branch,
         base_model=base_model,
         ray=ray,
+        size=size,
+        bits=bits,
     )
     _run(call, render.compress, as_json, summary, output)
 
@@ -204,6 +208,48 @@ def evaluate(
         device=device,
     )
     _run(call, render.evaluate, as_json, summary)
+
+
+@app.command()
+def compare(
+    model: o.Model,
+    outputs: o.Outputs = None,
+    recipe: o.Recipes = None,
+    calibration: o.Calibration = None,
+    text: o.Text = None,
+    subset: o.Subset = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    context: o.Context = None,
+    windows: o.Windows = None,
+    plot: o.SizePlot = None,
+    output: o.KeptFolder = None,
+    overwrite: o.Overwrite = False,
+    revision: o.Revision = None,
+    device: o.Device = o.DeviceName.AUTO,
+    summary: o.Summary = None,
+    as_json: o.Json = False,
+) -> None:
+    """Put recipes and outputs side by side: size, KL, perplexity and time."""
+    call = partial(
+        lowbit.compare,
+        model,
+        recipe or (),
+        outputs or (),
+        calibration=calibration,
+        text=text,
+        subset=subset,
+        split=split,
+        column=column,
+        context=context,
+        windows=windows,
+        plot=plot,
+        output=output,
+        overwrite=overwrite,
+        revision=revision,
+        device=device,
+    )
+    _run(call, render.compare, as_json, summary)
 
 
 @app.command()

@@ -25,12 +25,22 @@ RecipeName = Annotated[str | None, Argument(metavar="[NAME]", help="The recipe t
 Recipe = Annotated[str, Option("--recipe", "-r", metavar="RECIPE", help="A YAML file, or a bundled name such as rtn4.")]
 NewFolder = Annotated[str | None, Option("--output", "-o", metavar="DIR", help="Where to write: ./MODEL-RECIPE.")]
 DenseFolder = Annotated[str, Option("--output", "-o", metavar="OUT", help="Where to write.")]
+Outputs = Annotated[
+    list[str] | None, Argument(metavar="[DIR]...", help="Compressed folders or hub ids, from any tool.")
+]
+Recipes = Annotated[
+    list[str] | None, Option("--recipe", "-r", metavar="RECIPE", help="One to run. Repeat it for more.")
+]
+KeptFolder = Annotated[str | None, Option("--output", "-o", metavar="DIR", help="Keep the recipes' outputs in here.")]
+SizePlot = Annotated[str | None, Option(metavar="FILE", help="Draw KL against size, as .png, .svg or .pdf.")]
 Revision = Annotated[str | None, Option(metavar="REV", help="A hub branch, tag or commit.")]
 Adapter = Annotated[str | None, Option(metavar="DIR", help="A LoRA adapter to merge into the source.")]
 DryRun = Annotated[bool, Flag("--dry-run", help="Plan and report, but write nothing.")]
 Overwrite = Annotated[bool, Flag("--overwrite", help="Replace an earlier lowbit output.")]
 Device = Annotated[DeviceName, Option(metavar="NAME", case_sensitive=False, help="Where to compute: auto, cpu, cuda.")]
 ShardSize = Annotated[str, Option(metavar="SIZE", help="The largest weight file.")]
+Size = Annotated[str | None, Option("--size", metavar="SIZE", help="Choose widths to fit this size, such as 4.5GB.")]
+Bits = Annotated[float | None, Option(metavar="X", help="Choose widths with this mean, such as 3.5.")]
 Calibration = Annotated[
     str | None,
     Option(

@@ -54,6 +54,8 @@ def compress(report: reports.CompressReport) -> Page:
         yield "Matched", [text(f"{m.pattern}: {some(condensed(m.names))} ({len(m.names)})") for m in report.matches]
         if report.left_out:
             yield "Not copied", [text(some(report.left_out))]
+        if report.distillation:
+            yield "Distilled", [text(str(report.distillation))]
         if report.verification:
             yield from _checks(report.verification)
         elif not report.dry_run:
@@ -96,6 +98,22 @@ def evaluate(report: reports.EvaluateReport) -> Page:
     worst = _errors(report.output_errors, "output")
     saved = [text("in the model's folder")] if report.saved else []
     rows = [("Quality", [*map(text, report.lines())]), ("Worst", worst), ("Saved", saved)]
+    return Page(headline, [*rows, *_warnings(report.warnings)])
+
+
+def compare(report: reports.CompareReport) -> Page:
+    def row(label: str, *cells: str) -> Row:
+        return text(label).plain, [text("".join(f"{cell:>12}" for cell in cells))]
+
+    first = report.contenders[0]
+    rows = [
+        row("", "size", "KL", "perplexity", "seconds"),
+        row("source", size(report.source_bytes), "", f"{first.source_perplexity:.5g}"),
+    ]
+    for one in report.contenders:
+        seconds = "" if one.seconds is None else f"{one.seconds:,.1f}"
+        rows.append(row(one.name, size(one.bytes), f"{one.kl:.4f}", f"{one.perplexity:.5g}", seconds))
+    headline = text(f"On {first.windows} x {first.context} tokens ({first.text})", "bold")
     return Page(headline, [*rows, *_warnings(report.warnings)])
 
 

@@ -142,6 +142,7 @@ def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[
         ("Compressed", [str(use) for use in contents.schemes]),
         ("Weight error", [f"{sum(errors) / len(errors):.2%} on average over {count(len(errors), 'layer')}"]),
         ("Quality", manifest.quality.lines() if manifest.quality else ["perplexity and KL were not measured"]),
+        ("Distilled", [str(manifest.distillation)] if manifest.distillation else []),
         ("Base revision", [manifest.source.revision] if manifest.source.revision else []),
         ("Source", [f"already {scheme}; errors are measured from that" for scheme in manifest.source_schemes]),
         ("Adapter", [str(manifest.adapter)] if manifest.adapter else []),

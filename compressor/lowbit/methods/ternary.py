@@ -11,6 +11,8 @@ LEAST_SCALE = 1e-5  # as in training
 
 
 def ternarize(matrix: Tensor, grid: Grid) -> Weights:
+    if grid.block.columns:
+        return _in_groups(matrix, grid)
     scales = exact_scales(matrix, by_row=grid.block == CHANNEL)
     if scales is None:
         total = torch.stack([portable_sum_(values.abs_()) for _, values in copied_pieces(matrix)]).sum()
@@ -20,6 +22,21 @@ def ternarize(matrix: Tensor, grid: Grid) -> Weights:
     for rows, values in copied_pieces(matrix):
         codes[rows] = values.mul_(factors[rows]).round_().clamp_(-1, 1)
     return Weights(codes, grid, _as_stored(scales, grid).expand(grid.block.counts(matrix.shape)).contiguous())
+
+
+def _in_groups(matrix: Tensor, grid: Grid) -> Weights:
+    """Each group's scale starts at its mean magnitude, and is then fitted to the weights that it does not zero."""
+    scales, codes = [], torch.empty_like(matrix, dtype=torch.int8)
+    for rows, values in copied_pieces(matrix):
+        groups = values.view(len(values), -1, grid.block.group_size(matrix.shape[1]))
+        magnitudes = groups.abs()
+        steps = magnitudes.mean(2, keepdim=True)
+        for _ in range(3):
+            kept = magnitudes >= steps / 2
+            steps = (magnitudes * kept).sum(2, keepdim=True) / kept.sum(2, keepdim=True)
+        scales.append(grid.stored_scales(steps))
+        codes[rows] = groups.div_(scales[-1]).round_().clamp_(-1, 1).view_as(values)
+    return Weights(codes, grid, torch.cat(scales)[..., 0])
 
 
 def exact_scales(matrix: Tensor, by_row: bool) -> Tensor | None:

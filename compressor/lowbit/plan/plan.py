@@ -18,7 +18,7 @@ from lowbit.plan.selection import Selection, left_dense, select
 from lowbit.quant.fold import Fold
 from lowbit.quant.scheme import Layer
 from lowbit.recipe.load import dump_recipe
-from lowbit.recipe.schema import Calibration, Recipe
+from lowbit.recipe.schema import Calibration, Distill, Recipe
 from lowbit.reporting.reports import Match
 from lowbit.reporting.wording import condensed, count, natural, some
 from lowbit.sources.model import StoredModel
@@ -30,6 +30,7 @@ UNTRAINED = (
     "ordinary model to three values destroys it. Use rtn4, unless you know that it was trained so."
 )
 CRUDE = "EXPECT A RUINED MODEL. This one is not 2:4, and pruning by magnitude alone is crude. Use the recipe sparse24."
+WORSE = "Expect a much worse model. This recipe ruins one like this, and distillation brings back only a part."
 DROPPED_FORMAT = (
     "Current vLLM and current transformers both refuse sparse-24-bitmask. It loads in transformers up to 5.9 with "
     "compressed-tensors 0.14, and in vLLM up to 0.18. For anything else use 'format: dense', or 'lowbit decompress'."
@@ -48,7 +49,9 @@ class Plan:
     cache_scales: dict[str, Spec]  # new tensors, which calibration fills
     stacks: dict[str, Stack]  # where dense experts among them go
     folds: list[Fold]  # for `equalize`
-    calibration: Calibration | None  # None if no layer needs any
+    calibration: Calibration | None  # None if nothing runs text through the model
+    calibrates_layers: bool  # whether a method needs that text, as well as `distill`
+    distill: Distill | None
     documents: dict[str, bytes]  # files that lowbit writes itself, by name
     matches: list[Match]
     removes_weights: bool  # pruning does, unless the source is 2:4 already
@@ -82,17 +85,20 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
     repacked = repacking.repackable(layers, treatments, source, measured.global_scales)
     layers, treatments = layers | repacked, treatments | dict.fromkeys(repacked, Treatment(repack=True))
     rounded = {name: layer for name, layer in layers.items() if name not in repacked}
-    calibration = _calibration(recipe, layers, treatments)
-    folds = usable_folds(measured.found.folds, rounded.values(), specs, calibrated=bool(calibration))
-    if calibration:  # which never reaches the embedding, the head or a tower
+    calibrates_layers = _calibrates_layers(recipe, layers, treatments)
+    calibration = recipe.calibration or Calibration() if calibrates_layers or recipe.distill else None
+    folds = usable_folds(measured.found.folds, rounded.values(), specs, calibrated=calibrates_layers)
+    if calibrates_layers:  # calibration never reaches the embedding, the head or a tower
         clipped = (name for name in rounded if treatments[name].clip and not survey.module(name).section)
         treatments |= {name: replace(treatments[name], weighted=True) for name in clipped}
 
     warnings = []
-    if ternary.is_untrained(layers, source, survey, measured):
+    if ternary.is_untrained(treatments, source, survey, measured):
         warnings.append(UNTRAINED)
     if removes_weights and all(t.prune == "magnitude" and not t.refine for t in treatments.values()):
         warnings.append(CRUDE)
+    if warnings and recipe.distill:
+        warnings = [WORSE]
     damaging = bool(warnings)
     warnings += survey.warnings
     declared, duplicates = source.declared, source.stored_ties(survey)  # a tied weight is stored once
@@ -130,6 +136,8 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         stacks=_dense_stacks(layers, survey),
         folds=folds,
         calibration=calibration,
+        calibrates_layers=calibrates_layers,
+        distill=recipe.distill,
         documents=documents,
         matches=selection.matches,
         removes_weights=removes_weights,
@@ -183,13 +191,10 @@ def _pruning_problems(selection: Selection) -> list[str]:
     ]
 
 
-def _calibration(
-    recipe: Recipe, layers: Mapping[str, Layer], treatments: Mapping[str, Treatment]
-) -> Calibration | None:
-    static = any(layer.scheme.has_input_scale for layer in layers.values())
-    if static or recipe.kv_cache or any(t.pruner_needs or t.quantizer_needs or t.refine for t in treatments.values()):
-        return recipe.calibration or Calibration()
-    return None
+def _calibrates_layers(recipe: Recipe, layers: Mapping[str, Layer], treatments: Mapping[str, Treatment]) -> bool:
+    if recipe.kv_cache or any(layer.scheme.has_input_scale for layer in layers.values()):
+        return True
+    return any(t.pruner_needs or t.quantizer_needs or t.refine for t in treatments.values())
 
 
 def _not_equalized(folds: list[Fold], layers: Mapping[str, Layer]) -> list[str]:

@@ -172,7 +172,7 @@ def _choose_auto_group(selection: Selection, wanted: Mapping[str, Quantize | Non
 
 def _scheme(settings: Quantize, auto_group: int, dtype: torch.dtype, recipe: Recipe, auto_symmetric: bool) -> Scheme:
     """Scales have the model's dtype, since loaders cast them to it."""
-    if settings.method == "ternary":
+    if settings.is_bitnet:
         return ternary_scheme(CHANNEL if recipe.ternary_by_row else TENSOR, dtype)
     assert settings.bits is not None
     kind, block = GRIDS[settings.type], settings.block or Block(1, auto_group)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from lowbit.methods import Treatment
 from lowbit.models.roles import Survey
 from lowbit.plan.measurements import Measurements
 from lowbit.quant.scheme import Layer, ternary_scheme
@@ -37,9 +38,11 @@ def problems(layers: Mapping[str, Layer], source: StoredModel, survey: Survey) -
         yield f"The source is already compressed to ternary, and {some(others, 1)} would not be. Use a ternary recipe."
 
 
-def is_untrained(layers: Mapping[str, Layer], source: StoredModel, survey: Survey, measured: Measurements) -> bool:
+def is_untrained(
+    treatments: Mapping[str, Treatment], source: StoredModel, survey: Survey, measured: Measurements
+) -> bool:
     """Whether layers are made ternary with no sign that the model was trained for it."""
-    exact = _ternary(layers).keys() <= measured.ternary
+    exact = {name for name, treatment in treatments.items() if treatment.quantize == "ternary"} <= measured.ternary
     return not (exact or source.bitnet.master_weights or survey.family.trained_ternary)
 
 

@@ -86,6 +86,11 @@ class Grid(ABC):
         return self.type
 
     @property
+    def has_fine_scales(self) -> bool:
+        """Whether a scale is stored as any number of `scale_dtype`, so that training can move it by small steps."""
+        return not (self.fixed_group or self.inverse_scales)
+
+    @property
     @abstractmethod
     def limits(self) -> tuple[float, float]:
         """The least and the greatest code."""

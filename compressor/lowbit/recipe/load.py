@@ -47,6 +47,18 @@ def load_recipe(source: RecipeSource) -> tuple[str, Recipe]:
     return path.stem, recipe
 
 
+def with_budget(recipe: Recipe, size: int | None, bits: float | None) -> Recipe:
+    """`--size` or `--bits` takes the place of the recipe's own limit, and keeps its choices."""
+    if size is None and bits is None:
+        return recipe
+    budget = (recipe.budget.model_dump() if recipe.budget else {}) | {"size": size, "bits": bits}
+    checked = _validate(
+        {"quantize": recipe.quantize, "prune": recipe.prune, "overrides": recipe.overrides, "budget": budget},
+        "--size or --bits",
+    )
+    return recipe.model_copy(update={"budget": checked.budget})
+
+
 def dump_recipe(recipe: Recipe) -> bytes:
     return yaml.safe_dump(recipe.model_dump(mode="json", exclude_none=True), sort_keys=False).encode()
 
@@ -76,7 +88,7 @@ def _explain(fault: ErrorDetails) -> str:
         case "tuple_type":
             return f"{key} must be a list, with '- ' before each item, not {found}."
         case "too_short":
-            return f"{key} is empty. Give at least one pattern."
+            return f"{key} is empty. Give at least one {'width' if words[-1] == 'choices' else 'pattern'}."
         case "value_error":
             return f"{key}: {fault['ctx']['error']}".removeprefix(": ")
     return f"{key} {fault['msg'].removeprefix('Input ').partition(', unable')[0]}, not {found}."

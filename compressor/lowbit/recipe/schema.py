@@ -20,6 +20,7 @@ from pydantic_core import core_schema
 from lowbit.methods import PRUNERS, QUANTIZERS
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block
 from lowbit.recipe.patterns import MOST_PATTERNS, is_plain_name, matcher
+from lowbit.recipe.sizes import byte_size
 from lowbit.reporting.wording import suggestion
 
 
@@ -74,6 +75,7 @@ Patterns = Annotated[
 
 
 _TERNARY = {"type": "int", "bits": 2, "group_size": "tensor", "symmetric": True, "activations": "token"}
+_TERNARY_IN_GROUPS = {"type": "int", "bits": 2, "symmetric": True, "activations": "none"}
 
 
 class Section(BaseModel):
@@ -111,6 +113,19 @@ class Quantize(Section):
     def clips(self) -> bool:
         return self.method == "gptq" if self.clip is None else self.clip
 
+    @property
+    def is_bitnet(self) -> bool:
+        """Ternary in groups is not: it is stored as ordinary 2-bit weights, and leaves the activations alone."""
+        return self.method == "ternary" and not isinstance(self.group_size, int)
+
+    @property
+    def has_any_width(self) -> bool:
+        return self.type == "int" and self.method != "ternary" and self.activations == "none"
+
+    @property
+    def _fixed_by_ternary(self) -> Mapping[str, object]:
+        return _TERNARY if self.is_bitnet else _TERNARY_IN_GROUPS
+
     def over(self, base: "Quantize | None") -> "Quantize":
         """The keys stated here, and `base`'s for the rest."""
         stated = self.model_dump(exclude_unset=True)
@@ -123,7 +138,7 @@ class Quantize(Section):
     def resolved(self) -> "Quantize":
         """With the defaults that depend on other keys. `group_size: auto` may remain: it needs the model."""
         if self.method == "ternary":
-            return self.model_copy(update=_TERNARY)
+            return self.model_copy(update=self._fixed_by_ternary)
         grid, rounds_inputs = GRIDS[self.type], self.activations != "none"
         bits = self.bits or (8 if rounds_inputs and not grid.is_float else grid.default_bits)
         group_size = self.group_size
@@ -140,7 +155,8 @@ class Quantize(Section):
         """Why no standard format holds this combination of keys, if none does."""
         if self.method == "ternary":
             stated = self.model_dump(exclude_unset=True, exclude={"method"})
-            clashing = [key for key, value in stated.items() if value not in (_TERNARY.get(key), "auto")]
+            fixed = {"group_size": self.group_size, **self._fixed_by_ternary}
+            clashing = [key for key, value in stated.items() if value not in (fixed.get(key), "auto")]
             return f"'method: ternary' fixes {clashing[0]}. Remove that key." if clashing else None
         full, grid = self.resolved(), GRIDS[self.type]
         if full.bits not in grid.widths:
@@ -198,6 +214,29 @@ class Calibration(Section):
     column: str | None = None
 
 
+class Budget(Section):
+    size: Annotated[int, BeforeValidator(byte_size)] | None = None
+    bits: Annotated[float, Field(gt=0, le=8)] | None = None
+    choices: Annotated[tuple[Annotated[int, Field(ge=2, le=8)], ...], Field(min_length=1)] = tuple(range(2, 9))
+
+    @property
+    def widths(self) -> list[int]:
+        return sorted(set(self.choices))
+
+    @model_validator(mode="after")
+    def _has_one_limit(self) -> Self:
+        if (self.size is None) == (self.bits is None):
+            raise ValueError("give either a size, such as 4.5GB, or a mean number of bits, such as 3.5.")
+        return self
+
+
+class Distill(Section):
+    steps: Annotated[int, Field(ge=1, le=100_000)] = 512
+    batch: Annotated[int, Field(ge=1, le=1024)] = 8
+    rate: Annotated[float, Field(gt=0, le=1000)] = 1  # multiplies the learning rates
+    train: Annotated[Literal["auto", "scales", "all"], Word] = "auto"
+
+
 class Override(Section):
     match: Annotated[Patterns, Field(min_length=1)]
     quantize: Quantize
@@ -215,6 +254,8 @@ class Recipe(Section):
     head: Quantize | None = None
     towers: Quantize | None = None
     kv_cache: Annotated[Literal["fp8"], Word] | None = None
+    budget: Budget | None = None
+    distill: Distill | None = None
     calibration: Calibration | None = None
 
     @property
@@ -226,7 +267,7 @@ class Recipe(Section):
     @property
     def is_ternary(self) -> bool:
         sections = (self.quantize, *(override.quantize for override in self.overrides))
-        return any(section and section.method == "ternary" for section in sections)
+        return any(section and section.is_bitnet for section in sections)
 
     @property
     def ternary_by_row(self) -> bool:
@@ -248,6 +289,10 @@ class Recipe(Section):
                 raise ValueError(f"{key}: {conflict}")
             if section and self.prune and section.method == "ternary":
                 raise ValueError(f"{key}: ternary weights cannot be pruned as well. Remove 'prune'.")
+        if self.budget and not (self.quantize and self.quantize.has_any_width):
+            raise ValueError(
+                "a budget chooses among widths of integer weights, with no 'activations'. Use rtn4-hq or gptq4."
+            )
         for key, section in self.sections.items():
             calibrated = section.activations == "tensor" or (section.type, section.activations) == ("nvfp4", "group")
             if section.method != "rtn" or calibrated:
@@ -263,6 +308,8 @@ _SECTIONS: dict[str, type[Section]] = {
     "prune": Prune,
     "overrides": Override,
     "calibration": Calibration,
+    "budget": Budget,
+    "distill": Distill,
     **dict.fromkeys(("embeddings", "head", "towers"), Quantize),
 }
 

@@ -1,11 +1,13 @@
-"""A picture of each layer's error, by block and projection."""
+"""Pictures: each layer's error by block and projection, and quality against size."""
 
 import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from lowbit.errors import InputError, ResourceError
+from lowbit.reporting.reports import Contender
 
 SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -42,6 +44,23 @@ def draw_errors(errors: Mapping[str, float], path: Path) -> None:
     axes.grid(alpha=0.3)
     for label in figure.legend(loc="outside right upper").get_texts():
         label.set_parse_math(False)
+    _save(figure, path)
+
+
+def draw_comparison(contenders: Sequence[Contender], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 4.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    points = [axes.scatter(one.bytes / 1e6, max(one.kl, 1e-5), zorder=2) for one in contenders]
+    axes.set(xlabel="size in MB", ylabel="KL from the source", yscale="log")
+    axes.grid(alpha=0.3, which="both")
+    for label in figure.legend(points, [one.name for one in contenders], loc="outside right upper").get_texts():
+        label.set_parse_math(False)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     try:
         figure.savefig(path)
     except OSError as error:

@@ -113,10 +113,36 @@ class Quality(BaseModel, frozen=True):
         ]
 
 
+class Distillation(BaseModel, frozen=True):
+    train: str  # scales, or all
+    steps: int
+    best_step: int  # the state that was kept; 0 if none was better than the first
+    kl_before: float  # on windows that were held out
+    kl_after: float
+    norms: list[str] = []  # the dense tensors that were trained, and so differ from the source's
+
+    def __str__(self) -> str:
+        trained = "all weights" if self.train == "all" else "scales and norms"
+        kept = f"the best of {count(self.steps, 'step')} was {self.best_step:,}"
+        return f"{trained}; held-out KL {self.kl_before:.4f} -> {self.kl_after:.4f}; {kept}"
+
+
 class EvaluateReport(Quality, Report, frozen=True):
     max_kl: float | None
     output_errors: dict[str, float] = {}  # by layer; measured for a plot
     saved: bool = False  # in the model's folder
+
+
+class Contender(Quality, frozen=True):
+    name: str
+    bytes: int
+    seconds: float | None  # to compress it, if that was part of the comparison
+    output: str | None  # its folder, unless it was removed
+
+
+class CompareReport(Report, frozen=True):
+    source_bytes: int
+    contenders: list[Contender]
 
 
 class PushReport(Report, frozen=True):
@@ -146,6 +172,7 @@ class CompressReport(InspectReport, frozen=True):
     quality: Quality | None
     resumed: str | None  # what was reused from an unfinished run
     pushed: PushReport | None = None
+    distillation: Distillation | None = None
 
 
 class DecompressReport(Report, frozen=True):

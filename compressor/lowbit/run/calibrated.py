@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lowbit.calibration.calibrator import Calibrator
@@ -18,7 +17,7 @@ from lowbit.calibration.sampling import hidden_size, longest_context, sample_win
 from lowbit.calibration.text import Text
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
-from lowbit.checkpoint.staging import Staging
+from lowbit.checkpoint.staging import Journal, Staging
 from lowbit.errors import InputError
 from lowbit.methods import equalize
 from lowbit.quant.fold import Fold
@@ -49,16 +48,13 @@ class _State:
     records: Records = field(default_factory=dict)
     unreached: list[str] = field(default_factory=list)
 
-    def save(self, path: Path) -> None:
+    def save(self, journal: Journal) -> None:
         tensors = {"tokens": self.tokens}
         if self.streams:
             for name, stream in vars(self.streams).items():
                 tensors |= {f"{name}.{i}": hidden.contiguous() for i, hidden in enumerate(stream)}
         progress = json.dumps([self.blocks_done, records_to_json(self.records), self.unreached])
-        try:
-            save_file(tensors, path, {"progress": progress})
-        except SafetensorError as error:  # a full disk, which the caller reports
-            raise OSError(str(error)) from error
+        journal.put_tensors(_STATE, tensors, {"progress": progress})
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "_State":
@@ -142,7 +138,7 @@ class CalibratedRun:
             state.unreached += result.unreached
             state.blocks_done += 1
             if (now := time.monotonic()) >= due:  # on a GPU, saving can take as long as a block
-                staging.journal.put_file(_STATE, state.save)
+                state.save(staging.journal)
                 due = now + _WORK_PER_SAVE * (time.monotonic() - now) - 1
             progress.advance(sum(steps[name].dense_spec().nbytes for name in result.weights))
             result.weights.clear()
@@ -176,7 +172,7 @@ class CalibratedRun:
                 require_finite(f"{step.name}.weight", source.matrix(step.name, device))
                 progress.advance(step.dense_spec().nbytes)
         state = _State(self._windows(staging, progress))
-        staging.journal.put_file(_STATE, state.save)
+        state.save(staging.journal)
         return state
 
     def _windows(self, staging: Staging, progress: Progress) -> Tensor:

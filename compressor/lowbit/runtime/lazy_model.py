@@ -154,9 +154,9 @@ class LazyModel:
             self._set(self.homes[name], weights.dense(self.dtype))
         else:
             bias: Any = self.module_of(name).bias
-            self._replace(name, RoundingLinear(weights.dense(self.dtype), bias, layer.scheme, weights.input_scale))
+            self.replace(name, RoundingLinear(weights.dense(self.dtype), bias, layer.scheme, weights.input_scale))
 
-    def _replace(self, name: str, module: nn.Module) -> None:
+    def replace(self, name: str, module: nn.Module) -> None:
         if (eps := self.stored.bitnet.input_norm_eps) is not None:
             gain = self.stored.tensor(f"{name.removesuffix('.weight')}.rms_norm.weight", self.device).to(self.dtype)
             norm = nn.RMSNorm(len(gain), eps, device="meta")
@@ -253,8 +253,7 @@ def streamed(lazy: LazyModel, gpu_share: float = 0.5) -> Iterator[Any]:
             hooks.append(block.register_forward_hook(partial(lambda names, *_: lazy.unload(names), names)))
     lazy.load(resident)
     try:
-        with torch.no_grad():
-            yield lazy.model
+        yield lazy.model
     finally:
         lazy.unload(resident)
         for hook in hooks:

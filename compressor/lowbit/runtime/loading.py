@@ -48,7 +48,7 @@ class _Packed(LazyModel):
 
     def _place(self, name: str, layer: Layer, packed: PackedLinear) -> None:
         packed.offer_weight(partial(_decoded, self.stored, layer.name, self.device, self.dtype))
-        self._replace(name, packed)
+        self.replace(name, packed)
 
 
 def _packed(layer: Layer, weights: Weights, bias: Tensor | None) -> PackedLinear:

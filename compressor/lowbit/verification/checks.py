@@ -249,10 +249,12 @@ def judge_source(manifest: Manifest | None, findings: Findings) -> SourceCheck:
         for name, found in errors.items()
         if name in recorded and not math.isclose(found, recorded[name], rel_tol=1e-4, abs_tol=1e-9)
     ]
-    if changed := [name for name, same in _in_order(findings.unchanged) if not same]:
+    trained = set(manifest.distillation.norms if manifest and manifest.distillation else ())
+    untrained = {name: same for name, same in findings.unchanged.items() if name not in trained}
+    if changed := [name for name, same in _in_order(untrained) if not same]:
         problems.append(f"{some(changed)} should equal the source, and does not. Check that this is the right source.")
     mean = statistics.fmean(errors.values()) if errors else 0.0
-    detail = f"mean weight error {mean:.2%}; {count(len(findings.unchanged), 'dense tensor')} identical"
+    detail = f"mean weight error {mean:.2%}; {count(len(untrained), 'dense tensor')} identical"
     return SourceCheck(
         status="failed" if problems else "passed",
         detail="the checkpoint does not match this source" if problems else detail,

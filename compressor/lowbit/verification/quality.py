@@ -1,6 +1,7 @@
 """How differently two models predict the same text."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -42,21 +43,32 @@ def measure_quality(
     context: int | None = None,
 ) -> Quality:
     """Both run in float32, and activations and caches are rounded where the format says so."""
-    original, compressed = LazyModel(source, device), LazyModel(model, device)
+    original = LazyModel(source, device)
     require_language_model(original.model)
-    _round_caches(compressed)
     tokens = sample_text(original, text, windows, context, progress)
+    return score(LazyModel(model, device), tokens, predictions(original, tokens, gpu_share=0.35), text, progress)
+
+
+def predictions(lazy: LazyModel, tokens: torch.Tensor, gpu_share: float = 0.5) -> Iterator[torch.Tensor]:
+    """[predicted tokens, vocabulary]: the logits for each batch of windows."""
+    with streamed(lazy, gpu_share) as model:
+        for batch in _batches(tokens.to(lazy.device)):
+            inputs = text_inputs(model, batch)
+            yield model(**inputs).logits[:, -1 - predicted_tokens(inputs).shape[1] : -1].flatten(0, 1)
+
+
+def score(
+    lazy: LazyModel, tokens: torch.Tensor, source_logits: Iterable[torch.Tensor], text: Text | None, progress: Progress
+) -> Quality:
+    _round_caches(lazy)
     progress.start("Scoring", tokens.numel(), "tokens")
     totals = torch.zeros(4, dtype=torch.float64)
-    with streamed(original, gpu_share=0.35) as reference, streamed(compressed) as candidate:
-        for batch in tokens.to(device).split(max(1, _TOKENS_AT_ONCE // tokens.shape[1])):
-            inputs = text_inputs(reference, batch)
-            targets = predicted_tokens(inputs)
-            p, q = (m(**inputs).logits[:, -1 - targets.shape[1] : -1].flatten(0, 1) for m in (reference, candidate))
-            for part in zip(p.split(128), q.split(128), targets.flatten().split(128), strict=True):
-                totals += _sums(*part).cpu()
-            progress.advance(batch.numel())
-    predicted = predicted_tokens(text_inputs(original.model, tokens)).numel()
+    for p, q, batch in zip(source_logits, predictions(lazy, tokens), _batches(tokens), strict=True):
+        targets = predicted_tokens(text_inputs(lazy.model, batch)).flatten().to(lazy.device)
+        for part in zip(p.split(128), q.split(128), targets.split(128), strict=True):
+            totals += _sums(*part).cpu()
+        progress.advance(batch.numel())
+    predicted = predicted_tokens(text_inputs(lazy.model, tokens)).numel()
     source_loss, loss, kl, agreement = (totals / predicted).tolist()
     if not totals.isfinite().all():
         raise InputError(f"The {'model' if math.isfinite(source_loss) else 'source'} gives NaN or Inf. Verify it.")
@@ -69,6 +81,10 @@ def measure_quality(
         windows=len(tokens),
         context=tokens.shape[1],
     )
+
+
+def _batches(tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tuple(tokens.split(max(1, _TOKENS_AT_ONCE // tokens.shape[1])))
 
 
 def _round_caches(lazy: LazyModel) -> None:

@@ -1,0 +1,1 @@
+"""Gradients through a whole model: distillation, and each layer's sensitivity."""

@@ -1,0 +1,98 @@
+"""Distill on several devices of one machine. The caller is rank 0, and each other device gets a process."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from lowbit.errors import ResourceError
+from lowbit.reporting.progress import Progress
+from lowbit.training.distill import Lesson, Trainer
+
+_READY = b"ready\n"
+
+
+@contextlib.contextmanager
+def trainer_on(devices: Sequence[torch.device], lesson: Lesson) -> Iterator[Trainer]:
+    """Rank 0's trainer. While it trains, the other ranks keep in step with it."""
+    if (ranks := len(devices)) == 1:
+        yield Trainer(lesson, devices[0])
+        return
+    with contextlib.ExitStack() as stack:
+        meeting = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "meeting"
+        workers = [stack.enter_context(_worker(lesson, devices[i], i, ranks, meeting)) for i in range(1, ranks)]
+        trainer = Trainer(lesson, devices[0], 0, ranks)
+        if not all(worker.stdout and _READY in worker.stdout for worker in workers):
+            raise _lost_worker()
+        _join(devices[0], 0, ranks, meeting)
+        stack.callback(distributed.destroy_process_group)
+        try:
+            yield trainer
+        except RuntimeError as error:
+            if any(_has_failed(worker) for worker in workers):
+                raise _lost_worker() from error
+            raise
+
+
+@contextlib.contextmanager
+def _worker(*task: object) -> Iterator[subprocess.Popen[bytes]]:
+    """It is no child of `multiprocessing`, which would run the caller's main script again."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", __name__]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+    ) as process:
+        try:
+            assert process.stdin
+            pickle.dump(task, process.stdin)
+            process.stdin.flush()
+            yield process
+        finally:
+            process.kill()
+
+
+def _has_failed(worker: subprocess.Popen[bytes]) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        worker.wait(2)
+    return bool(worker.returncode)
+
+
+def _lost_worker() -> ResourceError:
+    return ResourceError(
+        "The process of another device has stopped. Free that GPU, or hide it with CUDA_VISIBLE_DEVICES."
+    )
+
+
+def _join(device: torch.device, rank: int, ranks: int, meeting: Path) -> None:
+    backend = distributed.get_default_backend_for_device(device)
+    distributed.init_process_group(backend, meeting.as_uri(), timedelta(minutes=10), ranks, rank)
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def _work() -> None:
+    lesson, device, rank, ranks, meeting = pickle.load(sys.stdin.buffer)  # from the parent, through a pipe
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    trainer = Trainer(lesson, device, rank, ranks)
+    os.write(sys.stdout.fileno(), _READY)
+    _join(device, rank, ranks, meeting)
+    trainer.train(Progress())
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _work()

@@ -1,0 +1,194 @@
+"""A compressed model that can be trained. It computes with exactly the numbers that its files would hold.
+
+Each parameter is held in units of its own learning rate, so that one optimizer serves them all at a rate of 1.
+Rounding passes gradients straight through.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from lowbit.formats import FORMATS
+from lowbit.methods import Treatment
+from lowbit.quant.scheme import Layer
+from lowbit.quant.sparsity import keep_largest
+from lowbit.quant.weights import Weights
+from lowbit.runtime.layers import round_inputs
+from lowbit.runtime.lazy_model import LazyModel
+from lowbit.sources.model import StoredModel
+
+GAIN_RATE = 1e-3  # of a scale or a norm's weight, relative to its size
+CODE_RATE = 2e-3  # in steps of the grid; five times as much does harm
+
+
+def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
+    """`rounded`, with the gradient of `exact`."""
+    return rounded + (exact - exact.detach())
+
+
+class Gain(nn.Module):
+    """A trained factor for each number of a tensor that is stored as `dtype`."""
+
+    def __init__(self, start: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.log, self.dtype = nn.Parameter(torch.zeros_like(start, dtype=torch.float32)), dtype
+
+    def forward(self, start: Tensor) -> Tensor:
+        exact = start * (self.log * GAIN_RATE).exp()
+        return straight_through(exact, exact.detach().to(self.dtype))
+
+
+class StudentLinear(nn.Module, ABC):
+    """Trains its scales, unless they are too coarse for small steps or are stored as inverses."""
+
+    def __init__(self, layer: Layer, weights: Weights, bias: Tensor | None) -> None:
+        super().__init__()
+        self.layer, self.bias, self.grid = layer, bias, weights.grid
+        self.fixed = replace(weights, codes=weights.codes.new_empty(0), mask=None)
+        self.groups = (layer.rows, weights.row_scales.shape[1] if self.grid else 1, -1)
+        self.zeros = None if weights.zeros is None else weights.zeros[..., None]
+        is_trained = self.grid and self.grid.has_fine_scales
+        self.gain = Gain(weights.block_scales, layer.grid.scale_dtype) if is_trained else None
+
+    @abstractmethod
+    def codes(self) -> Tensor:
+        """A new float32 tensor, in the shape `groups`."""
+
+    @abstractmethod
+    def mask(self) -> Tensor | None: ...
+
+    def scales(self) -> Tensor:
+        scales: Tensor = self.gain(self.fixed.block_scales) if self.gain else self.fixed.block_scales
+        return scales
+
+    def steps(self) -> Tensor:
+        """What each group's codes are multiplied by."""
+        steps = self.layer.grid.block.by_row(self.scales().float(), self.layer.shape)[..., None]
+        return steps if self.fixed.global_scale is None else steps / self.fixed.global_scale
+
+    @property
+    def weight(self) -> Tensor:
+        values = self.grid.decode_(self.codes(), self.steps(), self.zeros) if self.grid else self.codes()
+        return values.view(self.layer.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.layer.scheme.activations:
+            rounded = round_inputs(x.detach().reshape(-1, x.shape[-1]), self.layer.scheme, self.fixed.input_scale)
+            x = straight_through(x, rounded.view(x.shape))
+        return nn.functional.linear(x, self.weight, self.bias)
+
+    @torch.no_grad()
+    def trained(self) -> Weights:
+        codes = self.codes().view(self.layer.shape).to(self.fixed.codes.dtype)
+        scales = self.scales().to(self.fixed.block_scales.dtype) if self.grid else None
+        return replace(self.fixed, codes=codes, scales=scales, mask=self.mask())
+
+
+class FixedCodes(StudentLinear):
+    """Stays packed, and is decoded at each call."""
+
+    def __init__(self, layer: Layer, weights: Weights, bias: Tensor | None) -> None:
+        super().__init__(layer, weights, bias)
+        self.packed = FORMATS[layer.format].encode(weights, layer)
+
+    def codes(self) -> Tensor:
+        return self._unpacked().codes.reshape(self.groups).to(torch.float32, copy=True)
+
+    def mask(self) -> Tensor | None:
+        return self._unpacked().mask
+
+    def _unpacked(self) -> Weights:
+        return FORMATS[self.layer.format].decode(self.packed, self.layer)
+
+
+class TrainedCodes(StudentLinear):
+    """Keeps an unrounded value behind each code. Pruned weights stay zero."""
+
+    def __init__(
+        self, layer: Layer, weights: Weights, bias: Tensor | None, source: Tensor, treatment: Treatment
+    ) -> None:
+        super().__init__(layer, weights, bias)
+        self.limits = (-1, 1) if treatment.quantize == "ternary" else self.grid.limits if self.grid else None
+        self.kept = weights.mask
+        if treatment.prune and self.kept is None:  # a format that stores the zeros
+            self.kept = keep_largest(weights.dense() != 0)
+        codes, errors = weights.codes.float().view(self.groups), (source - weights.dense()).view(self.groups)
+        if self.grid:
+            errors /= self.steps().detach()
+        # Even rounding has errors of a step over the root of 12. Taking the step from the errors suits any grid.
+        step = max(math.sqrt(12) * _root_mean_square(errors), 0.01 * _root_mean_square(codes)) or 1
+        self.unit = CODE_RATE * step
+        self.latent = nn.Parameter(self._toward(codes, errors) / self.unit)
+
+    def codes(self) -> Tensor:
+        exact = self.latent * self.unit
+        codes = straight_through(exact, self._nearest(exact.detach()))
+        if self.kept is None:
+            return codes
+        return torch.where(self.kept.view(self.groups), codes, 0 if self.zeros is None else self.zeros)
+
+    def mask(self) -> Tensor | None:
+        return self.kept
+
+    def _nearest(self, values: Tensor) -> Tensor:
+        if self.grid is None or self.limits is None:
+            return values.to(self.layer.dtype).float()
+        return self.grid.nearest_(values.clamp(*self.limits))
+
+    def _toward(self, codes: Tensor, errors: Tensor) -> Tensor:
+        """Each code, moved most of the way to where the source's weight is, or to where it would become another."""
+        moved = torch.zeros_like(codes)
+        for halvings in range(1, 8):
+            further = torch.add(moved, errors, alpha=0.5**halvings)
+            moved = torch.where(self._nearest(codes + further) == codes, further, moved)
+        return codes + 0.9 * moved
+
+
+class Student(LazyModel):
+    def __init__(
+        self,
+        written: StoredModel,
+        source: StoredModel,
+        treatments: Mapping[str, Treatment],
+        trains_codes: bool,
+        device: torch.device,
+    ) -> None:
+        super().__init__(written, device)
+        self.source, self.treatments, self.trains_codes = source, treatments, trains_codes
+        self.layers: dict[str, StudentLinear] = {}
+        self.load(self.homes)
+        self.norms = {name: self.module_of(name) for name in self.homes if self._is_norm(name)}
+        for name, norm in self.norms.items():
+            gain = Gain(norm.get_parameter("weight"), self.specs[name].dtype)
+            parametrize.register_parametrization(norm, "weight", gain)
+
+    def trained_norms(self) -> Iterator[tuple[str, Tensor]]:
+        for name, norm in self.norms.items():
+            weight: Any = norm.weight
+            yield name, weight.detach().to(self.specs[name].dtype)
+
+    def _is_norm(self, name: str) -> bool:
+        is_vector = name.endswith(".weight") and len(self.specs[name].shape) == 1
+        return is_vector and name not in self._conversions and self.homes[name].endswith(".weight")
+
+    def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
+        module: Any = self.module_of(name)
+        if isinstance(module, nn.Embedding):
+            super()._load_layer(name, layer, weights)
+            return
+        if self.trains_codes:
+            source = self.source.matrix(layer.name, self.device)
+            self.layers[layer.name] = TrainedCodes(layer, weights, module.bias, source, self.treatments[layer.name])
+        else:
+            self.layers[layer.name] = FixedCodes(layer, weights, module.bias)
+        self.replace(name, self.layers[layer.name])
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())

@@ -1,0 +1,8 @@
+# Ternary weights from an ordinary model, by distillation. It wants a GPU, and loses much.
+quantize:
+  method: ternary
+  group_size: 64    # with groups, the weights are stored as ordinary 2-bit integers
+distill:
+  steps: 256
+calibration:        # from --calibration FILE, or else the model writes its own text
+  length: 512

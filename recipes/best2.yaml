@@ -1,0 +1,13 @@
+# The most accurate 2 bits: GPTQ, then distillation. It wants a GPU.
+equalize: true
+quantize:
+  method: gptq
+  bits: 2
+  group_size: auto
+  symmetric: auto   # zero points, except in experts, where transformers cannot load them
+  clip: true
+distill:
+  steps: 256
+calibration:        # from --calibration FILE, or else the model writes its own text
+  samples: 128
+  length: 512
