@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import tiny
 from lowbit.cli import run
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # transformers' BitNet layers would compile themselves
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would our children
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -108,7 +108,7 @@ def test_a_summary_in_the_output_or_the_source(cli, source, out):
 
 WITHOUT_POSIX = """
 import importlib, os, pkgutil, signal, sys
-import torch, transformers, filelock
+import torch, transformers, filelock, psutil
 for name in "SIGPIPE SIGKILL SIGHUP SIGALRM".split():
     delattr(signal, name)
 for name in "symlink link sched_getaffinity pread pwrite posix_fadvise".split():

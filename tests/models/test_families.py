@@ -135,7 +135,7 @@ def test_experts_that_transformers_would_lose_are_called_silently_wrong(family, 
         ("mamba", "backbone.layers.0.mixer.out_proj.weight", "reads its weight"),
         ("deepseek_v32", "model.layers.0.self_attn.indexer.wk.weight", "vLLM builds it dense"),
         ("gemma3n_text", "model.layers.0.altup.modality_router.weight", "vLLM builds it dense"),
-        ("gpt_oss", "model.layers.0.mlp.experts.0.up_proj.weight", "MXFP4"),
+        ("gpt_oss", "model.layers.0.mlp.experts.0.gate_up_proj.weight", "recipe mxfp4"),
     ],
 )
 def test_a_layer_that_stops_a_reader_stays_dense_and_says_why(family, out, case, name, why):
