@@ -8,6 +8,7 @@ from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.locate import PathLike, absolute, locate
 from lowbit.checkpoint.manifest import Manifest, SourceRecord
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
+from lowbit.checkpoint.shards import Layout
 from lowbit.checkpoint.side_files import card_of
 from lowbit.checkpoint.staging import check_space, stage
 from lowbit.errors import CheckError, InputError
@@ -49,7 +50,7 @@ def decompress(
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
     has_experts = any(SEPARATE.match(name) for name in (*source.layers, *source.matrices))
     steps = dense_steps(source, source.specs(), source.survey().stacks if has_experts else {})
-    layout = arrange(source, steps, {CONFIG: json_bytes(source.config)}, shard_size, lambda name: (name, 0))
+    layout = arrange(source, steps, {CONFIG: json_bytes(source.config)}, Layout(shard_size))
     check_space(destination, layout.nbytes)
     base_card, warnings = read_base_card(card_of(source.checkpoint))
     if not dry_run:

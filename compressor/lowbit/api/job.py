@@ -37,7 +37,7 @@ from lowbit.run.steps import CacheScale, Compress, Step, dense_steps
 from lowbit.sources.adapter import open_source
 from lowbit.sources.model import StoredModel, open_model
 from lowbit.targets import TARGETS
-from lowbit.targets.base import Contents
+from lowbit.targets.base import About, Contents
 from lowbit.verification import checks
 from lowbit.verification.checks import checksum_files, examine
 from lowbit.verification.inspection import describe
@@ -105,10 +105,12 @@ class Job:
         steps: list[Step] = [Compress(name, layer, plan.treatments[name]) for name, layer in plan.layers.items()]
         steps += dense_steps(self.source, plan.plain, plan.stacks)
         steps += [CacheScale(name, spec) for name, spec in plan.cache_scales.items()]
-        self.output = arrange(self.source, steps, plan.documents, settings.shard_size, TARGETS[plan.target].stored_as)
         self.base_card, unread = read_base_card(card_of(self.source.checkpoint))
-        self.warnings += unread + local_path_warnings(self.output.files)
         config, layers = json.loads(plan.documents[CONFIG]), list(plan.layers.values())
+        about = About(config, self.source.checkpoint.files, origin.hub_id, self.base_card.licence)
+        layout = TARGETS[plan.target].layout(about, settings.shard_size)
+        self.output = arrange(self.source, steps, plan.documents, layout)
+        self.warnings += [*layout.warnings, *unread, *local_path_warnings(self.output.files)]
         self.contents = Contents(config, self.output.stored_specs(), layers, self.survey)
         self.readers = TARGETS[plan.target].readers(self.contents)
         self.warnings += [f"In {r.name}, {r.note}." for r in self.readers if "silently wrong" in r.note]

@@ -36,13 +36,15 @@ def read(location: Location, device: torch.device = CPU) -> Tensor:
             host = _pinned(len(part)) if part.is_cuda else part
             _fill(file, host.numpy().data)
             part.copy_(host)
-    return tensor
+    return location.rewrite.undo(tensor) if location.rewrite else tensor
 
 
 def write(location: Location, tensor: Tensor) -> None:
     """Write into a file that exists. Threads may write different tensors of one file at once."""
-    if (found := Spec(tensor.dtype, tuple(tensor.shape))) != location.spec:
-        raise AssertionError(f"planned {location.spec}, but produced {found}")
+    if location.rewrite:
+        tensor = location.rewrite.apply(tensor, location.spec.dtype)
+    if (tensor.dtype, tensor.shape) != (location.spec.dtype, location.spec.shape):
+        raise AssertionError(f"planned {location.spec}, but produced {Spec(tensor.dtype, tuple(tensor.shape))}")
     with location.path.open("r+b") as file:
         file.seek(location.offset)
         for part in _bytes(tensor).split(CHUNK_BYTES):

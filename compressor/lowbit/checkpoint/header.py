@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lowbit.checkpoint.files import LARGEST_JSON, parse_json
 from lowbit.errors import InputError
@@ -53,6 +54,26 @@ class Spec:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """How a file's tensor differs from the model's. It may have a wider type, too."""
+
+    offset: int = 0  # is added to each value
+    heads: int = 0  # in each of so many, the rows of the two halves alternate
+
+    def apply(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        tensor = _transposed_rows(tensor, (self.heads, 2, -1)) if self.heads else tensor
+        return tensor.to(dtype) + self.offset if self.offset else tensor.to(dtype)
+
+    def undo(self, tensor: Tensor) -> Tensor:
+        tensor = _transposed_rows(tensor, (self.heads, -1, 2)) if self.heads else tensor
+        return tensor - self.offset if self.offset else tensor
+
+
+def _transposed_rows(tensor: Tensor, sides: tuple[int, int, int]) -> Tensor:
+    return tensor.unflatten(0, sides).transpose(1, 2).flatten(0, 2).contiguous()
+
+
+@dataclass(frozen=True)
 class Location:
     """Where a tensor's bytes lie."""
 
@@ -60,9 +81,11 @@ class Location:
     path: Path
     offset: int
     key: str | None = None  # for a pickle that cannot be streamed: the entry that `offset` counts from
+    rewrite: Rewrite | None = None  # such a tensor is read and written whole
 
     def part(self, spec: Spec, start: int = 0) -> "Location":
         """The bytes from `start` on, as another tensor."""
+        assert self.rewrite is None
         return Location(spec, self.path, self.offset + start, self.key)
 
 

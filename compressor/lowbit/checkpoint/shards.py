@@ -1,12 +1,12 @@
 """Lay out safetensors shards before their contents exist, so that threads can fill them in any order."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from lowbit.checkpoint.files import json_bytes
-from lowbit.checkpoint.header import DTYPE_NAMES, Location, Spec
+from lowbit.checkpoint.header import DTYPE_NAMES, Location, Rewrite, Spec
 from lowbit.checkpoint.names import INDEX, SINGLE_SHARD
 
 
@@ -19,6 +19,18 @@ class Shard:
     @property
     def nbytes(self) -> int:
         return len(self.header) + sum(spec.nbytes for spec in self.specs.values())
+
+    @property
+    def key(self) -> str:
+        """Its name in the journal."""
+        return self.name
+
+    def exists(self, folder: Path) -> bool:
+        return (folder / self.name).exists() and (folder / self.name).stat().st_size == self.nbytes
+
+    def identity(self, folder: Path) -> list[int] | None:
+        """What changes if it is written again."""
+        return [self.nbytes, (folder / self.name).stat().st_mtime_ns] if self.exists(folder) else None
 
     def locations(self, folder: Path) -> dict[str, Location]:
         locations, path, offset = {}, folder / self.name, len(self.header)
@@ -37,8 +49,30 @@ class Shard:
             file.write(self.header)
 
 
-def lay_out(groups: Iterable[Mapping[str, Spec]], largest: int) -> list[Shard]:
-    """Fill shards of up to `largest` bytes of data in order. A group of tensors is never divided."""
+@dataclass(frozen=True)
+class Layout:
+    """How tensors become files: here, safetensors shards of up to `largest` bytes.
+
+    `stored_as` gives a tensor's name on disk, and its place among those that share the name and are joined by rows.
+    """
+
+    largest: int
+    stored_as: Callable[[str], tuple[str, int]] = lambda name: (name, 0)
+    warnings: Sequence[str] = ()
+
+    def stored_form(self, name: str, spec: Spec) -> tuple[Spec, Rewrite | None]:
+        return spec, None
+
+    def shards(self, groups: Iterable[Mapping[str, Spec]]) -> Sequence[Shard]:
+        return lay_out(groups, self.largest)
+
+    def files(self, shards: Sequence[Shard], documents: Mapping[str, bytes]) -> dict[str, bytes]:
+        """What lowbit writes beside the shards."""
+        return {**index_file(shards), **documents}
+
+
+def divided(groups: Iterable[Mapping[str, Spec]], largest: int) -> list[dict[str, Spec]]:
+    """Runs of up to `largest` bytes, in order. A group of tensors is never divided."""
     contents: list[dict[str, Spec]] = [{}]
     used = 0
     for group in groups:
@@ -48,6 +82,11 @@ def lay_out(groups: Iterable[Mapping[str, Spec]], largest: int) -> list[Shard]:
             used = 0
         contents[-1] |= group
         used += needed
+    return contents
+
+
+def lay_out(groups: Iterable[Mapping[str, Spec]], largest: int) -> list[Shard]:
+    contents = divided(groups, largest)
     total = len(contents)
     names = [f"model-{i + 1:05}-of-{total:05}.safetensors" for i in range(total)] if total > 1 else [SINGLE_SHARD]
     return [_shard(name, specs) for name, specs in zip(names, contents, strict=True)]

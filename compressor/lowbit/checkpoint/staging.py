@@ -91,7 +91,15 @@ class Staging:
             path.write_bytes(content)
 
     def files(self) -> dict[str, Path]:
-        return dict(sorted((list_files(self.folder) | {CONFIG: self.folder / _PENDING_CONFIG}).items()))
+        return dict(sorted((list_files(self.folder) | self._pending()).items()))
+
+    def _pending(self) -> dict[str, Path]:
+        """The config, unless the weights' own file holds it."""
+        return {CONFIG: path} if (path := self.folder / _PENDING_CONFIG).exists() else {}
+
+    def _unveil(self) -> None:
+        for name, path in self._pending().items():
+            path.rename(self.folder / name)
 
     def publish(self, progress: Progress) -> list[str]:
         """Put the folder in its place. The warnings name edits in the one that it replaces."""
@@ -101,7 +109,7 @@ class Staging:
             if self.destination.exists():
                 self._replace()
             else:
-                (self.folder / _PENDING_CONFIG).rename(self.folder / CONFIG)
+                self._unveil()
                 self.folder.rename(self.destination)
         finally:  # an interruption can come between any two lines
             if self.destination.exists() and os.path.samestat(staged, self.destination.stat()):
@@ -117,7 +125,7 @@ class Staging:
         self.journal.clear()  # the folder is about to hold other files than the job's
         for name, path in summaries(self.destination).items():
             self.add(name, path)
-        (self.folder / _PENDING_CONFIG).rename(self.folder / CONFIG)
+        self._unveil()
         if not exchange(self.folder, self.destination):
             self.destination.rename(self.previous)
             self.folder.rename(self.destination)

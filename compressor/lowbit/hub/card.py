@@ -43,6 +43,15 @@ class BaseCard:
     metadata: dict[str, yaml.Node]
     text: str
 
+    @property
+    def licence(self) -> dict[str, str]:
+        """Those of `license`, `license_name` and `license_link` that it states."""
+        stated = {key: node for key, node in self.metadata.items() if key.startswith("license")}
+        items = {key: node.value if isinstance(node, yaml.SequenceNode) else [node] for key, node in stated.items()}
+        return {
+            key: ", ".join(n.value for n in nodes if isinstance(n, yaml.ScalarNode)) for key, nodes in items.items()
+        }
+
 
 def read_card(path: Path | None) -> BaseCard:
     """Of a card that lowbit wrote, only the part that it took over."""

@@ -155,7 +155,7 @@ class CalibratedRun:
 
     def _resume(self, output: Output, staging: Staging) -> _State | None:
         with contextlib.suppress(OSError, SafetensorError):
-            if all((staging.folder / shard.name).stat().st_size == shard.nbytes for shard in output.shards):
+            if all(shard.exists(staging.folder) for shard in output.shards):
                 return _State.load(staging.journal.folder / _STATE, self.lazy.device)
         return None
 

@@ -1,13 +1,13 @@
 """An output folder: the place of each tensor and file, and writing what an earlier run has not finished."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lowbit.checkpoint.header import Location, Spec
+from lowbit.checkpoint.header import Location, Rewrite, Spec
 from lowbit.checkpoint.manifest import LayerRecord
-from lowbit.checkpoint.shards import Shard, index_file, lay_out
+from lowbit.checkpoint.shards import Layout, Shard
 from lowbit.checkpoint.side_files import side_files
 from lowbit.checkpoint.staging import Staging
 from lowbit.reporting.progress import Progress
@@ -18,30 +18,44 @@ from lowbit.sources.model import StoredModel
 
 
 @dataclass(frozen=True)
+class Part:
+    """A step's tensor, within the stored tensor `whole`."""
+
+    whole: str
+    offset: int
+    spec: Spec
+    rewrite: Rewrite | None
+
+    def within(self, stored: Mapping[str, Location]) -> Location:
+        return replace(stored[self.whole].part(self.spec, self.offset), rewrite=self.rewrite)
+
+
+@dataclass(frozen=True)
 class Output:
     source: StoredModel
     steps: list[Step]
-    shards: list[Shard]
-    parts: dict[str, tuple[str, int, Spec]]  # each step's tensors: the stored tensor, and the offset within it
+    shards: Sequence[Shard]
+    parts: dict[str, Part]
     files: dict[str, bytes | Path]  # all but the shards and the manifest
     left_out: list[str]
 
     def places(self, folder: Path) -> dict[str, Location]:
         stored = {name: place for shard in self.shards for name, place in shard.locations(folder).items()}
-        return {name: stored[whole].part(spec, offset) for name, (whole, offset, spec) in self.parts.items()}
+        return {name: part.within(stored) for name, part in self.parts.items()}
 
     def stored_specs(self) -> dict[str, Spec]:
         return {name: place.spec for shard in self.shards for name, place in shard.locations(Path()).items()}
 
     def jobs(self, folder: Path) -> list[ShardJob]:
         places = self.places(folder)
-        jobs = {shard.name: ShardJob(shard, folder, [], {}) for shard in self.shards}
+        jobs = [ShardJob(shard, folder, [], {}) for shard in self.shards]
+        by_tensor = {name: job for job in jobs for name in job.shard.specs}
         for step in self.steps:
             own = {name: places[name] for name in step.specs()}
-            job = jobs[next(iter(own.values())).path.name]
+            job = by_tensor[self.parts[next(iter(own))].whole]
             job.steps.append(step)
             job.places.update(own)
-        return list(jobs.values())
+        return jobs
 
     @property
     def shard_bytes(self) -> int:
@@ -52,26 +66,22 @@ class Output:
         return self.shard_bytes + sum(f.stat().st_size if isinstance(f, Path) else len(f) for f in self.files.values())
 
 
-Naming = Callable[[str], tuple[str, int]]
-
-
-def arrange(
-    source: StoredModel, steps: Sequence[Step], documents: Mapping[str, bytes], shard_size: int, stored_as: Naming
-) -> Output:
-    """Give each tensor its place. Steps that `stored_as` gives one name are joined by rows."""
+def arrange(source: StoredModel, steps: Sequence[Step], documents: Mapping[str, bytes], layout: Layout) -> Output:
+    """Give each tensor its place."""
+    stored_as = layout.stored_as
     steps = sorted(steps, key=lambda step: (natural(stored_as(step.name)[0]), stored_as(step.name)[1]))
     groups: dict[str, dict[str, Spec]] = {}
     parts = {}
     for step in steps:
         group = groups.setdefault(stored_as(step.name)[0], {})
-        for name, spec in step.specs().items():
-            stored = stored_as(name)[0]
+        for name, planned in step.specs().items():
+            stored, (spec, rewrite) = stored_as(name)[0], layout.stored_form(name, planned)
             before = group.get(stored)
-            parts[name] = stored, before.nbytes if before else 0, spec
-            group[stored] = Spec(spec.dtype, (before.shape[0] + spec.shape[0], *spec.shape[1:])) if before else spec
-    shards = lay_out(groups.values(), shard_size)
+            parts[name] = Part(stored, before.nbytes if before else 0, spec, rewrite)
+            group[stored] = replace(spec, shape=(before.shape[0] + spec.shape[0], *spec.shape[1:])) if before else spec
+    shards = layout.shards(groups.values())
     copied, left_out = side_files(source.checkpoint)
-    return Output(source, steps, shards, parts, {**copied, **index_file(shards), **documents}, left_out)
+    return Output(source, steps, shards, parts, {**copied, **layout.files(shards, documents)}, left_out)
 
 
 def write_files(output: Output, staging: Staging) -> None:
@@ -86,8 +96,8 @@ def write_shards(
     records: Records = {}
     jobs = []
     for job in output.jobs(staging.folder):
-        receipt = staging.journal.get(job.shard.name)
-        if receipt and receipt["file"] == _identity(job):
+        receipt = staging.journal.get(job.shard.key)
+        if receipt and receipt["file"] == job.shard.identity(job.folder):
             records |= records_from_json(receipt["records"])
         else:
             jobs.append(job)
@@ -95,7 +105,8 @@ def write_shards(
     if not jobs:
         return records, len(output.shards)
     for job, written in executor(jobs, output.source, progress):
-        staging.journal.put(job.shard.name, {"file": _identity(job), "records": records_to_json(written)})
+        receipt = {"file": job.shard.identity(job.folder), "records": records_to_json(written)}
+        staging.journal.put(job.shard.key, receipt)
         records |= written
     return records, len(output.shards) - len(jobs)
 
@@ -106,8 +117,3 @@ def records_to_json(records: Mapping[str, LayerRecord]) -> dict[str, Any]:
 
 def records_from_json(document: Mapping[str, Any]) -> Records:
     return {name: LayerRecord(**fields) for name, fields in document.items()}
-
-
-def _identity(job: ShardJob) -> list[int] | None:
-    path = job.folder / job.shard.name
-    return [path.stat().st_size, path.stat().st_mtime_ns] if path.exists() else None

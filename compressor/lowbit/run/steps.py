@@ -60,7 +60,7 @@ class Dense(Step):
         return data.CHUNK_BYTES if self.copied else super().memory()
 
     def run(self, source: StoredModel, places: Places, device: torch.device) -> None:
-        if self.copied:
+        if self.copied and not places[self.name].rewrite:
             for old, new in zip(data.chunks(source.plain[self.name]), data.chunks(places[self.name]), strict=True):
                 self._write(new, data.read(old))
         else:

@@ -6,12 +6,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location, Spec
+from lowbit.checkpoint.shards import Layout
 from lowbit.errors import InputError
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.scheme import Layer
@@ -69,6 +71,16 @@ class Contents:
         return experts_among(self.layers, self.survey)
 
 
+@dataclass(frozen=True)
+class About:
+    """What a container may have to hold besides tensors."""
+
+    config: dict[str, Any]
+    files: Mapping[str, Path]  # the source's, for its tokenizer
+    hub_id: str | None
+    licence: Mapping[str, str]  # by the keys of a model card
+
+
 def experts_among(layers: Iterable[Layer], survey: Survey) -> list[Layer]:
     return [layer for layer in layers if survey.module(layer.name).role == Role.EXPERT]
 
@@ -115,6 +127,9 @@ class Target(Container):
     def stored_as(self, name: str) -> tuple[str, int]:
         """A module's or tensor's name on disk, and its place among those that share the name and are joined by rows."""
         return name, 0
+
+    def layout(self, about: About, shard_size: int) -> Layout:
+        return Layout(shard_size, self.stored_as)
 
 
 def dense_config(config: Mapping[str, Any]) -> dict[str, Any]:
