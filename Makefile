@@ -5,7 +5,7 @@ TORCH ?= torch
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 
-.PHONY: run test sweep lint format sanitize cuda12
+.PHONY: run test sweep lint format sanitize cuda12 llama-cpp
 
 run: $(VENV)/installed
 	$(BIN)/lowbit compress $(MODEL) --recipe rtn4.yaml -o out/$(notdir $(MODEL))-rtn4 --overwrite
@@ -19,6 +19,13 @@ cuda12: $(VENV)/installed
 	$(BIN)/pip install --quiet --upgrade --target $(CUDA12) "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.6.*"
 	PYTHONPATH=$(CUDA12) LD_PRELOAD=$(CUDA12)/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 EXPECTED_NVRTC=12.6 \
 		$(BIN)/pytest tests/kernels/test_compiler.py
+
+# Runs GGUF outputs in llama.cpp, which micromamba installs from conda-forge.
+LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
+llama-cpp: $(VENV)/installed
+	test -x $(LLAMA_CPP)/bin/llama-perplexity || \
+		micromamba create --yes --quiet --prefix $(LLAMA_CPP) --override-channels --channel conda-forge "llama.cpp=9222=cpu*"
+	PATH="$(LLAMA_CPP)/bin:$$PATH" $(BIN)/pytest -m llama_cpp tests/gguf_files
 
 # Every family that transformers knows. It rewrites docs/families.md.
 sweep: $(VENV)/installed

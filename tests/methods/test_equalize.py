@@ -156,7 +156,7 @@ def loud(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("quantize", [{"method": "gptq"}, {"activations": "tensor"}], ids=str)
+@pytest.mark.parametrize("quantize", [{"method": "imatrix"}, {"method": "gptq"}, {"activations": "tensor"}], ids=str)
 def test_measured_inputs_make_a_better_model(loud, tmp_path, monkeypatch, quantize):
     def distance(name):
         recipe = {"equalize": True, "quantize": quantize, "calibration": {"samples": 8, "length": 32}}

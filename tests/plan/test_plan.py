@@ -17,7 +17,7 @@ def test_a_plan_is_plain_data_and_is_made_without_reading_weights(tmp_path, name
     source = tiny.save(tmp_path, hidden_size=128, intermediate_size=256, num_key_value_heads=4)
     model = open_model(open_checkpoint(source))
     (source / "model.safetensors").unlink()
-    plan = make_plan(model, model.survey(), load_recipe(name)[1], Measurements())
+    plan = make_plan(model, model.survey(), load_recipe(name)[1].settled(has_text=False), Measurements())
     assert pickle.loads(pickle.dumps(plan)) == plan
     assert DOWN_PROJ in repr(plan) and " at 0x" not in repr(plan) and str(source) not in repr(plan)
 

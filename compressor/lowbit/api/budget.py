@@ -37,6 +37,8 @@ def job_within(budget: Budget, recipe: Recipe, job_of: Callable[[Recipe], Job]) 
     """The job whose widths lose the least within the budget. One that cannot be met is refused before any work."""
     narrowest = job_of(at_width(recipe, budget.widths[0]))
     survey = narrowest.survey
+    tables = fitted_to(at_width(recipe, budget.widths[0]), survey)[0].sections  # GGUF's would follow the main width
+    recipe = recipe.model_copy(update=tables)
     fitted, _ = fitted_to(recipe, survey)
     target = _Size(budget.size) if budget.size else _MeanWidth(budget.bits or 0)
     if (least := target.used(narrowest)) > target.limit(narrowest):
@@ -56,7 +58,7 @@ def job_within(budget: Budget, recipe: Recipe, job_of: Callable[[Recipe], Job]) 
         widths: dict[int, list[str]] = {}
         for names, index in zip(sets, cheapest(sizes, costs, smallest + max(room, 0)), strict=True):
             widths.setdefault(budget.widths[index], []).extend(names)
-        job = job_of(with_widths(recipe, widths, survey))
+        job = job_of(with_widths(recipe, widths, survey, narrowest.plan.target))
         if (excess := target.used(job) - target.limit(job)) <= 0:
             break
         room = min(room, sum(target.of(job.plan.layers[name]) for names in sets for name in names) - smallest) - excess
@@ -88,6 +90,8 @@ class _Size:
         }
         names = [*job.output.files, *(shard.name for shard in job.output.shards)]
         manifest = job.manifest(records).with_files(dict.fromkeys(names, "0" * 64))
+        levels = {x.producer: bytes(job.plan.layers[x.consumers[0]].columns) for x in job.plan.measured_folds}
+        manifest = manifest.model_copy(update={"input_levels": levels})
         norms = sum(len(name) + 10 for name in job.plan.plain) if job.plan.distill else 0
         card = len(job.base_card.text.encode()) + len(job.plan.documents[RECIPE])
         return job.output.nbytes + len(manifest.to_bytes()) + norms + card + _OWN_CARD
@@ -137,7 +141,8 @@ def _losses(job: Job, settings: Calibration, names: Sequence[str], options: Opti
     def measure(name: str) -> dict[int, float]:
         matrix = job.source.matrix(name, device)
         require_finite(f"{name}.weight", matrix)
-        rounding = Treatment(quantize="rtn", clip=job.plan.treatments[name].clip)
+        is_slow_to_search = job.plan.target == "gguf"  # and all its widths gain alike
+        rounding = Treatment(quantize="rtn", clip=job.plan.treatments[name].clip and not is_slow_to_search)
         rounded = ((bits, rounding.quantize_matrix(matrix, None, layers[name])) for bits, layers in options.items())
         return {bits: _loss(weights.dense() - matrix, fisher.get(name, typical)) for bits, weights in rounded}
 

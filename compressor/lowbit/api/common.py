@@ -22,6 +22,7 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, some
 from lowbit.run.equalized import EqualizedModel
 from lowbit.sources.adapter import open_source
+from lowbit.sources.language_model import language_model
 from lowbit.sources.model import StoredModel, open_model
 from lowbit_kernels import KernelError
 
@@ -89,10 +90,12 @@ def open_source_of(
         snapshot.fetch_weights()
     original = open_source(origin)
     check_same_model(stored, manifest, original, source)
-    return original
+    return language_model(original) if stored.checkpoint.is_gguf else original
 
 
 def check_same_model(stored: StoredModel, manifest: Manifest | None, original: StoredModel, source: PathLike) -> None:
+    if stored.checkpoint.is_gguf:
+        original = language_model(original)
     theirs, ours = ({name: spec.shape for name, spec in model.specs().items()} for model in (original, stored))
     # A tied weight may be stored twice in one and once in the other.
     twins = {name for name in theirs.keys() ^ ours.keys() if re.search("head|embed|predictions.decoder", name)}

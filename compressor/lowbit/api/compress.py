@@ -70,6 +70,7 @@ def compress(
     progress = progress or Progress()
     recipe_name, parsed = load_recipe(recipe)
     parsed = with_budget(parsed, None if size is None else parse_size(size, "--size"), bits)
+    parsed = parsed.settled(has_text=bool(calibration))
     check_max_kl(max_kl)
     if require_gpu and not verify:
         raise InputError("--require-gpu asks for verification, and --no-verify skips it. Leave out one of them.")

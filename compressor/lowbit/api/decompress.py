@@ -7,7 +7,7 @@ from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.locate import PathLike, absolute, locate
 from lowbit.checkpoint.manifest import Manifest, SourceRecord
-from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST
+from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST, VOCABULARIES
 from lowbit.checkpoint.shards import Layout
 from lowbit.checkpoint.side_files import card_of
 from lowbit.checkpoint.staging import check_space, stage
@@ -65,6 +65,8 @@ def decompress(
             warnings += staging.publish(progress)
     if any(layer.scheme.activations for layer in source.layers.values()):
         warnings.append("The dense model does not round its activations, so its outputs differ a little.")
+    if source.checkpoint.is_gguf and source.checkpoint.files.keys().isdisjoint(VOCABULARIES):
+        warnings.append("No tokenizer lies beside the GGUF, so the output has none. Copy the original model's.")
     return DecompressReport(
         output=str(destination),
         dry_run=dry_run,

@@ -24,7 +24,7 @@ from lowbit.errors import CheckError, InputError
 from lowbit.hub.card import model_card, read_base_card
 from lowbit.plan.measurements import measure
 from lowbit.plan.plan import make_plan
-from lowbit.plan.preparing import fitted_to, survey_for, untied_for
+from lowbit.plan.preparing import fitted_to, source_for, survey_for
 from lowbit.plan.repacking import source_schemes
 from lowbit.recipe.schema import Calibration, Recipe
 from lowbit.reporting.progress import Progress
@@ -89,7 +89,8 @@ class Job:
     def __init__(self, origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> None:
         self.origin, self.settings, self.progress = origin, settings, progress
         progress.start("Planning")
-        self.source = self.original = untied_for(open_source(origin), recipe)
+        self.original, remarks = source_for(open_source(origin), recipe)
+        self.source = self.original
         adapter = self.source.checkpoint.adapter
         self.adapter = record_of(origin.adapter, adapter) if origin.adapter and adapter else None
         check_apart(settings.destination, [origin.folder, *self.source.checkpoint.files.values()])
@@ -97,7 +98,7 @@ class Job:
         self.survey = survey_for(self.source, recipe)
         recipe, notes = fitted_to(recipe, self.survey)
         self.plan = plan = make_plan(self.source, self.survey, recipe, measure(self.source, self.survey, recipe))
-        self.warnings = plan.warnings + notes
+        self.warnings = plan.warnings + remarks + notes
         if adapter and (earlier := manifest_in(origin.folder)) and earlier.equalized:
             self.warnings.append("The base was equalized, so an adapter that was trained before that does not fit.")
         if plan.folds:
@@ -268,7 +269,9 @@ class Job:
         write_files(self.output, staging)
         if isinstance(self.source, EqualizedModel):
             if self.calibrated:
-                self.source.input_levels.update(self.calibrated.input_levels(self.plan.folds, staging, self.progress))
+                self.source.input_levels.update(
+                    self.calibrated.input_levels(self.plan.measured_folds, staging, self.progress)
+                )
             self.source.balance(self.settings.device, self.progress)
         if self.distilled:
             records, self.distillation, steps = self.distilled.write(

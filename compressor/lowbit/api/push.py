@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from lowbit.api.common import manifest_in, resource_failures
+from lowbit.api.common import manifest_in, open_output, resource_failures
 from lowbit.api.inspect import inspect
 from lowbit.api.verify import verify
-from lowbit.checkpoint.files import read_json, read_text
+from lowbit.checkpoint.files import read_text
 from lowbit.checkpoint.locate import PathLike, absolute
 from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import CARD, CONFIG, GIT_FILES, MANIFEST
+from lowbit.checkpoint.names import CARD, GIT_FILES, MANIFEST
 from lowbit.checkpoint.pending import PendingUpload
 from lowbit.checkpoint.side_files import local_path_warnings
 from lowbit.errors import CheckError, InputError, ResourceError
@@ -96,4 +96,5 @@ def _card_to_send(folder: Path, manifest: Manifest, repo: str, base: str | None)
         warnings.append("The card names no base model, since the source was a local folder. Give --base-model.")
     if "license" not in base_card.metadata:
         warnings.append("The card has no licence, since the source's card states none.")
-    return model_card(base_card, folder, manifest, inspect(folder), read_json(folder / CONFIG), repo, base), warnings
+    config = open_output(folder)[0].config
+    return model_card(base_card, folder, manifest, inspect(folder), config, repo, base), warnings

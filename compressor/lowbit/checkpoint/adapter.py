@@ -34,7 +34,7 @@ def look_up_source(
     """
     commits = commits or {}
     origin, snapshot = look_up(model, revision or commits.get(str(model)), progress, "either")
-    if not (snapshot.is_adapter if snapshot else is_only_adapter(path.name for path in origin.folder.iterdir())):
+    if not (snapshot.is_adapter if snapshot else is_only_adapter(path.name for path in origin.folder.glob("*"))):
         found = None if adapter is None else _fetched(*look_up(adapter, commits.get(str(adapter)), progress, "adapter"))
         return replace(origin, adapter=found), snapshot
     if adapter is not None:

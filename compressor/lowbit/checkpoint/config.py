@@ -29,8 +29,11 @@ _UNTYPED_KEYS = {"rope_theta": float, "partial_rotary_factor": float, "num_label
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The config, without the local path that transformers 4 recorded in it."""
-    config = read_json(path, LARGEST_CONFIG)
+    return checked_config(read_json(path, LARGEST_CONFIG), path)
+
+
+def checked_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The config from `path`, mended, and without the local path that transformers 4 recorded in it."""
     # The compression block may name every expert, and is not given to transformers, which is slow to copy values.
     if _count_values(config | {"quantization_config": None}) > MOST_VALUES:
         raise InputError(f"{path} has more values than the limit of {MOST_VALUES:,}. Check that it is the right file.")

@@ -21,6 +21,7 @@ from lowbit.checkpoint.names import (
     ADAPTER_WEIGHTS,
     CONFIG,
     INDEXES,
+    MANIFEST,
     is_clutter,
     is_only_adapter,
     is_weights,
@@ -78,9 +79,10 @@ class Snapshot:
         except errors.EntryNotFoundError as error:
             if wanted == "adapter" and isinstance(error, errors.RemoteEntryNotFoundError):
                 raise InputError(f"{self.hub_id} has no {ADAPTER_CONFIG}. Give a PEFT adapter.") from None
-            if wanted == "either":
+            # The folder of a GGUF that lowbit wrote has no config.
+            for name in {"either": (ADAPTER_CONFIG, MANIFEST), "model": (MANIFEST,)}.get(wanted, ()):
                 with contextlib.suppress(errors.EntryNotFoundError):
-                    return self._fetch(ADAPTER_CONFIG, revision, Progress())
+                    return self._fetch(name, revision, Progress())
             raise
 
     def _list_files(self) -> dict[str, int]:

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lowbit.checkpoint.config import read_config
 from lowbit.checkpoint.files import read_json
+from lowbit.checkpoint.gguf import read_gguf_header
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, read_header
 from lowbit.checkpoint.names import (
     ADAPTER_CONFIG,
@@ -20,7 +21,9 @@ from lowbit.checkpoint.names import (
     SINGLE_PICKLE,
     SINGLE_SHARD,
     is_clutter,
+    is_gguf,
     is_inside,
+    is_loaded,
     is_only_adapter,
 )
 from lowbit.checkpoint.pickled import read_pickle_header
@@ -43,6 +46,10 @@ class Checkpoint:
     @property
     def shard_bytes(self) -> int:
         return sum(self.files[name].stat().st_size for name in self.shards)
+
+    @property
+    def is_gguf(self) -> bool:
+        return is_gguf(self.shards[0])
 
     def identity(self) -> list[tuple[str, Stamp | None]]:
         return [(name, _stamp(path)) for name, path in self.files.items()]
@@ -95,6 +102,8 @@ def list_files(folder: Path) -> dict[str, Path]:
 
 def open_checkpoint(folder: Path, files: Mapping[str, Path] | None = None) -> Checkpoint:
     """Read the config and every header, and report all damaged shards at once."""
+    if gguf := _open_gguf(folder, files):
+        return gguf
     if files is None and any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
         files = list_files(folder)
     if files and is_only_adapter(files):
@@ -122,6 +131,28 @@ def open_checkpoint(folder: Path, files: Mapping[str, Path] | None = None) -> Ch
     if problems:
         raise InputError(*problems)
     return Checkpoint(folder, files, config, shards, {n: tensors[n] for n in sorted(tensors, key=natural)}, stamps)
+
+
+def _open_gguf(path: Path, files: Mapping[str, Path] | None) -> Checkpoint | None:
+    """A GGUF file, or a folder whose only weights are one. Its metadata serve as the config."""
+    if files is None and path.is_file():
+        files = {path.name: path}
+    names = files if files is not None else [file.name for file in path.glob("*")]
+    if not (found := _only_gguf(path, names)):
+        return None
+    files = list_files(path) if files is None else files
+    stamps = stamps_of(files)
+    metadata, tensors = read_gguf_header(files[found])
+    return Checkpoint(path, files, metadata, [found], tensors, stamps)
+
+
+def _only_gguf(folder: Path, names: Collection[str]) -> str | None:
+    names = [name for name in names if "/" not in name and not is_clutter(name)]
+    if any(map(is_loaded, names)):
+        return None
+    if len(found := sorted(filter(is_gguf, names))) > 1:
+        raise InputError(f"{folder} has several GGUF files ({some(found)}). Give the path of one.")
+    return found[0] if found else None
 
 
 def find_shards(folder: Path, files: Mapping[str, Path]) -> tuple[list[str], dict[str, str]]:
@@ -153,6 +184,8 @@ def _shards_without_index(folder: Path, files: Mapping[str, Path]) -> list[str]:
             return [f"{stem}-{i:05}-of-{total}.safetensors" for i in range(1, int(total) + 1)]
     if len(found) == 1:
         return found
+    if gguf := _only_gguf(folder, files):
+        return [gguf]
     if found:
         raise InputError(f"{folder} has several weight files ({some(found)}) and no {INDEX}. Add the index.")
     raise InputError(f"{folder} has no {SINGLE_SHARD}, {SINGLE_PICKLE} or index. Download the weights.")

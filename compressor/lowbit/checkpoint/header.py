@@ -70,7 +70,7 @@ class Rewrite:
 
 
 def _transposed_rows(tensor: Tensor, sides: tuple[int, int, int]) -> Tensor:
-    return tensor.unflatten(0, sides).transpose(1, 2).flatten(0, 2).contiguous()
+    return torch.unflatten(tensor, 0, sides).transpose(1, 2).flatten(0, 2).contiguous()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from lowbit.checkpoint.names import ADAPTER_CONFIG, CONFIG
+from lowbit.checkpoint.names import ADAPTER_CONFIG, CONFIG, is_gguf
 from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
 
@@ -56,10 +56,10 @@ def look_up(
 ) -> "tuple[Origin, Snapshot | None]":
     """As `locate`, but a hub model's weights are left for the snapshot to fetch."""
     path, text = absolute(model), os.fspath(model)
-    if path.is_dir():
+    if path.is_dir() or (path.is_file() and is_gguf(text) and wanted != "adapter"):
         if revision:
-            raise InputError(f"{text} is a local folder, which has no revisions. Leave out --revision.")
-        return Origin(path), None
+            raise InputError(f"{text} is local, and has no revisions. Leave out --revision.")
+        return Origin(path if path.is_dir() else absolute(Path(text).parent) / Path(text).name), None
     if path.exists():
         key = ADAPTER_CONFIG if wanted == "adapter" else CONFIG
         raise InputError(f"{text} is a file. Give the folder that holds it and {key}.")

@@ -9,6 +9,7 @@ SINGLE_SHARD = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SINGLE_PICKLE = "pytorch_model.bin"
 INDEXES = (INDEX, f"{SINGLE_PICKLE}.index.json")
+GGUF_FILE = "model.gguf"
 CARD = "README.md"
 MANIFEST = "lowbit.json"
 RECIPE = "recipe.yaml"
@@ -72,6 +73,10 @@ def is_clutter(name: str) -> bool:
 def is_loaded(name: str) -> bool:
     """Whether a loader could read a file as the model's weights, their index or an adapter."""
     return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _LOADED)
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def is_tokenizer(name: str) -> bool:

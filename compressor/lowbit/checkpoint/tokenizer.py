@@ -14,6 +14,7 @@ SETTINGS, MODEL = "tokenizer_config.json", "tokenizer.model"
 SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # SentencePiece's kinds of piece
 _BPE = 2
+_DEFAULTS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _PROBES = ("Hello, world.", " Two  spaces, 1234 numbers\nand a new line ", "naïve 日本語 🙂")
 
 
@@ -24,17 +25,21 @@ def standard_tokenizer(files: Mapping[str, Path]) -> dict[str, bytes]:
         return {}
     if MODEL not in files:
         raise InputError(f"{files[SETTINGS]} names BitnetTokenizer, but {MODEL} is missing. Download it too.")
-    settings = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True} | settings
-    try:
-        tokenizer = _convert(files, settings)
-    except InputError:
-        raise
-    except Exception as error:  # protobuf and tokenizers raise classes of their own, and plain Exception
-        raise InputError(f"{files[MODEL]} cannot be converted ({error}). Download the tokenizer again.") from error
+    settings = _DEFAULTS | settings
+    tokenizer = from_sentencepiece(files, settings)
     for key in ("auto_map", "add_prefix_space", "legacy"):  # tokenizer.json settles these
         settings.pop(key, None)
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     return {"tokenizer.json": tokenizer.to_str().encode(), SETTINGS: json_bytes(settings)}
+
+
+def from_sentencepiece(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
+    try:
+        return _convert(files, _DEFAULTS | dict(settings))
+    except InputError:
+        raise
+    except Exception as error:  # protobuf and tokenizers raise classes of their own, and plain Exception
+        raise InputError(f"{files[MODEL]} cannot be converted ({error}). Download the tokenizer again.") from error
 
 
 def _convert(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from lowbit.formats.base import Format
 from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
+from lowbit.formats.gguf import GGUF
 from lowbit.formats.gptq import AWQ, GPTQ, GPTQv2
 from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4, MXFP4Blocks
 from lowbit.formats.pack_quantized import PackQuantized
@@ -15,7 +16,7 @@ WRITABLE: dict[str, Format] = {
     format.name: format
     for format in (
         *(Sparse24(), BitNet(), PackQuantized(), IntQuantized(), FloatQuantized(), NVFP4(), MXFP4(), MXFP8()),
-        *(BitBLAS(), MXFP4Blocks(), Dense()),
+        *(BitBLAS(), MXFP4Blocks(), GGUF(), Dense()),
     )
 }
 _READ_ONLY = (FP8Blocks(), ModelOptFP4(), AWQ(), GPTQ(), GPTQv2(), Reordered(), ByLibrary())

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,7 +13,7 @@ import yaml
 from lowbit.checkpoint.data import sha256
 from lowbit.checkpoint.files import read_text
 from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import CARD, RECIPE
+from lowbit.checkpoint.names import CARD, GGUF_FILE, RECIPE
 from lowbit.errors import InputError
 from lowbit.recipe.syntax import compose_yaml, without_tabs
 from lowbit.reporting import markdown
@@ -109,6 +109,8 @@ def model_card(
     relation = "finetune" if manifest.adapter else "quantized"
     metadata: dict[str, Any] = {"base_model": base, "base_model_relation": relation} if base else {}
     metadata["tags"] = ["lowbit", *dict.fromkeys(use.format for use in contents.schemes)]
+    if "gguf" in metadata["tags"]:  # transformers does not load this folder
+        base_card = replace(base_card, metadata={k: v for k, v in base_card.metadata.items() if k != "library_name"})
     title = repo or (f"{base}, compressed" if base else "A compressed model")
     merged = " with a LoRA adapter merged in" if manifest.adapter else ""
     sections = [
@@ -160,8 +162,18 @@ def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[
     ]
 
 
+def _running_gguf(repo: str) -> str:
+    path = f"{repo.rpartition('/')[2]}/{GGUF_FILE}"
+    fetch = f"hf download {repo} {GGUF_FILE} --local-dir {repo.rpartition('/')[2]}"
+    ollama = f"echo 'FROM ./{path}' > Modelfile\nollama create my-model\nollama run my-model"
+    steps = {"From the hub": fetch, "With llama.cpp": f"llama-server -m {path}", "With Ollama": ollama}
+    return "\n\n".join(f"{title}:\n\n{markdown.fenced(commands, 'sh')}" for title, commands in steps.items())
+
+
 def _loading(repo: str, contents: InspectReport, config: Mapping[str, Any]) -> str:
     loads = {reader.name for reader in contents.readers if reader.loads}
+    if "llama.cpp" in loads:
+        return _running_gguf(repo)
     if "transformers" not in loads:
         command = markdown.fenced(f"lowbit decompress {repo} -o model", "sh")
         return f"Expand it into a checkpoint that anything loads:\n\n{command}"

@@ -45,6 +45,7 @@ def _nearest(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor
 # By the name that a recipe's `method` gives.
 QUANTIZERS = {
     "rtn": Quantizer(_nearest),
+    "imatrix": Quantizer(_nearest, Needs.INPUT_NORMS),
     "gptq": Quantizer(gptq, Needs.HESSIAN),
     "ternary": Quantizer(lambda matrix, grid, *_: ternarize(matrix, grid)),
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 from lowbit.methods.rtn import fit_scales, round_to_nearest
 from lowbit.methods.solver import Solver
 from lowbit.methods.statistics import Statistics
-from lowbit.quant.grid import Grid, IntGrid
+from lowbit.quant.grid import Grid
 from lowbit.quant.weights import Weights
 from lowbit_kernels import feedback
 
@@ -38,7 +38,7 @@ def gptq(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | N
 def _round(target: Tensor, grid: Grid, solver: Solver, steps: Tensor, offsets: Tensor, mask: Tensor | None) -> Tensor:
     ranges_by_group = torch.stack([steps.t(), *(torch.full_like(steps.t(), limit) for limit in grid.limits)])
     group_size = target.shape[1] // steps.shape[1]
-    has_kernel = isinstance(grid, IntGrid) and feedback.runs_on(target.device)
+    has_kernel = grid.evenly_spaced and feedback.runs_on(target.device)
 
     def round_batch(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
         groups = columns // group_size

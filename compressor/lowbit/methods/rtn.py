@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lowbit.methods.search import search_scales
+from lowbit.quant.ggml import GGMLGrid
 from lowbit.quant.grid import Grid
 from lowbit.quant.pieces import INTEGERS, copied_pieces, empty, portable_sum_
 from lowbit.quant.weights import Weights
@@ -27,8 +28,9 @@ def fit_scales(
     """Scales and zero points. With `clip`, each group takes whichever of the grid's ranges rounds it best.
 
     `importance` is the energy of each column's inputs. It allows a wider search, since it shows what is safe to clip.
+    llama.cpp's groups are small enough to gain from that search even without it.
     """
-    if clip and grid.block.rows == 1 and importance is not None:
+    if clip and grid.block.rows == 1 and (importance is not None or isinstance(grid, GGMLGrid)):
         return search_scales(matrix, grid, importance)
     if not (clip and grid.clips) or grid.block.rows != 1:
         return grid.fit(*_extremes(matrix, grid))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lowbit.quant.grid import CHANNEL, Grid
+from lowbit.quant.grid import Grid, TernaryGrid
 from lowbit.quant.pieces import copied_pieces, pieces, portable_sum_
 from lowbit.quant.weights import Weights
 
@@ -11,9 +11,9 @@ LEAST_SCALE = 1e-5  # as in training
 
 
 def ternarize(matrix: Tensor, grid: Grid) -> Weights:
-    if grid.block.columns:
+    if not isinstance(grid, TernaryGrid):
         return _in_groups(matrix, grid)
-    scales = exact_scales(matrix, by_row=grid.block == CHANNEL)
+    scales = exact_scales(matrix, by_row=grid.block.rows == 1)
     if scales is None:
         total = torch.stack([portable_sum_(values.abs_()) for _, values in copied_pieces(matrix)]).sum()
         scales = matrix.new_full((1, 1), max(float(total) / matrix.numel(), LEAST_SCALE), dtype=torch.float32)
@@ -57,6 +57,6 @@ def exact_scales(matrix: Tensor, by_row: bool) -> Tensor | None:
 def _as_stored(scales: Tensor, grid: Grid) -> Tensor:
     """The scales as a reader will find them, after the format has rounded them or their inverses."""
     if not grid.inverse_scales:
-        return scales.to(grid.scale_dtype)
+        return grid.stored_scales(scales) if grid.fixed_group else scales.to(grid.scale_dtype)
     inverses = scales.reciprocal().clamp(max=torch.finfo(grid.scale_dtype).max)
     return inverses.to(grid.scale_dtype).float().reciprocal()

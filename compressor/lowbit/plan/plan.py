@@ -58,6 +58,11 @@ class Plan:
     damaging: bool  # whether the model is likely to be much worse
     warnings: list[str]
 
+    @property
+    def measured_folds(self) -> list[Fold]:
+        """Those whose inputs calibration measures. An expert sees too few tokens."""
+        return [fold for fold in self.folds if self.calibrates_layers and ".experts." not in fold.consumers[0]]
+
 
 def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Measurements) -> Plan:
     """Reads no weights. Raises one InputError with every problem that it finds."""

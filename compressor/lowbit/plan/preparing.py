@@ -4,14 +4,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lowbit.models.roles import Role, Survey
+from lowbit.plan import gguf
 from lowbit.recipe.llm_compressor import TranslatedRecipe
 from lowbit.recipe.patterns import matcher
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.wording import some
+from lowbit.sources.language_model import has_tower
 from lowbit.sources.model import StoredModel
 
 
-def untied_for(source: StoredModel, recipe: Recipe) -> StoredModel:
+def source_for(source: StoredModel, recipe: Recipe) -> tuple[StoredModel, list[str]]:
+    """The model that the output stands for, and what to say of it."""
+    gguf.refuse_as_source(source)
+    if not recipe.is_gguf:
+        return _untied_for(source, recipe), []
+    notes = ["The GGUF holds the language model, and not the vision tower."] if has_tower(source) else []
+    if "auto_map" in source.config:
+        notes.append("llama.cpp computes this family as transformers does, whatever the checkpoint's own code says.")
+    return gguf.convertible(source), notes
+
+
+def _untied_for(source: StoredModel, recipe: Recipe) -> StoredModel:
     """No reader loads a packed table that is tied. So if either end is compressed, the head gets a copy of its own."""
     if not (recipe.head or recipe.embeddings):
         return source
@@ -33,6 +46,8 @@ def untied_for(source: StoredModel, recipe: Recipe) -> StoredModel:
 def survey_for(source: StoredModel, recipe: Recipe) -> Survey:
     """The source's survey. Where its roles are only guessed, the recipe's `targets` say what is a linear layer."""
     survey, specs = source.survey(), source.specs()
+    if recipe.is_gguf:
+        return gguf.with_sections(survey)
     if not survey.guessed:
         return survey
     patterns, modules = [matcher(pattern) for pattern in recipe.targets], dict(survey.modules)
@@ -44,7 +59,9 @@ def survey_for(source: StoredModel, recipe: Recipe) -> Survey:
 
 
 def fitted_to(recipe: Recipe, survey: Survey) -> tuple[Recipe, list[str]]:
-    """A recipe from llm-compressor without the patterns that have no effect on this model, and what to say of it."""
+    """The recipe for this model, and what to say of it. One from llm-compressor loses patterns that have no effect."""
+    if recipe.is_gguf:
+        return gguf.with_tables(recipe, survey), []
     if not isinstance(recipe, TranslatedRecipe):
         return recipe, []
     modules = survey.modules.values()

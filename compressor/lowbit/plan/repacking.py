@@ -89,6 +89,7 @@ def _way_to_repack(old: Layer, new: Layer, source: StoredModel) -> str:
     grid = old.scheme.weights
     if (
         grid is None
+        or new.format == "gguf"
         or old.name not in source.layers
         or old.format == Reordered.name
         or holds(new.grid, grid, old.shape)

@@ -12,6 +12,7 @@ from lowbit.formats import WRITABLE
 from lowbit.methods import Treatment
 from lowbit.models.families import Family
 from lowbit.models.roles import Module, Role, Survey
+from lowbit.plan import gguf
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block
 from lowbit.quant.scheme import PRUNED, Layer, Scheme, ternary_scheme
 from lowbit.recipe.patterns import is_plain_name, matcher
@@ -58,6 +59,9 @@ def select(
         elif tensor not in selection.dense:
             spec = replace(spec, dtype=loaded_dtype(config, spec.dtype)) if settings else spec
             _add_layer(selection, module, spec, settings, groups[module.section], survey.family)
+    if recipe.is_gguf:
+        by_layer = {survey.modules[tensor].name: settings for tensor, settings in wanted.items() if settings}
+        selection.warnings += gguf.substitutions(by_layer, selection.layers)
     selection.recipe = _resolved(selection, groups)
     selection.problems = list(dict.fromkeys(selection.problems))
     _report_dense(selection)
@@ -70,7 +74,9 @@ def _add_layer(
     recipe = selection.recipe
     prune = None if module.section else recipe.prune
     scheme, wanted = PRUNED, "auto" if module.section else recipe.format
-    if settings:
+    if settings and recipe.format == "gguf":
+        scheme, wanted = gguf.scheme_for(settings, spec.shape[1]), "gguf"
+    elif settings:
         # Readers take no zero points on experts or embeddings, and vLLM misreads those of some families.
         symmetric = module.role in (Role.EXPERT, Role.EMBEDDING) or bool(family.misread_zero_points)
         scheme = replace(_scheme(settings, auto_group, spec.dtype, recipe, symmetric), sparse=bool(prune))

@@ -34,7 +34,8 @@ def problems(layers: Mapping[str, Layer], source: StoredModel, survey: Survey) -
             f"The source holds BitNet master weights, which work only when rounded to ternary, and the recipe does "
             f"not round {some(condensed(others), 2)} so. Use a ternary recipe, with nothing ignored."
         )
-    if _ternary(source.layers) and (others := [name for name in layers if name not in chosen]):
+    others = [name for name in layers if name not in chosen and not survey.module(name).section]
+    if _ternary(source.layers) and others:
         yield f"The source is already compressed to ternary, and {some(others, 1)} would not be. Use a ternary recipe."
 
 
@@ -52,6 +53,8 @@ def with_stored_scales(layers: Mapping[str, Layer], source: StoredModel, measure
     exact = chosen.keys() <= measured.ternary
     biased = any(f"{name}.bias" in source.plain for name in chosen)
     for name, layer in chosen.items():
+        if layer.format == "gguf":  # its scales have one form
+            continue
         stored = source.layers[name].scheme.weights if name in source.layers else None
         was_inverse = stored is not None and stored.inverse_scales
         # bitnet's usual convention divides. Its other one keeps an exact scale, but wrongly scales a bias.

@@ -1,6 +1,7 @@
 """Widths for a budget: which layers must share one, and the ordinary recipe that gives each its own."""
 
 import glob
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +11,7 @@ from lowbit.plan.selection import select
 from lowbit.quant.scheme import Layer
 from lowbit.recipe.schema import Override, Quantize, Recipe
 from lowbit.sources.model import StoredModel
+from lowbit.targets import TARGETS
 from lowbit.targets.rules import fused_sets
 
 _EXPERTS = "*.experts.[0-9]*"
@@ -17,12 +19,15 @@ _EXPERTS = "*.experts.[0-9]*"
 
 def at_width(recipe: Recipe, bits: int) -> Recipe:
     """With no budget, and this width wherever no override states other keys."""
-    assert recipe.quantize is not None
     overrides = tuple(
         Override(match=o.match, quantize=o.quantize.over(recipe.quantize).resolved()) for o in recipe.overrides
     )
-    quantize = recipe.quantize.model_copy(update={"bits": bits})
-    return recipe.model_copy(update={"quantize": quantize, "overrides": overrides, "budget": None})
+    return recipe.model_copy(update={"quantize": _settings(recipe, bits), "overrides": overrides, "budget": None})
+
+
+def _settings(recipe: Recipe, bits: int) -> Quantize:
+    """In GGUF, the type changes with the width."""
+    return Quantize(bits=bits).over(recipe.quantize)
 
 
 def layers_at_width(recipe: Recipe, bits: int, source: StoredModel, survey: Survey) -> dict[str, Layer]:
@@ -37,7 +42,9 @@ def units(plan: Plan, survey: Survey) -> list[list[str]]:
     for name in plan.layers:
         module, key = survey.module(name), leaders.get(name, name)
         if module.role == Role.EXPERT:
-            key = _EXPERTS
+            key = _pattern(name, survey, plan.target)
+        elif not TARGETS[plan.target].joins_layers:
+            key = name
         elif survey.family.renamed_in_vllm:  # it tells layers apart by their kind alone
             key = key.rpartition(".")[2]
         if not module.section:
@@ -45,11 +52,18 @@ def units(plan: Plan, survey: Survey) -> list[list[str]]:
     return [names for names in found.values() if stated.isdisjoint(names)]
 
 
-def with_widths(recipe: Recipe, widths: Mapping[int, Sequence[str]], survey: Survey) -> Recipe:
+def with_widths(recipe: Recipe, widths: Mapping[int, Sequence[str]], survey: Survey, target: str) -> Recipe:
     """`widths` has the layers of each. The commonest becomes the main one, and the others become overrides."""
     (main, _), *_ = Counter({bits: len(names) for bits, names in widths.items()}).most_common()
     ordinary, overrides = at_width(recipe, main), []
     for bits in sorted(widths.keys() - {main}):
-        patterns = (_EXPERTS if survey.module(name).role == Role.EXPERT else glob.escape(name) for name in widths[bits])
-        overrides.append(Override(match=tuple(dict.fromkeys(patterns)), quantize=Quantize(bits=bits)))
+        patterns = (_pattern(name, survey, target) for name in widths[bits])
+        overrides.append(Override(match=tuple(dict.fromkeys(patterns)), quantize=_settings(recipe, bits)))
     return ordinary.model_copy(update={"overrides": (*ordinary.overrides, *overrides)})
+
+
+def _pattern(name: str, survey: Survey, target: str) -> str:
+    """It matches a layer, or an expert and those that must share its width: all of them, or else those of its stack."""
+    if survey.module(name).role != Role.EXPERT:
+        return glob.escape(name)
+    return _EXPERTS if TARGETS[target].joins_layers else re.sub(r"(?<=\.experts\.)\d+", "*", glob.escape(name))

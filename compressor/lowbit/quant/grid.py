@@ -70,6 +70,7 @@ class Grid(ABC):
     fixed_group: ClassVar[int | None] = None  # of a microscaled type, whose scales are bytes
     has_global_scale: ClassVar[bool] = False  # one number for the matrix, which divides all its scales
     takes_zero_points: ClassVar[bool] = False
+    evenly_spaced: ClassVar[bool] = False  # every integer within its limits is a code
     clips: ClassVar[Sequence[float]] = ()  # the multiples of a group's range that `clip` tries
     real_zeros: ClassVar[bool] = False  # zero points are float32, and may lie between codes
     superblock: ClassVar[int] = 1  # adjacent groups whose scales are stored as small multiples of one number
@@ -145,7 +146,7 @@ class Grid(ABC):
 class IntGrid(Grid):
     type, code_dtype = "int", torch.int8
     widths, default_bits = range(2, 9), 4
-    takes_zero_points = True
+    takes_zero_points = evenly_spaced = True
     clips = (0.98, 0.96, 0.94, 0.92)  # clipping harder lowers the error, and harms the model
 
     @property

@@ -63,7 +63,8 @@ class Weights:
             return False
         inverse = None if self.global_scale is None else self.global_scale.reciprocal()
         floats = (self.scales, self.input_scale, self.global_scale, inverse, self.codes if self.grid is None else None)
-        return all(part is None or all_finite(part) for part in floats)
+        zeros = self.zeros if self.grid and self.grid.real_zeros else None
+        return all(part is None or all_finite(part) for part in (*floats, zeros))
 
     def dense(self, dtype: torch.dtype = torch.float32) -> Tensor:
         matrix = empty(self.codes.shape, dtype, self.codes.device)

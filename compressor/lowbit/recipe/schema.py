@@ -18,10 +18,13 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from lowbit.methods import PRUNERS, QUANTIZERS
-from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block
+from lowbit.quant.ggml import GGML_GRIDS, TYPE_BY_BITS
+from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block, Grid
 from lowbit.recipe.patterns import MOST_PATTERNS, is_plain_name, matcher
 from lowbit.recipe.sizes import byte_size
 from lowbit.reporting.wording import suggestion
+
+TYPES: dict[str, type[Grid]] = {**GRIDS, **GGML_GRIDS}
 
 
 def _lower(value: Any) -> Any:
@@ -90,8 +93,8 @@ class Section(BaseModel):
 
 
 class Quantize(Section):
-    method: Annotated[str, _one_of(QUANTIZERS), Word] = "rtn"
-    type: Annotated[str, _one_of(GRIDS), Word] = "int"
+    method: Annotated[str, _one_of([*QUANTIZERS, "auto"]), Word] = "rtn"
+    type: Annotated[str, _one_of(TYPES), Word] = "int"
     bits: Annotated[int, Field(ge=2, le=8)] | None = None
     group_size: Annotated[int | Literal["auto", "channel", "tensor"] | BlockShape, BeforeValidator(_group_size)] = (
         "auto"
@@ -111,7 +114,9 @@ class Quantize(Section):
 
     @property
     def clips(self) -> bool:
-        return self.method == "gptq" if self.clip is None else self.clip
+        """Unless `clip` is stated, scales are searched where a method has text, and where llama.cpp does so."""
+        is_usual = self.method in ("imatrix", "gptq") or (self.type in GGML_GRIDS and self.type != "q8_0")
+        return is_usual if self.clip is None else self.clip
 
     @property
     def is_bitnet(self) -> bool:
@@ -120,7 +125,8 @@ class Quantize(Section):
 
     @property
     def has_any_width(self) -> bool:
-        return self.type == "int" and self.method != "ternary" and self.activations == "none"
+        is_integer = self.type == "int" or (self.type in GGML_GRIDS and self.type != "tq2_0")
+        return is_integer and self.method != "ternary" and self.activations == "none"
 
     @property
     def _fixed_by_ternary(self) -> Mapping[str, object]:
@@ -131,7 +137,11 @@ class Quantize(Section):
         stated = self.model_dump(exclude_unset=True)
         if base is None or (stated.get("method", base.method) == "ternary") != (base.method == "ternary"):
             return self  # ternary shares no setting with the other methods
-        if GRIDS[stated.get("type", base.type)].fixed_group != GRIDS[base.type].fixed_group:
+        if base.type in GGML_GRIDS and stated.get("bits", base.resolved().bits) != base.resolved().bits:
+            stated.setdefault("type", TYPE_BY_BITS.get(stated["bits"], "int"))
+        if (kind := stated.get("type", base.type)) != base.type and GGML_GRIDS.keys() & {kind, base.type}:
+            base = Quantize(method=base.method, clip=base.clip)
+        elif TYPES[kind].fixed_group != TYPES[base.type].fixed_group:
             base = Quantize(method=base.method, clip=base.clip)  # a microscaled type fixes the other keys
         return base.model_copy(update=stated)
 
@@ -139,7 +149,7 @@ class Quantize(Section):
         """With the defaults that depend on other keys. `group_size: auto` may remain: it needs the model."""
         if self.method == "ternary":
             return self.model_copy(update=self._fixed_by_ternary)
-        grid, rounds_inputs = GRIDS[self.type], self.activations != "none"
+        grid, rounds_inputs = TYPES[self.type], self.activations != "none"
         bits = self.bits or (8 if rounds_inputs and not grid.is_float else grid.default_bits)
         group_size = self.group_size
         if group_size == "auto" and grid.fixed_group:
@@ -149,6 +159,7 @@ class Quantize(Section):
         elif group_size == "auto" and rounds_inputs and bits == 8:
             group_size = "channel"
         symmetric = self.symmetric if grid.takes_zero_points and not rounds_inputs else bool(self.symmetric)
+        symmetric = False if grid.real_zeros else symmetric
         return self.model_copy(update={"bits": bits, "group_size": group_size, "symmetric": symmetric})
 
     def conflict(self) -> str | None:
@@ -158,15 +169,36 @@ class Quantize(Section):
             fixed = {"group_size": self.group_size, **self._fixed_by_ternary}
             clashing = [key for key, value in stated.items() if value not in (fixed.get(key), "auto")]
             return f"'method: ternary' fixes {clashing[0]}. Remove that key." if clashing else None
-        full, grid = self.resolved(), GRIDS[self.type]
+        full, grid = self.resolved(), TYPES[self.type]
         if full.bits not in grid.widths:
             return f"'type: {full.type}' cannot have {full.bits} bits. Set bits: {grid.default_bits}."
         if not full.symmetric and not grid.takes_zero_points:
             return f"'type: {full.type}' has no zero points. Set symmetric: true."
         return full._group_conflict() or full._activation_conflict()
 
+    def gguf_conflict(self) -> str | None:
+        if self.is_bitnet:
+            return None
+        if self.method == "ternary":
+            return "GGUF's ternary has groups of 256. Remove group_size, or use type: tq2_0 with another method."
+        if self.type not in ("int", "mxfp4", *GGML_GRIDS):
+            return f"GGUF has no 'type: {self.type}'. Use {', '.join(GGML_GRIDS)} or mxfp4."
+        if self.activations != "none":
+            return "llama.cpp rounds activations in its own way. Remove 'activations'."
+        if self.type == "int" and (self.bits or 4) not in TYPE_BY_BITS:
+            return f"lowbit writes no GGUF type of {self.bits} bits. Use {', '.join(map(str, TYPE_BY_BITS))}."
+        if self.type == "int" and self.group_size not in ("auto", 32):
+            return "GGUF's types have groups of their own. Remove group_size."
+        return None
+
+    def in_gguf(self) -> "Quantize":
+        """With `type: int` replaced by llama.cpp's best type of that many bits."""
+        if self.type != "int" or self.method == "ternary":
+            return self
+        return Quantize(method=self.method, type=TYPE_BY_BITS[self.bits or 4], clip=self.clip)
+
     def _group_conflict(self) -> str | None:
-        grid, block, kind = GRIDS[self.type], self.block, f"'type: {self.type}'"
+        grid, block, kind = TYPES[self.type], self.block, f"'type: {self.type}'"
         if grid.fixed_group and self.group_size != grid.fixed_group:
             return f"{kind} cannot have groups of {self.group_size}. Set group_size: {grid.fixed_group}."
         if self.type == "fp8" and isinstance(self.group_size, int):
@@ -178,7 +210,7 @@ class Quantize(Section):
         return None
 
     def _activation_conflict(self) -> str | None:
-        what, is_float = f"'activations: {self.activations}'", GRIDS[self.type].is_float
+        what, is_float = f"'activations: {self.activations}'", TYPES[self.type].is_float
         has_groups = self.block not in (CHANNEL, TENSOR)
         is_w4a8 = not is_float and self.bits == 4 and self.activations == "token"
         if self.activation_type and not is_w4a8 and (self.activations == "none" or self.activation_type != self.type):
@@ -222,6 +254,9 @@ class Budget(Section):
     @property
     def widths(self) -> list[int]:
         return sorted(set(self.choices))
+
+    def in_gguf(self) -> "Budget":
+        return self.model_copy(update={"choices": tuple(bits for bits in self.widths if bits in TYPE_BY_BITS)})
 
     @model_validator(mode="after")
     def _has_one_limit(self) -> Self:
@@ -270,9 +305,32 @@ class Recipe(Section):
         return any(section and section.is_bitnet for section in sections)
 
     @property
+    def is_gguf(self) -> bool:
+        sections = (self.quantize, *(override.quantize for override in self.overrides), *self.sections.values())
+        return self.format == "gguf" or any(section and section.type in GGML_GRIDS for section in sections)
+
+    def settled(self, has_text: bool) -> "Recipe":
+        """With `method: auto` decided, and with GGUF's types by name. `has_text` says that the command gives some."""
+        method = "gptq" if has_text or (self.calibration and self.calibration.text) else "rtn"
+
+        def settle(settings: Quantize) -> Quantize:
+            settings = settings.model_copy(update={"method": method}) if settings.method == "auto" else settings
+            return settings.in_gguf() if self.is_gguf else settings
+
+        update = {
+            "quantize": self.quantize and settle(self.quantize),
+            "overrides": tuple(
+                o.model_copy(update={"quantize": settle(o.quantize.over(self.quantize))}) for o in self.overrides
+            ),
+            "format": "gguf" if self.is_gguf else self.format,
+            "budget": self.budget.in_gguf() if self.budget and self.is_gguf else self.budget,
+        }
+        return self.model_copy(update=update | {key: settle(settings) for key, settings in self.sections.items()})
+
+    @property
     def ternary_by_row(self) -> bool:
         """Whether the format repeats a ternary matrix's scale for each row."""
-        return self.format in ("pack-quantized", "bitblas")
+        return self.format in ("pack-quantized", "bitblas", "gguf")
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -285,7 +343,7 @@ class Recipe(Section):
             raise ValueError("'equalize' prepares weights for rounding. Add a 'quantize' section, or remove it.")
         sections = {f"overrides[{i}].quantize": o.quantize.over(self.quantize) for i, o in enumerate(self.overrides)}
         for key, section in ({"quantize": self.quantize} | sections | self.sections).items():
-            if section and (conflict := section.conflict()):
+            if section and (conflict := (self.is_gguf and section.gguf_conflict()) or section.conflict()):
                 raise ValueError(f"{key}: {conflict}")
             if section and self.prune and section.method == "ternary":
                 raise ValueError(f"{key}: ternary weights cannot be pruned as well. Remove 'prune'.")
@@ -297,7 +355,17 @@ class Recipe(Section):
             calibrated = section.activations == "tensor" or (section.type, section.activations) == ("nvfp4", "group")
             if section.method != "rtn" or calibrated:
                 raise ValueError(f"{key}: calibration does not reach it. Use method: rtn, and no calibrated scales.")
-        if self.embeddings and (self.embeddings.type, self.embeddings.activations) != ("int", "none"):
+        if self.is_gguf and self.budget and not self.budget.in_gguf().choices:
+            raise ValueError(f"budget.choices: GGUF has none of them. Use {', '.join(map(str, TYPE_BY_BITS))}.")
+        if self.is_gguf and self.format not in ("auto", "gguf"):
+            raise ValueError(f"the format {self.format} cannot hold llama.cpp's types. Use format: gguf.")
+        if self.is_gguf and (unfit := [key for key in ("prune", "towers", "kv_cache") if getattr(self, key)]):
+            raise ValueError(f"GGUF has no place for '{unfit[0]}'. Remove that key.")
+        if (
+            not self.is_gguf
+            and self.embeddings
+            and (self.embeddings.type, self.embeddings.activations) != ("int", "none")
+        ):
             raise ValueError("embeddings: readers take only integer weights there. Use keys such as 'bits: 8'.")
         return self
 

@@ -103,10 +103,10 @@ class CalibratedRun:
         return 4 * self.settings.samples * self.length * width * self.lazy.dtype.itemsize
 
     def input_levels(self, folds: Iterable[Fold], staging: Staging, progress: Progress) -> dict[str, bytes]:
-        """For `equalize`, by each fold's producer. An expert sees too few tokens to have any."""
+        """For `equalize`, by each fold's producer."""
         if (saved := staging.journal.get("input-levels")) is not None:
             return {producer: bytes.fromhex(levels) for producer, levels in saved.items()}
-        by_consumer = {fold.consumers[0]: fold for fold in folds if ".experts." not in fold.consumers[0]}
+        by_consumer = {fold.consumers[0]: fold for fold in folds}
         if self.tokens is None:  # a NaN would spoil the text, and not be traced to its tensor
             for name in (name for name in self.lazy.homes if name.endswith(".weight")):
                 require_finite(name, self.lazy.stored.tensor(name, self.lazy.device))

@@ -156,8 +156,8 @@ def _operations_per_second(side: int = 1024) -> float:
 def _write_student(student: Student, output: Output, folder: Path, drafts: Path, progress: Progress) -> Records:
     progress.start("Writing the student", len(student.layers), "layers")
     drafts.mkdir(exist_ok=True)
-    for shard in output.shards:
-        shutil.copyfile(folder / shard.name, drafts / shard.name)
+    for file in {shard.name for shard in output.shards}:
+        shutil.copyfile(folder / file, drafts / file)
     places, records = output.places(drafts), {}
     for name, weight in student.trained_norms():
         data.write(places[name], weight)

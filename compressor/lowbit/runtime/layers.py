@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.formats.microscaled import nibbles
+from lowbit.quant.ggml import GGMLGrid
 from lowbit.quant.grid import TENSOR, FP4Grid, FP8Grid, Grid, IntGrid, MXFP8Grid, TernaryGrid
 from lowbit.quant.scheme import Scheme
 from lowbit.quant.weights import Weights
@@ -33,6 +34,8 @@ def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) 
     activations = _activation_format(scheme.activations) if scheme.activations else None
     rounding: dict[str, Any] = {"activations": activations, "input_scale": input_scale}
     match scheme.weights:
+        case GGMLGrid():
+            raise UnsupportedError("llama.cpp's types run in llama.cpp")
         case TernaryGrid():
             return W2A8Linear(codes, weights.block_scales, bias)
         case IntGrid() | FP8Grid() if scheme.is_w8a8:

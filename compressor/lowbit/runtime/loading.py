@@ -39,7 +39,7 @@ class _Packed(LazyModel):
         super()._load_layers([name for name in modules if name not in done], progress)
 
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        has_no_kernel = isinstance(layer, OpaqueLayer) or layer.format == Reordered.name
+        has_no_kernel = isinstance(layer, OpaqueLayer) or layer.format in (Reordered.name, "gguf")
         if has_no_kernel or isinstance(self.module_of(name), torch.nn.Embedding):
             super()._load_layer(name, layer, weights)
             return

@@ -106,8 +106,11 @@ class StoredModel:
 
     def is_verbatim(self, name: str) -> bool:
         """Whether a tensor is stored under this name, and means what its bytes say."""
+        return name in self.plain and not (self.plain[name].rewrite or self._is_scaled_bias(name))
+
+    def _is_scaled_bias(self, name: str) -> bool:
         module, _, leaf = name.rpartition(".")
-        return name in self.plain and not (self.bitnet.scaled_biases and leaf == "bias" and module in self.layers)
+        return self.bitnet.scaled_biases and leaf == "bias" and module in self.layers
 
     def tensor(self, name: str, device: torch.device) -> Tensor:
         """One of the tensors of `specs`."""
@@ -117,7 +120,7 @@ class StoredModel:
         if name not in self.plain:
             return self.matrices[module].read(device)
         tensor = read(self.plain[name], device)
-        return tensor if self.is_verbatim(name) else tensor.mul_(read(self.parts[module]["weight_scale"], device))
+        return tensor.mul_(read(self.parts[module]["weight_scale"], device)) if self._is_scaled_bias(name) else tensor
 
 
 def compression_of(checkpoint: Checkpoint) -> str | None:

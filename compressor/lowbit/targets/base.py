@@ -104,6 +104,8 @@ class Container(ABC):
 
 
 class Target(Container):
+    joins_layers: ClassVar[bool] = True  # its readers need one scheme for q, k and v, for gate and up, and for experts
+
     @abstractmethod
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
         """The JSON files that declare these layers, by name."""

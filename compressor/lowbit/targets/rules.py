@@ -14,13 +14,10 @@ from lowbit.targets.base import experts_among
 
 def broken_rules(layers: Mapping[str, Layer], survey: Survey) -> list[str]:
     listed = list(layers.values())
-    return [
-        *_one_container(listed, survey),
-        *_shapes_fit_formats(listed),
-        *_groups_divide(listed),
-        *_fused_layers_agree(layers, survey),
-        *_experts_agree(layers, survey),
-    ]
+    problems = [*_one_container(listed, survey), *_shapes_fit_formats(listed), *_groups_divide(listed)]
+    if target_of(listed).joins_layers:
+        problems += [*_fused_layers_agree(layers, survey), *_experts_agree(layers, survey)]
+    return problems
 
 
 def unloadable(layers: Sequence[Layer], survey: Survey) -> dict[str, str]:

@@ -33,14 +33,14 @@ def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
 
 
 class Gain(nn.Module):
-    """A trained factor for each number of a tensor that is stored as `dtype`."""
+    """A trained factor for each `run` adjacent numbers of a tensor that is stored as `dtype`."""
 
-    def __init__(self, start: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, start: Tensor, dtype: torch.dtype, run: int = 1) -> None:
         super().__init__()
-        self.log, self.dtype = nn.Parameter(torch.zeros_like(start, dtype=torch.float32)), dtype
+        self.log, self.dtype = nn.Parameter(torch.zeros_like(start[..., ::run], dtype=torch.float32)), dtype
 
     def forward(self, start: Tensor) -> Tensor:
-        exact = start * (self.log * GAIN_RATE).exp()
+        exact = (start.view(*self.log.shape, -1) * (self.log[..., None] * GAIN_RATE).exp()).view_as(start)
         return straight_through(exact, exact.detach().to(self.dtype))
 
 
@@ -54,7 +54,7 @@ class StudentLinear(nn.Module, ABC):
         self.groups = (layer.rows, weights.row_scales.shape[1] if self.grid else 1, -1)
         self.zeros = None if weights.zeros is None else weights.zeros[..., None]
         is_trained = self.grid and self.grid.has_fine_scales
-        self.gain = Gain(weights.block_scales, layer.grid.scale_dtype) if is_trained else None
+        self.gain = Gain(weights.block_scales, layer.grid.scale_dtype, layer.grid.superblock) if is_trained else None
 
     @abstractmethod
     def codes(self) -> Tensor:
@@ -87,7 +87,10 @@ class StudentLinear(nn.Module, ABC):
     def trained(self) -> Weights:
         codes = self.codes().view(self.layer.shape).to(self.fixed.codes.dtype)
         scales = self.scales().to(self.fixed.block_scales.dtype) if self.grid else None
-        return replace(self.fixed, codes=codes, scales=scales, mask=self.mask())
+        zeros = self.fixed.zeros
+        if self.gain and scales is not None:  # GGUF's are trained in float32
+            scales, zeros = self.layer.grid.stored(scales, zeros)
+        return replace(self.fixed, codes=codes, scales=scales, zeros=zeros, mask=self.mask())
 
 
 class FixedCodes(StudentLinear):

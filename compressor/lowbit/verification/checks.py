@@ -99,7 +99,10 @@ def _compare(name: str, model: StoredModel, source: StoredModel, findings: Findi
     if source.is_verbatim(name) and model.is_verbatim(name):
         findings.unchanged[name] = same_bytes(model.plain[name], source.plain[name])
     else:  # an expert of a stack, or a bias or norm that holds a layer's scale or factors
-        findings.unchanged[name] = torch.equal(model.tensor(name, CPU), source.tensor(name, CPU))
+        expected, stored = source.tensor(name, CPU), model.plain.get(name)
+        if stored and stored.rewrite:
+            expected = stored.rewrite.undo(stored.rewrite.apply(expected, stored.spec.dtype))
+        findings.unchanged[name] = torch.equal(model.tensor(name, CPU), expected)
 
 
 def _examine_layers(

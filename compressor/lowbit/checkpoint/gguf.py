@@ -1,0 +1,236 @@
+"""A GGUF file: metadata, a table of tensors, and their data. This reads its header, and lays one out."""
+
+import mmap
+import struct
+import tempfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowbit.checkpoint.data import chunks, read
+from lowbit.checkpoint.header import FETCH_AGAIN, Location, Spec
+from lowbit.checkpoint.names import GGUF_FILE
+from lowbit.checkpoint.shards import Shard
+from lowbit.errors import InputError
+from lowbit.reporting.wording import size
+
+ALIGNMENT = 32
+LARGEST_HEADER = 100_000_000
+MOST_ENTRIES = 100_000  # of keys, and of tensors
+MOST_ITEMS = 5_000_000  # in all its lists
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _LIST = 8, 9
+_LONGEST_KEPT = 4096  # a longer list is a vocabulary's, and is skipped
+
+
+def library() -> Any:
+    try:
+        import gguf
+    except ImportError:
+        raise InputError("GGUF needs the package 'gguf'. Run: pip install 'lowbit[gguf]'") from None
+    return gguf
+
+
+def block_of(type: str) -> tuple[int, int]:
+    """The weights and the bytes in one block of a tensor type."""
+    weights, nbytes = library().GGML_QUANT_SIZES[library().GGMLQuantizationType[type]]
+    return weights, nbytes
+
+
+@dataclass(frozen=True)
+class Blocks(Spec):
+    """A quantized tensor, as the bytes of each row."""
+
+    type: str
+
+    @classmethod
+    def of(cls, type: str, shape: Sequence[int]) -> "Blocks":
+        weights, nbytes = block_of(type)
+        return cls(torch.uint8, (*shape[:-1], shape[-1] // weights * nbytes), type)
+
+    @property
+    def columns(self) -> int:
+        weights, nbytes = block_of(self.type)
+        return self.shape[-1] // nbytes * weights
+
+
+def read_gguf_header(path: Path) -> tuple[dict[str, Any], dict[str, Location]]:
+    """The metadata, without its long lists, and the tensors.
+
+    The `gguf` package's own reader makes several arrays for each token, which takes seconds and has no limits.
+    """
+    try:
+        with path.open("rb") as file:
+            if (magic := file.read(8)) == b"version ":
+                raise InputError(f"{path} is a Git LFS pointer, not the weights. Run 'git lfs pull' in its folder.")
+            if magic not in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0"):
+                raise InputError(f"{path} is no little-endian GGUF of version 2 or 3. {FETCH_AGAIN}")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Parser(path, data).header()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+class _Parser:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data, self.position, self.items = path, data, 8, 0
+
+    def header(self) -> tuple[dict[str, Any], dict[str, Location]]:
+        tensors, keys = self._number("Q"), self._number("Q")
+        if max(tensors, keys) > MOST_ENTRIES:
+            raise self._damaged(f"it has more keys or tensors than the limit of {MOST_ENTRIES:,}")
+        metadata = {self._string(): self._value(self._number("I")) for _ in range(keys)}
+        entries = {self._string(): self._entry() for _ in range(tensors)}
+        if len(entries) < tensors or len(metadata) < keys:
+            raise self._damaged("it has a name twice")
+        alignment = metadata.get("general.alignment", ALIGNMENT)
+        if type(alignment) is not int or alignment < 1:
+            raise self._damaged(f"general.alignment is {alignment!r:.40}")
+        start = end = _padded(self.position, alignment)
+        for name, (spec, offset) in sorted(entries.items(), key=lambda item: item[1][1]):
+            if start + offset != _padded(end, alignment):
+                raise self._damaged(f"{name} does not start where the tensor before it ends")
+            end = start + offset + spec.nbytes
+        if len(self.data) < end:
+            raise InputError(
+                f"{self.path} is truncated: it has {len(self.data):,} bytes, and its header says {end:,}. {FETCH_AGAIN}"
+            )
+        return metadata, {name: Location(spec, self.path, start + offset) for name, (spec, offset) in entries.items()}
+
+    def _entry(self) -> tuple[Spec, int]:
+        if not 1 <= (rank := self._number("I")) <= 4:
+            raise self._damaged(f"a tensor has {rank} dimensions")
+        shape, number = [self._number("Q") for _ in range(rank)][::-1], self._number("I")
+        try:
+            type = library().GGMLQuantizationType(number).name
+        except ValueError:
+            raise InputError(f"{self.path} has the tensor type {number}, which is unknown. Upgrade 'gguf'.") from None
+        if 0 in shape or shape[-1] % block_of(type)[0]:
+            raise self._damaged(f"a tensor of the type {type} has the shape {shape}")
+        spec = Spec(FLOAT_TYPES[type], tuple(shape)) if type in FLOAT_TYPES else Blocks.of(type, shape)
+        return spec, self._number("Q")
+
+    def _value(self, kind: int) -> Any:
+        if kind in _NUMBERS:
+            return self._number(_NUMBERS[kind])
+        if kind == _STRING:
+            return self._string()
+        if kind != _LIST or ((kind := self._number("I")) not in _NUMBERS and kind != _STRING):
+            raise self._damaged(f"a value has the type {kind}")
+        self.items += (length := self._number("Q"))
+        if self.items > MOST_ITEMS:
+            raise self._damaged(f"its lists have more items than the limit of {MOST_ITEMS:,}")
+        if length <= _LONGEST_KEPT:
+            return [self._value(kind) for _ in range(length)]
+        if kind in _NUMBERS:
+            self._skip(length * struct.calcsize(f"<{_NUMBERS[kind]}"))
+        else:
+            for _ in range(length):
+                self._skip(self._number("Q"))
+        return None
+
+    def _number(self, format: str) -> Any:
+        return struct.unpack_from(f"<{format}", self.data, self._skip(struct.calcsize(f"<{format}")))[0]
+
+    def _string(self) -> str:
+        start = self._skip(self._number("Q"))
+        return self.data[start : self.position].decode(errors="replace")
+
+    def _skip(self, length: int) -> int:
+        """Returns the position before."""
+        start, self.position = self.position, self.position + length
+        if self.position > LARGEST_HEADER:
+            raise self._damaged(f"its header is past the limit of {size(LARGEST_HEADER)}")
+        if self.position > len(self.data):
+            raise InputError(f"{self.path} is truncated: it ends inside its header. {FETCH_AGAIN}")
+        return start
+
+    def _damaged(self, fault: str) -> InputError:
+        return InputError(f"{self.path} is damaged: {fault}. {FETCH_AGAIN}")
+
+
+@dataclass(frozen=True)
+class Section(Shard):
+    """A run of the file's tensors. It is written and resumed as a shard is, and the last one has the header."""
+
+    start: int
+    file_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + _data_bytes(self.specs)
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}-{self.start}-{self.nbytes}"
+
+    def exists(self, folder: Path) -> bool:
+        return (folder / self.name).exists() and (folder / self.name).stat().st_size == self.file_bytes
+
+    def identity(self, folder: Path) -> list[int] | None:
+        """A checksum, since the file's times change with every other section."""
+        if not self.exists(folder):
+            return None
+        checksum = 0
+        for start, length in ((0, len(self.header)), (self.start, _data_bytes(self.specs))):
+            for chunk in chunks(Location(Spec(torch.uint8, (length,)), folder / self.name, start)):
+                checksum = zlib.crc32(read(chunk).numpy().data, checksum)
+        return [checksum]
+
+    def locations(self, folder: Path) -> dict[str, Location]:
+        locations, offset = {}, self.start
+        for name, spec in self.specs.items():
+            locations[name] = Location(spec, folder / self.name, offset)
+            offset += _padded(spec.nbytes)
+        return locations
+
+    def create(self, folder: Path) -> None:
+        with (folder / self.name).open("ab") as file:
+            file.truncate(self.file_bytes)
+
+
+def lay_out_gguf(
+    metadata: Mapping[str, Any], constants: Mapping[str, Sequence[float]], runs: Sequence[dict[str, Spec]]
+) -> list[Section]:
+    """`constants` are vectors that are known already. They come first, and are written with the header."""
+    vectors = {name: np.array(values, "<f4").tobytes() for name, values in constants.items()}
+    specs = {name: Spec(torch.float32, (len(values),)) for name, values in constants.items()}
+    parts = [_header(metadata, specs | {name: spec for run in runs for name, spec in run.items()}), *vectors.values()]
+    header = b"".join(part.ljust(_padded(len(part)), b"\0") for part in parts)
+    sections, start, total = [], len(header), len(header) + sum(map(_data_bytes, runs))
+    for run in runs:
+        sections.append(Section(GGUF_FILE, header if run is runs[-1] else b"", run, start, total))
+        start += _data_bytes(run)
+    return sections
+
+
+def _header(metadata: Mapping[str, Any], specs: Mapping[str, Spec]) -> bytes:
+    gguf, float_types = library(), {dtype: name for name, dtype in FLOAT_TYPES.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        writer = gguf.GGUFWriter(path := Path(scratch, GGUF_FILE), metadata["general.architecture"])
+        for key, value in metadata.items():
+            if key != "general.architecture":
+                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, kind)
+        for name, spec in specs.items():
+            stored, dtype = (spec.type, np.uint8) if isinstance(spec, Blocks) else (float_types[spec.dtype], None)
+            writer.add_tensor_info(name, spec.shape, dtype, spec.nbytes, gguf.GGMLQuantizationType[stored])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        return path.read_bytes()
+
+
+def _data_bytes(specs: Mapping[str, Spec]) -> int:
+    return sum(_padded(spec.nbytes) for spec in specs.values())
+
+
+def _padded(length: int, alignment: int = ALIGNMENT) -> int:
+    return length + -length % alignment

@@ -1,0 +1,202 @@
+"""llama.cpp's blocks: each holds the scales and the codes of 32 or 256 weights of a row."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit.checkpoint.gguf import Blocks, block_of, library
+from lowbit.checkpoint.header import Spec
+from lowbit.errors import InputError
+from lowbit.formats.base import Format
+from lowbit.formats.microscaled import from_exponents, nibbles, to_exponents
+from lowbit.quant.ggml import GGML_GRIDS, IQ4_LEVELS, GGMLGrid
+from lowbit.quant.grid import Block, MXFP4Grid
+from lowbit.quant.pieces import empty, pieces, reinterpret
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights
+
+_FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_NEGLIGIBLE = 2.0**-60  # stands in for a scale of zero beside a minimum, which no zero point could express
+
+
+@dataclass(frozen=True)
+class Plane:
+    """`bits` bits of each code, from bit `first` up. Weight i of a run of `run` bytes is in its byte i % run."""
+
+    bits: int
+    run: int
+    first: int = 0
+
+    def pack(self, codes: Tensor) -> Tensor:
+        """uint8 [blocks, weights] -> [blocks, bytes]"""
+        fields = (codes >> self.first & (1 << self.bits) - 1).view(len(codes), -1, 8 // self.bits, self.run)
+        return (fields << self._shifts(codes)).sum(2, dtype=torch.uint8).flatten(1)
+
+    def unpack(self, data: Tensor) -> Tensor:
+        fields = torch.unflatten(data, 1, (-1, 1, self.run)) >> self._shifts(data) & (1 << self.bits) - 1
+        return (fields << self.first).flatten(1)
+
+    def _shifts(self, like: Tensor) -> Tensor:
+        return torch.arange(0, 8, self.bits, dtype=torch.uint8, device=like.device)[:, None]
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Between a block's scales and minima, each [blocks, groups], and its bytes for them. A minimum is subtracted."""
+
+    nbytes: int
+    pack: Callable[[Any, Tensor, Any], list[Tensor]]  # grid, scales, minima -> fields, each of its own type
+    unpack: Callable[[Tensor], tuple[Tensor, Tensor | None]]
+
+
+def _halves(data: Tensor) -> Tensor:
+    return reinterpret(data.clone(), torch.float16)  # the copy is aligned
+
+
+def _unpack_with_minimum(data: Tensor) -> tuple[Tensor, Tensor]:
+    scales, added = _halves(data).float().split(1, 1)
+    return scales, -added
+
+
+def _pack_six_bits(grid: Any, scales: Tensor, minima: Tensor) -> list[Tensor]:
+    """The first four groups have a byte each. The others have a nibble, and the spare two bits of those bytes."""
+    units, integers = grid.split(torch.cat([scales, minima], 1))
+    first, second = integers.to(torch.uint8).split(4, 2)
+    nibble_pairs = second[:, 0] & 15 | second[:, 1] << 4
+    return [units.flatten(1).half(), (first | second >> 4 << 6).flatten(1), nibble_pairs]
+
+
+def _unpack_six_bits(data: Tensor) -> tuple[Tensor, Tensor]:
+    first, nibble_pairs = data[:, 4:12].unflatten(1, (2, 4)), data[:, 12:]
+    second = torch.stack([nibble_pairs & 15, nibble_pairs >> 4], 1) | first >> 6 << 4
+    scales, minima = (_halves(data[:, :4]).float()[..., None] * torch.cat([first & 63, second], 2)).unbind(1)
+    return scales, minima
+
+
+def _pack_bytes(grid: Any, scales: Tensor, _: None) -> list[Tensor]:
+    units, integers = grid.split(scales)
+    return [integers.flatten(1).to(torch.int8), units.flatten(1).half()]
+
+
+_HALF = Scales(2, lambda _, scales, __: [scales.half()], lambda data: (_halves(data), None))
+_EXPONENT = Scales(1, lambda _, scales, __: [to_exponents(scales)], lambda data: (from_exponents(data), None))
+_WITH_MINIMUM = Scales(4, lambda _, scales, minima: [scales.half(), (0 - minima).half()], _unpack_with_minimum)
+_SIX_BITS = Scales(16, _pack_six_bits, _unpack_six_bits)
+_BYTES = Scales(18, _pack_bytes, lambda data: (data[:, :16].view(torch.int8) * _halves(data[:, 16:]).float(), None))
+
+
+@dataclass(frozen=True)
+class Packing:
+    fields: tuple[Scales | Plane, ...]  # in the order of their bytes
+    bias: int = 0  # is added to a code
+    levels: tuple[float, ...] = ()  # or else a code is stored as its place among these
+
+
+_PACKINGS = {
+    "Q4_0": Packing((_HALF, Plane(4, 16)), bias=8),
+    "Q4_1": Packing((_WITH_MINIMUM, Plane(4, 16))),
+    "Q5_0": Packing((_HALF, Plane(1, 1, first=4), Plane(4, 16)), bias=16),
+    "Q8_0": Packing((_HALF, Plane(8, 32))),
+    "IQ4_NL": Packing((_HALF, Plane(4, 16)), levels=IQ4_LEVELS),
+    "Q4_K": Packing((_SIX_BITS, Plane(4, 32))),
+    "Q5_K": Packing((_SIX_BITS, Plane(1, 32, first=4), Plane(4, 32))),
+    "Q6_K": Packing((Plane(4, 64), Plane(2, 32, first=4), _BYTES), bias=32),
+    "MXFP4": Packing((_EXPONENT, Plane(4, 16)), levels=_FP4_VALUES),
+    "TQ2_0": Packing((Plane(2, 32), _HALF), bias=1),
+}
+
+
+@dataclass(frozen=True)
+class OtherType(Scheme):
+    """One of llama.cpp's types that lowbit has no grid for. The `gguf` package decodes it."""
+
+    type: str = ""
+
+    def __str__(self) -> str:
+        return self.type
+
+
+def scheme_of(type: str) -> Scheme:
+    if type not in _PACKINGS:
+        return OtherType(type=type)
+    return Scheme(MXFP4Grid(4, Block(1, 32)) if type == "MXFP4" else GGML_GRIDS[type.lower()].standard())
+
+
+def type_of(scheme: Scheme) -> str:
+    if isinstance(scheme, OtherType):
+        return scheme.type
+    assert scheme.weights is not None
+    return scheme.weights.type.upper()
+
+
+class GGUF(Format):
+    name = target = "gguf"
+
+    def holds(self, scheme: Scheme) -> bool:
+        return isinstance(scheme.weights, GGMLGrid | MXFP4Grid) and scheme.is_weight_only and not scheme.sparse
+
+    def specs(self, layer: Layer) -> dict[str, Spec]:
+        return {"blocks": Blocks.of(type_of(layer.scheme), layer.shape)}
+
+    def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
+        type = type_of(layer.scheme)
+        packing, width = _PACKINGS[type], block_of(type)[0]
+        blocks = empty(self.specs(layer)["blocks"].shape, torch.uint8, weights.codes.device)
+        for rows in pieces(weights.codes):
+            codes = _unsigned(weights.codes[rows].reshape(-1, width), packing)
+            scales = weights.block_scales[rows].float().reshape(len(codes), -1)
+            minima = None if weights.zeros is None else weights.zeros[rows].reshape(scales.shape) * scales
+            fields = []
+            for field in packing.fields:
+                fields += [field.pack(codes)] if isinstance(field, Plane) else field.pack(layer.grid, scales, minima)
+            blocks[rows] = torch.cat([reinterpret(x, torch.uint8) for x in fields], 1).view(-1, blocks.shape[1])
+        return {"blocks": blocks}
+
+    def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
+        blocks, type = tensors["blocks"], type_of(layer.scheme)
+        if type not in _PACKINGS:
+            return Weights(_by_library(blocks, layer))
+        grid, packing, (width, nbytes) = layer.grid, _PACKINGS[type], block_of(type)
+        sizes = [width * field.bits // 8 if isinstance(field, Plane) else field.nbytes for field in packing.fields]
+        codes = empty(layer.shape, grid.code_dtype, blocks.device)
+        scales = empty(layer.scale_shape, grid.scale_dtype, blocks.device)
+        zeros = empty(layer.scale_shape, torch.float32, blocks.device) if grid.zero_points else None
+        for rows in pieces(codes):
+            unsigned = blocks.new_zeros(())
+            for field, data in zip(packing.fields, blocks[rows].reshape(-1, nbytes).split(sizes, 1), strict=True):
+                if isinstance(field, Plane):
+                    unsigned = unsigned | field.unpack(data)
+                    continue
+                steps, minima = field.unpack(data)
+                if zeros is not None and minima is not None:
+                    steps = steps.where(steps != 0, _NEGLIGIBLE)
+                    zeros[rows] = (minima / steps + 0).view(-1, scales.shape[1])
+                scales[rows] = steps.reshape(-1, scales.shape[1])
+            codes[rows] = _signed(unsigned, packing, grid.code_dtype).view(-1, layer.columns)
+        return Weights(codes, grid, scales, zeros)
+
+
+def _unsigned(codes: Tensor, packing: Packing) -> Tensor:
+    if packing.levels == _FP4_VALUES:
+        return nibbles(codes)
+    if packing.levels:
+        return torch.bucketize(codes, codes.new_tensor(packing.levels), out_int32=True).to(torch.uint8)
+    return (codes + packing.bias).view(torch.uint8)
+
+
+def _signed(unsigned: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
+    if packing.levels:
+        return unsigned.new_tensor(packing.levels, dtype=dtype).index_select(0, unsigned.flatten().int())
+    return unsigned.view(torch.int8) - packing.bias
+
+
+def _by_library(blocks: Tensor, layer: Layer) -> Tensor:
+    gguf, type = library(), type_of(layer.scheme)
+    try:
+        matrix = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[type])
+    except NotImplementedError:
+        raise InputError(f"{layer.name} has the type {type}, which 'gguf' cannot decode. Upgrade it.") from None
+    return torch.from_numpy(matrix).to(blocks.device)

@@ -1,0 +1,197 @@
+"""The grids of llama.cpp's tensor types. A scale is a float16, or a small integer times one, and is held as float32."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from lowbit.quant.grid import Block, Grid, TernaryGrid
+
+_LEAST_HALF = 2.0**-24
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+@dataclass(frozen=True)
+class GGMLGrid(Grid):
+    """Integer codes about zero, in groups of 32, unless a subclass says otherwise."""
+
+    code_dtype, evenly_spaced = torch.int8, True
+    fixed_group: ClassVar[int] = 32
+
+    @classmethod
+    def standard(cls) -> "GGMLGrid":
+        """The one grid of this type."""
+        return cls(cls.default_bits, Block(1, cls.fixed_group), zero_points=cls.real_zeros)
+
+    @classmethod
+    def divides(cls, columns: int) -> bool:
+        return columns % (cls.fixed_group * cls.superblock) == 0
+
+    @property
+    def name(self) -> str:
+        return self.type.upper()
+
+    @property
+    def has_fine_scales(self) -> bool:
+        return True
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        half = 1 << self.bits - 1
+        return -half, half - 1
+
+    @property
+    def signed_scales(self) -> bool:
+        return sum(self.limits) < 0
+
+    def nearest_(self, values: Tensor) -> Tensor:
+        return values.round_()
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        rounded = scales.half().float()
+        return rounded.where(rounded != 0, _LEAST_HALF)
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        if not self.signed_scales:
+            return super().fit(low, high)
+        return self.stored_scales(torch.where(high > -low, high, low) * (1 / self.limits[0])), None
+
+
+class Q4_0(GGMLGrid):
+    type, widths, default_bits = "q4_0", (4,), 4
+
+
+class Q5_0(GGMLGrid):
+    type, widths, default_bits = "q5_0", (5,), 5
+
+
+class Q8_0(GGMLGrid):
+    type, widths, default_bits = "q8_0", (8,), 8
+    limits = (-127, 127)  # llama.cpp's products negate codes in a byte, which -128 does not survive
+
+
+class IQ4_NL(GGMLGrid):
+    """Sixteen levels that lie closer together near zero. A code is held as its level."""
+
+    type, widths, default_bits = "iq4_nl", (4,), 4
+    limits, evenly_spaced = (IQ4_LEVELS[0], IQ4_LEVELS[-1]), False
+
+    def nearest_(self, values: Tensor) -> Tensor:
+        halves = values.clamp(*self.limits).sub_(self.limits[0]).mul_(2).int()
+        return values.copy_(_nearest_levels(values.device).index_select(0, halves.flatten()).view(values.shape))
+
+
+@functools.cache
+def _nearest_levels(device: torch.device) -> Tensor:
+    """For each half of a unit from the least level up. Two levels are equally near only where such halves meet."""
+    levels = torch.tensor(IQ4_LEVELS, dtype=torch.float32)
+    middles = torch.arange(IQ4_LEVELS[0] + 0.25, IQ4_LEVELS[-1] + 0.5, 0.5)
+    return levels[(middles[:, None] - levels).abs().argmin(1)].to(device)
+
+
+class Q4_1(GGMLGrid):
+    """Codes from 0 up. The file holds each group's minimum, which is its zero point times its scale."""
+
+    type, widths, default_bits = "q4_1", (4,), 4
+    takes_zero_points = real_zeros = True
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return 0, (1 << self.bits) - 1
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        step = 1 / self.limits[1]
+        scales = (high * step - low * step).clamp(min=_LEAST_HALF)
+        return self.stored(scales, -low / scales)
+
+    def encode_(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        assert zeros is not None
+        return values.div_(scales).add_(zeros).round_().clamp_(*self.limits)
+
+    def stored(self, scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        assert zeros is not None
+        rounded = self.stored_scales(scales)
+        return rounded, self.stored_minima(zeros * scales) / rounded + 0  # adding turns -0 into +0
+
+    def stored_minima(self, minima: Tensor) -> Tensor:
+        return minima.half().float()
+
+
+class KGrid(GGMLGrid):
+    """The scales of 256 weights are integers times one float16, the unit.
+
+    One of the integers is always the greatest that there is, so that the scales alone give the unit back.
+    """
+
+    multiples: ClassVar[tuple[int, int]]  # the least and the greatest integer
+
+    def split(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, groups] -> units [N, superblocks, 1] and integers [N, superblocks, groups], both in float32."""
+        values, top = scales.float().unflatten(-1, (-1, self.superblock)), self.multiples[1]
+        largest = values.abs().argmax(-1, keepdim=True)
+        units = (values.gather(-1, largest) * (1 / top)).half().float()
+        return units, (values / units).nan_to_num_(0).round_().clamp_(*self.multiples).scatter_(-1, largest, top)
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        units, integers = self.split(scales)
+        return (units.where(units != 0, _LEAST_HALF) * integers.where(integers != 0, 1)).flatten(-2)
+
+    def neighbours(self, scales: Tensor, zeros: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+        return ((moved, None) for moved in self._around(scales)[1:])
+
+    def _around(self, values: Tensor) -> list[Tensor]:
+        """The values, then with integers that are one less, and one more. None becomes zero, and the unit stays."""
+        (units, integers), (least, top) = self.split(values), self.multiples
+        found = []
+        for change in (0, -1, 1):
+            moved = (integers + change).clamp_(least, top)
+            found.append((units * moved.where((integers != top) & (moved != 0), integers)).flatten(-2))
+        return found
+
+
+class Q4_K(KGrid, Q4_1):
+    """Its minima are integers times a unit too."""
+
+    type, widths, default_bits = "q4_k", (4,), 4
+    superblock, multiples = 8, (0, 63)
+
+    def stored_minima(self, minima: Tensor) -> Tensor:
+        return torch.mul(*self.split(minima)).flatten(-2)
+
+    def neighbours(self, scales: Tensor, zeros: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+        assert zeros is not None
+        pairs = list(itertools.product(self._around(scales), self._around(zeros * scales)))
+        return ((moved, minima / moved + 0) for moved, minima in pairs[1:])
+
+
+class Q5_K(Q4_K):
+    type, widths, default_bits = "q5_k", (5,), 5
+
+
+class Q6_K(KGrid):
+    type, widths, default_bits = "q6_k", (6,), 6
+    fixed_group, superblock, multiples = 16, 16, (-127, 127)
+
+
+class TQ2_0(GGMLGrid, TernaryGrid):
+    type, fixed_group, limits = "tq2_0", 256, (-1, 1)
+    spans = (1, 0.8, 0.65, 0.5, 0.4, 0.3)
+
+
+class TernaryInQ4_0(TQ2_0):
+    """For widths that TQ2_0 does not divide."""
+
+    type, fixed_group = "q4_0", 32
+
+
+# By the name that a recipe's `type` gives.
+GGML_GRIDS: dict[str, type[GGMLGrid]] = {
+    grid.type: grid for grid in (Q8_0, Q4_0, Q4_1, Q5_0, IQ4_NL, Q4_K, Q5_K, Q6_K, TQ2_0)
+}
+TYPE_BY_BITS = {4: "q4_k", 5: "q5_k", 6: "q6_k", 8: "q8_0"}
+# What stands in for a type with blocks of 256 weights, where those do not divide a row.
+NARROWER: dict[str, type[GGMLGrid]] = {"q4_k": IQ4_NL, "q5_k": Q5_0, "q6_k": Q8_0, "tq2_0": TernaryInQ4_0}

@@ -1,0 +1,147 @@
+"""The families that lowbit writes as GGUF: llama.cpp's name for each tensor, and how it differs there."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from lowbit.checkpoint.header import Rewrite
+from lowbit.errors import InputError
+
+_OUTSIDE = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+_QKV = {f"self_attn.{side}_proj": f"attn_{side}" for side in "qkv"}
+_ATTENTION = _NORMS | _QKV | {"self_attn.o_proj": "attn_output"}
+_QK_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
+_LLAMA = _ATTENTION | {f"mlp.{side}_proj": f"ffn_{side}" for side in ("gate", "up", "down")}
+_GEMMA = _LLAMA | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+_PHI3 = _NORMS | {
+    "self_attn.qkv_proj": "attn_qkv",
+    "self_attn.o_proj": "attn_output",
+    "mlp.gate_up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+_IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.*?)(?:(?<=experts\.)(\d+)(\..*))?")
+_STORED_IN_BLOCK = re.compile(r"blk\.(\d{1,6})\.(\w+)")
+
+
+def _experts(parent: str, *leaves: str) -> dict[str, str]:
+    stacks = zip(leaves, ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"), strict=True)
+    return {f"{parent}.gate": "ffn_gate_inp"} | {f"{parent}.experts.{{}}.{leaf}": stack for leaf, stack in stacks}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What llama.cpp's code for a family takes for granted."""
+
+    name: str  # llama.cpp's
+    causal_class: str
+    block: Mapping[str, str]  # a block's modules -> llama.cpp's names. {} is an expert's number
+    biased: tuple[str, ...] = ()  # the modules whose biases it reads
+    fixed: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})  # keys that it has no place for
+    ropes: tuple[str, ...] = ("default", "dynamic", "linear", "yarn")
+    interleaves: bool = False  # it rotates adjacent pairs of q and k, where transformers pairs a head's two halves
+    any_head_size: bool = True  # or only the width over the heads
+    norm_offset: int = 0  # a norm's gain is this + its weight, and the file holds the gain
+    window_period: int = 0  # all blocks but each so-manieth have a sliding window. 0: it ignores windows
+    wide_blocks: int = 0  # with so many blocks, it scales attention by the width over the heads, not by a head's size
+
+    def stored_as(self, name: str) -> tuple[str, int] | None:
+        """For a module or one of its tensors, with an expert's number. None if llama.cpp has no place for it."""
+        module, suffix = name.rsplit(".", 1) if name.endswith((".weight", ".bias", ".blocks")) else (name, "")
+        if module in _OUTSIDE:
+            return None if suffix == "bias" else (f"{_OUTSIDE[module]}.weight", 0)
+        if not (found := _IN_BLOCK.fullmatch(module)):
+            return None
+        block, inner, expert, leaf = found.groups()
+        inner = f"{inner}{{}}{leaf}" if expert else inner
+        if inner not in (self.biased if suffix == "bias" else self.block):
+            return None
+        return f"blk.{block}.{self.block[inner]}.{'bias' if suffix == 'bias' else 'weight'}", int(expert or 0)
+
+    def module_of(self, stored: str) -> str | None:
+        """The other way, for a name without its suffix."""
+        if found := _STORED_IN_BLOCK.fullmatch(stored):
+            return f"model.layers.{found[1]}.{self._modules[found[2]]}" if found[2] in self._modules else None
+        return next((module for module, name in _OUTSIDE.items() if name == stored), None)
+
+    def rewrite(self, stored: str, heads: int, kv_heads: int) -> Rewrite:
+        module = stored.split(".")[-2]
+        rotated = {"attn_q": heads, "attn_k": kv_heads} if self.interleaves else {}
+        return Rewrite(self.norm_offset if module.endswith("norm") else 0, rotated.get(module, 0))
+
+    @cached_property
+    def _modules(self) -> dict[str, str]:
+        return {stored: module for module, stored in self.block.items()}
+
+
+_llama = Architecture(
+    "llama",
+    "LlamaForCausalLM",
+    _LLAMA,
+    biased=tuple(module for module in _LLAMA if module.endswith("_proj")),
+    ropes=(*Architecture.ropes, "llama3", "longrope"),
+    interleaves=True,
+)
+_GELU = {"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False}
+
+# By `model_type`.
+ARCHITECTURES = {
+    "llama": _llama,
+    "mistral": replace(_llama, causal_class="MistralForCausalLM"),
+    "mixtral": replace(
+        _llama,
+        causal_class="MixtralForCausalLM",
+        block=_ATTENTION | _experts("block_sparse_moe", "w1", "w3", "w2"),
+        biased=(),
+    ),
+    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _LLAMA, biased=tuple(_QKV), any_head_size=False),
+    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _LLAMA | _QK_NORMS),
+    "qwen3_moe": Architecture(
+        "qwen3moe",
+        "Qwen3MoeForCausalLM",
+        _ATTENTION | _QK_NORMS | _experts("mlp", "gate_proj", "up_proj", "down_proj"),
+        fixed={"hidden_act": "silu", "norm_topk_prob": True},
+    ),
+    "gemma2": Architecture(
+        "gemma2",
+        "Gemma2ForCausalLM",
+        _GEMMA,
+        fixed=_GELU | {"tie_word_embeddings": True},
+        ropes=("default",),
+        norm_offset=1,
+        window_period=2,
+        wide_blocks=46,
+    ),
+    "gemma3_text": Architecture(
+        "gemma3",
+        "Gemma3ForCausalLM",
+        _GEMMA | _QK_NORMS,
+        fixed=_GELU | {"attn_logit_softcapping": None},
+        ropes=("default", "linear"),
+        norm_offset=1,
+        window_period=6,
+        wide_blocks=62,
+    ),
+    "phi3": Architecture("phi3", "Phi3ForCausalLM", _PHI3, ropes=("default", "longrope"), any_head_size=False),
+    "bitnet": Architecture(
+        "bitnet",
+        "BitNetForCausalLM",
+        _LLAMA | {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"},
+        fixed={"hidden_act": "silu", "tie_word_embeddings": True},
+        ropes=("default",),
+        any_head_size=False,
+    ),
+}
+FAMILY_NAMES = "Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Gemma 2 and 3, Phi-3 and BitNet"
+
+
+def architecture_of(config: Mapping[str, Any]) -> Architecture:
+    if (kind := str(config.get("model_type"))) not in ARCHITECTURES:
+        raise InputError(f"lowbit's GGUF covers {FAMILY_NAMES}, and this model is '{kind}'. Use another format.")
+    return ARCHITECTURES[kind]

@@ -1,0 +1,11 @@
+# The most accurate 4-bit GGUF, in the size of gguf-q4: GPTQ, then distillation. It wants a GPU.
+format: gguf
+equalize: true
+quantize:
+  method: gptq
+  type: q4_k     # or IQ4_NL, where a width is no multiple of 256
+distill:
+  steps: 512
+calibration:     # from --calibration FILE, or else the model writes its own text
+  samples: 128
+  length: 512
