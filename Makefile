@@ -5,13 +5,22 @@ TORCH ?= torch
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 
-.PHONY: run test sweep lint format sanitize cuda12 llama-cpp
+.PHONY: run test test-vllm test-llama-cpp sweep lint format sanitize cuda12
 
 run: $(VENV)/installed
 	$(BIN)/lowbit compress $(MODEL) --recipe rtn4.yaml -o out/$(notdir $(MODEL))-rtn4 --overwrite
 
 test: $(VENV)/installed
 	$(BIN)/pytest
+
+# vLLM's real engine and server, on the CPU. vLLM goes into a folder of its own, since it pins older libraries.
+VLLM = $(abspath $(VENV))/vllm
+test-vllm: $(VENV)/installed $(VLLM)/installed
+	PYTHONPATH=$(VLLM) $(BIN)/pytest tests/vllm_engine
+
+$(VLLM)/installed: tests/vllm_engine/requirements.txt | $(VENV)/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --target $(VLLM) --requirement $<
+	touch $@
 
 # Compiles the kernels with CUDA 12.6's NVRTC, in place of the one that torch brought. Needs no GPU.
 CUDA12 = $(abspath $(VENV))/cuda12
@@ -22,7 +31,7 @@ cuda12: $(VENV)/installed
 
 # Runs GGUF outputs in llama.cpp, which micromamba installs from conda-forge.
 LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
-llama-cpp: $(VENV)/installed
+test-llama-cpp: $(VENV)/installed
 	test -x $(LLAMA_CPP)/bin/llama-perplexity || \
 		micromamba create --yes --quiet --prefix $(LLAMA_CPP) --override-channels --channel conda-forge "llama.cpp=9222=cpu*"
 	PATH="$(LLAMA_CPP)/bin:$$PATH" $(BIN)/pytest -m llama_cpp tests/gguf_files

@@ -23,7 +23,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("llama_cpp") and not shutil.which("llama-perplexity"):
-        pytest.skip("needs llama.cpp; 'make llama-cpp' installs it and runs these")
+        pytest.skip("needs llama.cpp; 'make test-llama-cpp' installs it and runs these")
 
 
 @pytest.fixture(autouse=True)

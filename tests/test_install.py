@@ -1,5 +1,6 @@
 """The wheel carries everything that the checkout has."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -17,7 +18,9 @@ def test_the_wheel_runs_the_main_job_away_from_the_checkout(llama, tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     site = tmp_path / "site"
     zipfile.ZipFile(next(tmp_path.glob("lowbit-*.whl"))).extractall(site)
-    assert {path.name for path in site.iterdir() if "-" not in path.name} == {"lowbit", "lowbit_kernels"}
+    assert {path.name for path in site.iterdir() if "-" not in path.name} == {"lowbit", "lowbit_kernels", "lowbit_vllm"}
+    (installed,) = importlib.metadata.distributions(path=[str(site)])
+    assert installed.entry_points.select(group="vllm.general_plugins")["lowbit"].value == "lowbit_vllm:register"
     script = f"""
 import lowbit, lowbit.recipe.bundled, lowbit_kernels.compiler
 assert lowbit.compress({str(llama)!r}, "rtn4.yaml").ok

@@ -18,7 +18,7 @@ def verdicts(folder):
 def test_sparse_layers_beside_a_width_that_the_old_readers_lack(llama, out):
     overrides = [{"match": "*.mlp.*", "quantize": {"bits": 3}}]
     lowbit.compress(llama, {"prune": {"method": "magnitude"}, "overrides": overrides}, out, verify=False)
-    assert verdicts(out) == {"transformers": False, "vLLM": False}
+    assert verdicts(out) == {"transformers": False, "vLLM with lowbit": True, "vLLM": False}
 
 
 def test_our_format_beside_another_tools(llama, out):
@@ -79,7 +79,24 @@ def test_a_config_that_transformers_refuses_is_claimed_for_no_reader(source, out
 )
 def test_where_vllm_runs_a_scheme(llama, out, recipe, loads, words):
     verdict = reader(planned(llama, recipe, out), "vLLM")
-    assert verdict.loads == loads and words in verdict.note and verdict.evidence == "untested"
+    assert verdict.loads == loads and words in verdict.note
+    assert verdict.command == ("vllm serve MODEL" if loads else "")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "server"),
+    [("rtn4", "vLLM"), *((name, "vLLM with lowbit") for name in ("sparse24-magnitude", "ternary", "ternary-bitblas"))],
+)
+def test_the_report_and_the_card_give_the_command_that_serves(cli, llama, tmp_path, monkeypatch, recipe, server):
+    monkeypatch.chdir(tmp_path)
+    assert "vllm serve 'my out'" in cli("compress", llama, "-r", recipe, "-o", "my out", "--no-verify").out
+    assert f"Serve it in {server}:\n\n```sh\nvllm serve MODEL\n```" in (tmp_path / "my out/README.md").read_text()
+
+
+def test_the_plugin_is_not_claimed_for_experts_that_it_refuses(tmp_path, out):
+    source = tiny.save(tmp_path / "source", "mixtral", num_local_experts=2, hidden_act="relu")
+    verdict = reader(planned(source, "sparse24-magnitude", out), "vLLM with lowbit")
+    assert not verdict.loads and not verdict.command and "SiLU" in verdict.note
 
 
 @pytest.fixture(scope="module")

@@ -62,7 +62,7 @@ def compress(report: reports.CompressReport) -> Page:
             yield "Verified", [text("nothing, and no kernel ran (--no-verify)", "yellow")]
         if report.quality:
             yield "Quality", [*map(text, report.quality.lines())]
-        yield from _readers(report)
+        yield from _readers(report, _shown(report.output))
         if report.resumed:
             yield "Resumed", [text(f"reused {report.resumed} of an earlier run")]
         if report.pushed:
@@ -151,9 +151,12 @@ def _pushed(report: reports.PushReport) -> Rows:
         yield "Removed", [text(some(report.removed))]
 
 
+def _shown(output: str) -> str:
+    return os.path.relpath(output) if Path(output).is_relative_to(Path.cwd()) else output
+
+
 def _wrote(output: str, dry_run: bool) -> Text:
-    shown = os.path.relpath(output) if Path(output).is_relative_to(Path.cwd()) else output
-    return text(f"Dry run: would write {shown}" if dry_run else f"Wrote {shown}", "bold")
+    return text(f"Dry run: would write {_shown(output)}" if dry_run else f"Wrote {_shown(output)}", "bold")
 
 
 def _bits(report: reports.InspectReport) -> str:
@@ -179,10 +182,11 @@ def _checks(report: reports.VerifyReport) -> Rows:
         yield label, [text(check.status, _COLOURS[check.status]).append(text(f": {check.detail}"))]
 
 
-def _readers(report: reports.InspectReport) -> Rows:
+def _readers(report: reports.InspectReport, model: str = "MODEL") -> Rows:
     for label, loads, style in (("Loads in", True, ""), ("Not in", False, "yellow")):
         readers = (reader for reader in report.readers if reader.loads == loads)
         yield label, [text(str(reader), style) for reader in readers]
+    yield "Serve", [text(reader.command_for(model)) for reader in report.readers if reader.command]
     if report.layers and report.tensor_parallel:
         counts = ", ".join(map(str, report.tensor_parallel))
         yield "GPU splits", [text(f"vLLM's tensor-parallel sizes for the language model: {counts}")]

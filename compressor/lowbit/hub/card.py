@@ -120,6 +120,7 @@ def model_card(
         "## How to load it",
         *([] if repo else ["`MODEL` stands for this folder, or for its id on the hub."]),
         _loading(repo or "MODEL", contents, config),
+        *_serving(repo or "MODEL", contents),
         "## Recipe",
         markdown.fenced(read_text(folder / RECIPE, LARGEST_CARD), "yaml"),
     ]
@@ -180,7 +181,9 @@ def _loading(repo: str, contents: InspectReport, config: Mapping[str, Any]) -> s
     named = str(config.get("architectures") or "")
     known = re.fullmatch(r"\['(\w+)'\]", named, re.ASCII) if "auto_map" not in config else None
     loader = "AutoModelForCausalLM" if "ForCausalLM" in named else known[1] if known else "AutoModel"
-    code = markdown.fenced(f'from transformers import {loader}\n\nmodel = {loader}.from_pretrained("{repo}")', "python")
-    if "vLLM" in loads and "ForCausalLM" in named:
-        code += "\n\n" + markdown.fenced(f"vllm serve {repo}", "sh")
-    return code
+    return markdown.fenced(f'from transformers import {loader}\n\nmodel = {loader}.from_pretrained("{repo}")', "python")
+
+
+def _serving(repo: str, contents: InspectReport) -> list[str]:
+    servers = (reader for reader in contents.readers if reader.command)
+    return [f"Serve it in {r.name}:\n\n{markdown.fenced(r.command_for(repo), 'sh')}" for r in servers]

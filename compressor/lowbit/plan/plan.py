@@ -32,8 +32,8 @@ UNTRAINED = (
 CRUDE = "EXPECT A RUINED MODEL. This one is not 2:4, and pruning by magnitude alone is crude. Use the recipe sparse24."
 WORSE = "Expect a much worse model. This recipe ruins one like this, and distillation brings back only a part."
 DROPPED_FORMAT = (
-    "Current vLLM and current transformers both refuse sparse-24-bitmask. It loads in transformers up to 5.9 with "
-    "compressed-tensors 0.14, and in vLLM up to 0.18. For anything else use 'format: dense', or 'lowbit decompress'."
+    "On their own, current vLLM and transformers refuse sparse-24-bitmask. vLLM serves it with lowbit installed beside "
+    "it. For any reader that is not listed, use 'format: dense', or 'lowbit decompress'."
 )
 
 

@@ -1,5 +1,6 @@
 """What the library's functions return. `--json` prints the same fields."""
 
+import shlex
 from typing import Literal
 
 from pydantic import BaseModel
@@ -20,9 +21,13 @@ class Reader(BaseModel, frozen=True):
     note: str = ""
     # checked: this checkpoint went through the reader's own loader. tested: our tests put its family and scheme there.
     evidence: Literal["checked", "tested", "untested"] = "untested"
+    command: str = ""  # that serves the checkpoint, with MODEL for its folder or its id on the hub
 
     def __str__(self) -> str:
         return f"{self.name} ({self.evidence}: {self.note})" if self.note else f"{self.name} ({self.evidence})"
+
+    def command_for(self, model: str) -> str:
+        return self.command.replace("MODEL", shlex.quote(f"./{model}" if model.startswith("-") else model))
 
 
 class LayerReport(BaseModel, frozen=True):

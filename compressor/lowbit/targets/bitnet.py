@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,7 +14,7 @@ from lowbit.models.roles import Role, Survey
 from lowbit.quant.grid import TENSOR
 from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.reporting.reports import Reader
-from lowbit.targets import in_transformers
+from lowbit.targets import in_transformers, in_vllm
 from lowbit.targets.base import (
     QUANTIZATION_CONFIG,
     BitNetSettings,
@@ -35,20 +35,28 @@ class BitNetConfig(BaseModel):
     use_rms_norm: bool = False
     rms_norm_eps: float = 1e-6
 
-
-class BitNet(Target):
-    name = "bitnet"
-
-    def read(self, checkpoint: Checkpoint) -> Declared:
+    @classmethod
+    def parse(cls, declared: Any) -> Self:
         try:
-            block = BitNetConfig.model_validate(checkpoint.config[QUANTIZATION_CONFIG])
+            return cls.model_validate(declared)
         except ValidationError as error:
             fault = error.errors()[0]
             raise InputError(
                 f"config.json: {QUANTIZATION_CONFIG}.{fault['loc'][0]} is {fault['input']!r}, so the scale "
                 f"convention is unknown. {fault['msg']}."
             ) from None
-        online = (block.linear_class, block.quantization_mode) == ("autobitlinear", "online")
+
+    @property
+    def has_master_weights(self) -> bool:
+        return (self.linear_class, self.quantization_mode) == ("autobitlinear", "online")
+
+
+class BitNet(Target):
+    name = "bitnet"
+
+    def read(self, checkpoint: Checkpoint) -> Declared:
+        block = BitNetConfig.parse(checkpoint.config[QUANTIZATION_CONFIG])
+        online = block.has_master_weights
         tensors = dict(checkpoint.tensors)
         layers = []
         for scale_name in [name for name in tensors if name.endswith(".weight_scale")]:
@@ -89,12 +97,13 @@ class BitNet(Target):
             yield "transformers cannot load experts in the bitnet format. Use ternary-vllm, or ignore '*.experts.*'."
 
     def readers(self, contents: Contents) -> list[Reader]:
-        advice = "use the recipe ternary-vllm"
+        advice = "without lowbit, use the recipe ternary-vllm"
         if not contents.layers[0].grid.inverse_scales:
             advice += ", and never --quantization humming, which misreads these scales"
         return [
             in_transformers.verdict(contents, ["with accelerate"]),
-            Reader(name="vLLM", loads=False, note=advice),
+            in_vllm.plugin_verdict(contents),
+            Reader(name="vLLM", loads=False, note=advice, evidence="tested"),
         ]
 
 

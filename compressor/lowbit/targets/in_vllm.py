@@ -1,26 +1,34 @@
-"""What vLLM 0.35 does with a compressed-tensors checkpoint, by its source: what it refuses, and where it runs."""
+"""What vLLM 0.35 does with a checkpoint, alone and with lowbit's plugin: what it refuses, and where it runs."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import resources
-from typing import Any
+from typing import Any, Literal
 
+from lowbit.formats.sparse24 import Sparse24
 from lowbit.models.families import text_config
 from lowbit.models.roles import Survey
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.reporting.reports import Reader
 from lowbit.targets import in_transformers
-from lowbit.targets.base import Contents, experts_among
+from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, experts_among
 
 NAME = "vLLM"
+WITH_PLUGIN = "vLLM with lowbit"
+COMMAND = "vllm serve MODEL"
+SPARSE = Sparse24.name
+_PLUGIN_FORMATS = (SPARSE, "bitnet", "bitblas")
 NO_READER = "no reader takes this model's experts packed"
 _GROUPS = (None, 16, 32, 64, 128, 256)
 # Its transformers backend builds these, although its registry does not name them.
 _ON_ITS_BACKEND = {"BitNetForCausalLM", "Mistral4ForCausalLM"}
 _BUILT_DENSE = re.compile(r"\.(indexer|altup)\.|\.(input_mix_weight_\w+|block_inject_weight|hc_fn|\w+_res_proj)$")
 _DENSE_HEADS = {"gpt_oss", "qwen3_next", "bloom", "opt", "falcon_h1", "mamba2", "zamba2", "zaya", "deepseek_v4"}
+_ODD_EXPERTS = {"gpt_oss", "llama4_text", "nemotron_h"}  # with biases, weighted inputs, or no gate
 _PACKED_EMBEDDINGS = {
     *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text", "gemma3_text", "gemma3n_text", "gemma4_text"),
     *("deepseek_v2", "deepseek_v3", "granite", "nemotron_h", "minimax_m2", "phi3", "olmo", "smollm3"),
@@ -60,9 +68,58 @@ def verdict(contents: Contents) -> Reader:
     if refusal := next(_refusals(contents), None):
         return Reader(name=NAME, loads=False, note=refusal)
     limits = dict.fromkeys(limit for scheme in _schemes(contents.layers) for limit in _hardware(scheme))
+    command = COMMAND
     if any(x.format == "pack-quantized" and not x.scheme.group_size for x in contents.experts):
         limits["experts with no groups need NVIDIA, and --moe-backend marlin"] = None
-    return Reader(name=NAME, loads=True, note="; ".join(limits))
+        command += " --moe-backend marlin"
+    return Reader(name=NAME, loads=True, note="; ".join(limits), evidence=_evidence(contents), command=command)
+
+
+def plugin_verdict(contents: Contents) -> Reader:
+    """The plugin takes the 2:4 and BitNet layers, and leaves any others to vLLM."""
+    ours = [layer for layer in contents.layers if layer.format in _PLUGIN_FORMATS]
+    rest = verdict(replace(contents, layers=[x for x in contents.layers if x.format not in _PLUGIN_FORMATS]))
+    if refusal := next(_plugin_refusals(ours, contents), None if rest.loads else rest.note):
+        return Reader(name=WITH_PLUGIN, loads=False, note=refusal)
+    oldest = "Ada" if any(isinstance(layer.scheme.weights, FP8Grid) for layer in ours) else "Ampere"
+    note = "; ".join(filter(None, [f"NVIDIA, from {oldest} on", rest.note]))
+    return Reader(name=WITH_PLUGIN, loads=True, note=note, evidence=_evidence(contents), command=rest.command)
+
+
+def _plugin_refusals(layers: Sequence[Layer], contents: Contents) -> Iterator[str]:
+    if (contents.config.get(QUANTIZATION_CONFIG) or {}).get("use_rms_norm"):
+        yield "its merged layers have no place for use_rms_norm"
+    for name, obstacle in obstacles(layers, contents.config, contents.survey).items():
+        yield f"{name} must be ignored: {obstacle}"
+    if experts := experts_among(layers, contents.survey):
+        config = text_config(contents.config)
+        gate = config.get("hidden_act") or config.get("hidden_activation") or "silu"
+        if (
+            gate not in ("silu", "gelu_pytorch_tanh")
+            or config.get("swiglu_limit")
+            or config.get("model_type") in _ODD_EXPERTS
+        ):
+            yield "it takes 2:4 experts only with a plain SiLU or tanh GELU gate"
+        if any(layer.rows % 16 for layer in experts):
+            yield "it takes 2:4 experts only if their sides are multiples of 16"
+
+
+def _evidence(contents: Contents) -> Literal["tested", "untested"]:
+    """Whether `tests/vllm_engine` serves this family in this scheme."""
+    kinds = {(layer.format, layer.scheme) for layer in contents.layers}
+    has_sections = any(contents.survey.module(layer.name).section for layer in contents.layers)
+    if not contents.survey.family.llama_like or len(kinds) != 1 or has_sections:
+        return "untested"
+    (format, scheme), family = kinds.pop(), contents.config.get("model_type")
+    if scheme.is_ternary:
+        is_tested = family == "bitnet" or (family == "llama" and format in _PLUGIN_FORMATS)
+    elif format == SPARSE:
+        is_tested = family in ("llama", "qwen2")
+    elif format == "pack-quantized" and scheme.is_weight_only and scheme.weights:
+        is_tested = family != "bitnet" and scheme.weights.bits in ((2, 3, 4, 8) if family == "llama" else (4,))
+    else:
+        is_tested = family == "llama" and scheme.is_w8a8 and not scheme.is_static
+    return "tested" if is_tested else "untested"
 
 
 def _refusals(contents: Contents) -> Iterator[str]:
@@ -163,7 +220,8 @@ def tensor_parallel_sizes(contents: Contents) -> list[int]:
     known = all(any(kind.fullmatch(leaf) for kind in (_BY_INPUTS, _BY_OUTPUTS, _WHOLE)) for leaf in leaves)
     if not (serves(contents.config) and known and type(heads) is int and heads > 0):
         return []
-    if contents.survey.family.trained_ternary:  # its backend splits BitNet's gate and up, but not down
+    needs_plugin = any(layer.format in _PLUGIN_FORMATS for layer in layers)
+    if contents.survey.family.trained_ternary and not needs_plugin:  # vLLM splits BitNet's gate and up, but not down
         return [1]
     return [n for n in (1, 2, 4, 8) if n == 1 or (_heads_split(config, leaves, n) and _layers_split(layers, config, n))]
 
@@ -181,6 +239,16 @@ def _heads_split(config: Mapping[str, Any], leaves: set[str], gpus: int) -> bool
     return all(count % gpus == 0 for count in divided) and all(n % gpus == 0 or gpus % n == 0 for n in shared)
 
 
+def column_multiple(layer: Layer) -> int:
+    """What a rank's share of a layer's inputs must be a multiple of, so that no group, word or mask byte is cut."""
+    scheme = layer.scheme
+    if layer.format == "pack-quantized" or scheme.is_ternary:
+        word = 32 // math.gcd(32, layer.grid.bits)
+    else:
+        word = 8 if layer.format == SPARSE else 1
+    return math.lcm(word, scheme.group_size or 1, (scheme.activations and scheme.activations.block.columns) or 1)
+
+
 def _layers_split(layers: Sequence[Layer], config: Mapping[str, Any], gpus: int) -> bool:
     key_heads = config.get("num_key_value_heads")
     for layer in layers:
@@ -188,7 +256,7 @@ def _layers_split(layers: Sequence[Layer], config: Mapping[str, Any], gpus: int)
         bits = grid.bits if grid and layer.format == "pack-quantized" else 32  # no word may be cut
         if _BY_INPUTS.fullmatch(leaf):
             columns, rest = divmod(layer.columns, gpus)
-            if rest or columns % (layer.scheme.group_size or 1) or columns * bits % 32:
+            if rest or columns % column_multiple(layer):
                 return False
         elif _BY_OUTPUTS.fullmatch(leaf):
             copied = leaf in ("k_proj", "v_proj") and type(key_heads) is int and 0 < key_heads < gpus

@@ -15,6 +15,7 @@ from lowbit.models.roles import Survey
 from lowbit.quant.grid import Block, MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.reporting.reports import Reader
+from lowbit.targets import in_vllm
 from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, dense_config, loaded_dtype
 
 _STACK = re.compile(r"(?P<prefix>.*\.experts)\.(?P<leaf>\w+)_(?P<suffix>blocks|scales)")
@@ -54,7 +55,7 @@ class MXFP4(Target):
     def readers(self, contents: Contents) -> list[Reader]:
         return [
             Reader(name="transformers", loads=True, note="it unpacks the experts without Triton", evidence="tested"),
-            Reader(name="vLLM", loads=True),
+            Reader(name="vLLM", loads=True, command=in_vllm.COMMAND),
         ]
 
     def stored_as(self, name: str) -> tuple[str, int]:

@@ -107,7 +107,8 @@ def _transformers_notes(contents: Contents) -> Iterator[str]:
 def _sparse_readers(contents: Contents) -> list[Reader]:
     current = [
         Reader(name="transformers", loads=False, note="current releases have dropped the format", evidence="tested"),
-        Reader(name="vLLM", loads=False, note="current releases refuse the format"),
+        in_vllm.plugin_verdict(contents),
+        Reader(name="vLLM", loads=False, note="without lowbit, current releases refuse the format", evidence="tested"),
     ]
     if any(layer.format != SPARSE for layer in contents.layers):
         return current

@@ -110,7 +110,7 @@ def _read_layer(
     parts = {suffix: tensors[f"{name}.{suffix}"].spec for suffix in SUFFIXES if f"{name}.{suffix}" in tensors}
     index = parts.pop("weight_g_idx", None)
     scale_dtype = _float_dtype(tensors[f"{name}.weight_scale"])
-    dtype, scheme = loaded_dtype(config, scale_dtype), _scheme(group, scale_dtype, sparse)
+    dtype, scheme = loaded_dtype(config, scale_dtype), declared_scheme(group, scale_dtype, sparse)
     format = WRITABLE.get(SPARSE if sparse else str(group["format"]))
     if scheme and format and format.holds(scheme):
         layer = _checked(Layer(name, rows, columns, dtype, scheme, format.name))
@@ -143,7 +143,7 @@ def _checked(layer: Layer) -> Layer:
     return layer
 
 
-def _scheme(declared: dict[str, Any], scale_dtype: torch.dtype, sparse: bool) -> Scheme | None:
+def declared_scheme(declared: dict[str, Any], scale_dtype: torch.dtype, sparse: bool) -> Scheme | None:
     """None if lowbit has no grids for it."""
     try:
         group = ConfigGroup.model_validate(declared)

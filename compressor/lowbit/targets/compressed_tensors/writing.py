@@ -42,7 +42,7 @@ def declaration(layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
     if quantized := [layer for layer in layers if layer.scheme.weights]:
         block = _quantization_config(quantized, survey).model_dump()
     if sparse := [layer for layer in layers if layer.format == SPARSE]:
-        ignore = dense_names(sparse, survey)
+        ignore = list(dict.fromkeys([*dense_names(sparse, survey), *_ignored(sparse, survey)]))
         sparsity = SparsityConfig(format=SPARSE, sparsity_structure="2:4", targets=["Linear"], ignore=ignore)
         block = _STOP_NEWER_READERS | block | {"sparsity_config": sparsity.model_dump()}
     return block

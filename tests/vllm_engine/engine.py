@@ -1,0 +1,106 @@
+"""vLLM's engine as a child process: a JSON job on each line of stdin, and a JSON reply on stdout.
+
+Importing vLLM takes much longer than serving a tiny model does, so one process serves many in turn.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import sys
+import traceback
+from unittest import mock
+
+import torch
+from vllm import LLM, SamplingParams, logger
+from vllm.compilation.counter import compilation_counter
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.plugins import load_general_plugins
+
+SETTINGS = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "language_model_only": True,
+    "enforce_eager": True,
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 32,  # the longest prompt is prefilled in chunks,
+    "block_size": 32,  # and crosses a block of the cache
+    "kv_cache_memory_bytes": 2**24,
+    "kernel_config": {"enable_jit_warmup": False},
+    "generation_config": "vllm",
+}
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, prompt_logprobs=0, logprobs=0, detokenize=False)
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+
+
+def describe(model):
+    """What runs each compressed layer, and the bytes that it holds."""
+    layers = {}
+    for name, module in model.named_modules():
+        method = getattr(module, "scheme", None) or getattr(module, "quant_method", None)
+        if method and not any(word in type(method).__name__ for word in ("Unquantized", "KVCache")):
+            held = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+            layers[name] = {"runs_on": type(getattr(module, "packed", method)).__name__, "bytes": held}
+    return layers
+
+
+def is_compiled(model):
+    return any(vars(module).get("compiled") for module in model.modules())
+
+
+def serve(job):
+    try:
+        return _serve(job)
+    finally:
+        gc.collect()
+        cleanup_dist_env_and_memory()
+        torch.compiler.reset()
+        logger._print_info_once.cache_clear()
+
+
+def _serve(job):
+    settings = SETTINGS | job["settings"]
+    if RANKS > 1:  # they meet in a file, where vLLM would open a port to all hosts
+        torch.distributed.init_process_group("gloo", job["meeting"], rank=int(os.environ["RANK"]), world_size=RANKS)
+        settings |= {"tensor_parallel_size": RANKS, "distributed_executor_backend": "external_launcher"}
+    before = compilation_counter.clone()
+    llm = LLM(job["folder"], **settings)
+    sequences, logprobs = [], []
+    for prompt, reply in zip(job["prompts"], llm.generate(job["prompts"], GREEDY, use_tqdm=False), strict=True):
+        ids, new = [*prompt, *reply.outputs[0].token_ids], reply.outputs[0].logprobs
+        sequences.append(ids)
+        logprobs += [at[i].logprob for i, at in zip(ids[1:], [*reply.prompt_logprobs[1:], *new], strict=True)]
+    reply = {
+        "sequences": sequences,
+        "logprobs": logprobs,
+        "layers": llm.apply_model(describe)[0],
+        "quantization": llm.model_config.quantization,
+        "compiled": llm.apply_model(is_compiled)[0],
+        "cuda_graphs": compilation_counter.num_cudagraph_captured - before.num_cudagraph_captured,
+    }
+    llm.llm_engine.engine_core.shutdown()
+    return reply
+
+
+def main():
+    gc.disable()
+    gc.collect = lambda *_: 0  # vLLM collects at every stage, which takes longer than serving a tiny model
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    load_general_plugins()
+    imported = sorted(name for name in sys.modules if name.startswith("lowbit"))
+    for job in map(json.loads, sys.stdin):
+        try:
+            with mock.patch.dict(os.environ, job["environment"]), contextlib.ExitStack() as patches:
+                for name, code in job["patches"].items():
+                    patches.enter_context(mock.patch(name, eval(code)))
+                reply = serve(job) | {"imported_at_start": imported}
+        except Exception as error:
+            traceback.print_exc()
+            reply = {"error": f"{type(error).__name__}: {error}"}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Tiny models that vLLM's attention takes, with weights large enough for every layer to move the logprobs."""
+
+import transformers
+
+import lowbit
+import tiny
+
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.06, "head_dim": 64}
+TEXT = tiny.SIZES | SIZES
+TOWER = {"image_size": 28, "patch_size": 14, **tiny.VISION, "intermediate_size": 80}  # no group divides it
+MULTIMODAL = {"auto": transformers.AutoModelForImageTextToText, "image_token_index": 0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "qwen2": {},  # biases
+    "qwen3": {},
+    "phi3": {},  # stored merged
+    "bitnet": {"hidden_act": "silu", "attention_bias": True},
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 256},
+    "llava": MULTIMODAL
+    | {"text_config": {"model_type": "llama", **TEXT}, "vision_config": {"model_type": "clip_vision_model", **TOWER}},
+    "gemma3": MULTIMODAL
+    | {"text_config": TEXT | tiny.WINDOWED | SIZES, "vision_config": TOWER, "mm_tokens_per_image": 4},
+}
+
+PRUNED = {"prune": {"method": "magnitude"}}
+RECIPES = {
+    **{f"int{bits}": {"quantize": {"bits": bits, "group_size": 32}} for bits in range(2, 9)},
+    "int3-zeros": {"quantize": {"bits": 3, "symmetric": False}},
+    "int4-channel": {"quantize": {"bits": 4, "group_size": "channel"}},
+    "dense-experts": {"quantize": {"bits": 4}, "ignore": ["*.experts.*"]},
+    "int4-and-fp8": {
+        "quantize": {"bits": 4},
+        "overrides": [{"match": "*.mlp.*", "quantize": {"type": "fp8", "bits": 8, "activations": "token"}}],
+    },
+    "sparse": PRUNED,
+    "sparse-dense-experts": PRUNED | {"ignore": ["*.experts.*"]},
+    "sparse-and-int4": PRUNED | {"overrides": [{"match": "*.mlp.*", "quantize": {"bits": 4}}]},
+}
+STACKS = {
+    f"sparse-{kind}-{weights}-{inputs}": {"type": kind, "bits": 8, "group_size": weights, "activations": inputs}
+    for kind in ("fp8", "int")
+    for weights in ("channel", "tensor")
+    for inputs in ("token", "tensor")
+}
+CALIBRATION = {"token": None, "tensor": {"samples": 4, "length": 32}}
+RECIPES |= {name: PRUNED | {"quantize": q, "calibration": CALIBRATION[q["activations"]]} for name, q in STACKS.items()}
+
+
+class Models:
+    """Sources and outputs, each made when it is first asked for."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def source(self, family):
+        if not (folder := self.root / family).exists():
+            tiny.save(folder, family, **SIZES | FAMILIES[family])
+            if family == "llama":  # for the server
+                tiny.add_tokenizer(folder)
+        return folder
+
+    def compressed(self, family, name):
+        if (folder := self.root / f"{family}-{name}").exists():
+            return folder
+        if name == "autobitlinear":
+            return self._with_scales_that_multiply(family, folder)
+        lowbit.compress(self.source(family), RECIPES.get(name, name), folder, verify=False, device="cpu")
+        return folder
+
+    def _with_scales_that_multiply(self, family, folder):
+        def invert(tensors):
+            tensors.update({name: 1 / scale for name, scale in tensors.items() if name.endswith(".weight_scale")})
+
+        lowbit.compress(self.source(family), "ternary", folder, verify=False, device="cpu")
+        tiny.edit_tensors(folder, invert)
+        tiny.edit_json(folder / "config.json", lambda c: c["quantization_config"].update(linear_class="autobitlinear"))
+        return folder
