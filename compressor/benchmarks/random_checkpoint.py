@@ -1,10 +1,12 @@
 """Write a checkpoint with a real model's shapes and random bf16 weights.
 
-python compressor/benchmarks/random_checkpoint.py llama-8b DIR [--layers N] [--repeat]
+python compressor/benchmarks/random_checkpoint.py llama-8b DIR [--layers N] [--vocabulary N] [--repeat]
 """
 
 import argparse
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -29,6 +31,21 @@ SHAPES = {
         "num_experts": 260,
         "num_hidden_layers": 64,
     },
+    "gemma3-12b": {
+        "model_type": "gemma3_text",
+        "hidden_size": 3840,
+        "intermediate_size": 15360,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "sliding_window": 1024,
+    },
+    "qwen3-30b": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "head_dim": 128,
+        "norm_topk_prob": True,
+    },
     "bitnet-3b": {
         "model_type": "bitnet",
         "vocab_size": 32002,
@@ -50,25 +67,37 @@ def random(shape: tuple[int, ...]) -> torch.Tensor:
     return (tensor.normal_(std=0.02) if tensor.ndim == 2 else tensor.fill_(1)).cpu()
 
 
-def write(shape: str, folder: Path, layers: int | None = None, repeat: bool = False) -> None:
-    settings = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+def stored_shapes(model: torch.nn.Module) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """transformers stacks experts, and checkpoints hold them one by one."""
+    for name, parameter in model.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        if parameter.ndim < 3:
+            yield name, tuple(parameter.shape)
+            continue
+        experts, rows, columns = parameter.shape
+        leaves = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        for index, part in itertools.product(range(experts), leaves):
+            yield f"{path}.{index}.{part}.weight", (rows // len(leaves), columns)
+
+
+def write(
+    shape: str, folder: Path, layers: int | None = None, vocabulary: int | None = None, repeat: bool = False
+) -> None:
+    asked = {"num_hidden_layers": layers, "vocab_size": vocabulary}
+    settings = SHAPES[shape] | {key: value for key, value in asked.items() if value}
     config = transformers.AutoConfig.for_model(**settings, dtype="bfloat16")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     torch.manual_seed(0)
+    shapes = dict(stored_shapes(model))
     if repeat:
-        shapes = {re.sub(r"\d+", "0", name): p.shape for name, p in model.named_parameters()}
-        first = {name: random(shape) for name, shape in shapes.items()}
-        torch.save(
-            {n: first[re.sub(r"\d+", "0", n)] for n, _ in model.named_parameters()}, folder / "pytorch_model.bin"
-        )
+        in_first = {name: re.sub(r"layers\.\d+", "layers.0", name) for name in shapes}
+        first = {name: random(shapes[name]) for name in dict.fromkeys(in_first.values())}
+        torch.save({name: first[in_first[name]] for name in shapes}, folder / "pytorch_model.bin")
         return
-    if shape == "many-experts":  # transformers stacks them, and unstacks them only as it saves
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        return
-    shards = lay_out(({n: Spec(torch.bfloat16, tuple(p.shape))} for n, p in model.named_parameters()), 5 * 10**9)
+    shards = lay_out(({name: Spec(torch.bfloat16, shape)} for name, shape in shapes.items()), 5 * 10**9)
     for shard in shards:
         save_file(
             {name: random(spec.shape) for name, spec in shard.specs.items()}, folder / shard.name, {"format": "pt"}
@@ -82,5 +111,6 @@ if __name__ == "__main__":
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--vocabulary", type=int)
     parser.add_argument("--repeat", action="store_true", help="store one block, which all the others share")
     write(**vars(parser.parse_args()))

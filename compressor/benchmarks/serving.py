@@ -1,56 +1,74 @@
-"""Time whole requests on random checkpoints of real shapes, each made by `lowbit.compress`. Needs a GPU.
+"""Time whole requests on random models of real shapes, each made by `lowbit.compress`. Needs a GPU.
 
-python compressor/benchmarks/serving.py [llama-8b] [bitnet-3b] [llama-70b] --work DIR
+python compressor/benchmarks/serving.py [llama-8b] [bitnet-3b] ... --work DIR
 
-The checkpoints, 75 GB in all, stay in the work folder and are reused.
+A checkpoint holds a model's first blocks, which are copied on the GPU until it has them all. The checkpoints, 17 GB in
+all, stay in the work folder and are reused.
 """
 
 import argparse
+import copy
+import gc
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from random_checkpoint import write
+from random_checkpoint import SHAPES, write
 
 import lowbit
 from lowbit.api.bench import time_requests
+from lowbit.checkpoint.folder import open_checkpoint
+from lowbit.reporting.progress import Progress
+from lowbit.run.pool import choose_device
 from lowbit.runtime.decoding import PlainDecoder, decoder_for
+from lowbit.runtime.loading import load_model
+from lowbit.sources.model import open_model
+from lowbit_kernels import PackedLinear
 
 SPARSE_FP8 = {"prune": {"method": "magnitude"}, "quantize": {"type": "fp8", "activations": "token"}}
+RECIPES: dict[str, Any] = {"int4": "rtn4", "int8": "rtn8", "sparse-fp8": SPARSE_FP8, "ternary": "ternary"}
+WEIGHTS = {
+    "llama-8b": ["bf16", "int8", "int4", "sparse-fp8"],
+    "gemma3-12b": ["bf16", "int4"],
+    "qwen3-30b": ["bf16", "int4"],
+    "llama-70b": ["int4"],
+    "bitnet-3b": ["ternary"],
+}
+STORED_BLOCKS = {"gemma3-12b": 6, "bitnet-3b": 26}  # one of Gemma's six has no window; transformers loads BitNet too
 BITNET_REQUESTS = [(16, 32, 128), (1, 512, 1024), (32, 32, 128)]  # batch, tokens in, tokens out
 EAGER_TOKENS = 16  # the eager paths are slow, and every step costs them the same
 
 
-RECIPES: dict[str, dict[str, Any]] = {
-    "llama-8b": {"int4": "rtn4", "int8": "rtn8", "sparse-fp8": SPARSE_FP8},
-    "bitnet-3b": {"ternary": "ternary"},
-    "llama-70b": {"int4": "rtn4"},
-}
+def checkpoint(shape: str, weights: str, work: Path) -> Path:
+    if not (folder := work / f"{shape}-{weights}").exists():
+        work.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=work) as source:
+            write(shape, Path(source), STORED_BLOCKS.get(shape, 1), repeat=shape in STORED_BLOCKS)
+            lowbit.compress(source, RECIPES[weights], folder, verify=False)
+    return folder
 
 
-def prepare(shape: str, work: Path) -> dict[str, Path]:
-    source, folders = work / shape, {name: work / f"{shape}-{name}" for name in RECIPES[shape]}
-    if not source.exists():
-        write(shape, source, repeat=True)
-    for name, folder in folders.items():
-        if not folder.exists():
-            lowbit.compress(source, RECIPES[shape][name], folder, verify=False)
-    return folders
+def whole_model(shape: str, weights: str, work: Path) -> Any:
+    """bf16 is the int4 model, expanded."""
+    stored = open_model(open_checkpoint(checkpoint(shape, "int4" if weights == "bf16" else weights, work)))
+    model = load_model(stored, choose_device("cuda"), Progress(), packed=weights != "bf16")
+    blocks, count = model.get_decoder().layers, STORED_BLOCKS.get(shape, 1)
+    shared = [module._decode for module in model.modules() if isinstance(module, PackedLinear)]
+    while len(blocks) < SHAPES[shape]["num_hidden_layers"]:
+        blocks.append(copy.deepcopy(blocks[-count], {id(part): part for part in shared}))
+    return model
 
 
-def latencies(folders: dict[str, Path], dense: bool) -> None:
-    batches = [1, 4, 8, 16]
-    print("seconds for 256 tokens in and 32 out, at batch", *batches)
-    for i, (name, packed) in enumerate(folders.items()):
-        size = lowbit.inspect(packed).bytes
-        report = lowbit.bench(packed, batch=batches, dense=dense and i == 0)
-        for label, speed in (("bf16", report.dense), (name, report.compressed)):
-            if speed:
-                times = " ".join(f"{timing.seconds:6.3f}" for timing in speed.timings)
-                files = f", {size / 1e9:.3f} GB of files" * (label == name)
-                print(f"{label:12}{times}   {speed.weight_bytes / 1e9:.3f} GB on the GPU{files}", flush=True)
+def latencies(shape: str, weights: str, work: Path, batches: list[int]) -> None:
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    model = whole_model(shape, weights, work)
+    size = torch.cuda.memory_allocated() - before
+    times = [time_requests(decoder_for(model, batch, 256 + 32), batch, 256, 32, 2, 3) for batch in batches]
+    print(f"{weights:12}", *(f"{time:7.4f}" for time in times), f"  {size / 1e9:.2f} GB on the GPU", flush=True)
 
 
 def ladder(packed: Path) -> None:
@@ -71,17 +89,19 @@ def ladder(packed: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("shapes", nargs="*", default=list(RECIPES), help=" ".join(RECIPES))
+    parser.add_argument("shapes", nargs="*", default=list(WEIGHTS), help=" ".join(WEIGHTS))
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 4, 8, 16])
     options = parser.parse_args()
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # transformers' BitNet layers would compile themselves
     for shape in options.shapes:
         print(f"\n{shape} on {torch.cuda.get_device_name()}, torch {torch.__version__}")
-        folders = prepare(shape, options.work)
-        if "ternary" in folders:
-            ladder(folders["ternary"])
-        else:
-            latencies(folders, dense=shape == "llama-8b")
+        if shape == "bitnet-3b":
+            ladder(checkpoint(shape, "ternary", options.work))
+            continue
+        print("seconds for 256 tokens in and 32 out, at batch", *options.batch)
+        for weights in WEIGHTS[shape]:
+            latencies(shape, weights, options.work, options.batch)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,17 @@
 import torch
 from contenders import BF16, CONTENDERS, random, weight_only
 
-from lowbit_kernels import ActivationFormat, ExpertLinear, PackedExperts, attention, fake_quantize, feedback, pointwise
+from lowbit_kernels import (
+    ActivationFormat,
+    ExpertLinear,
+    PackedExperts,
+    attention,
+    fake_quantize,
+    feedback,
+    pointwise,
+    routing,
+    row,
+)
 
 OURS = (
     "int4",
@@ -20,8 +30,7 @@ OURS = (
 )
 
 
-@torch.no_grad()
-def main() -> None:
+def products() -> None:
     layers = [CONTENDERS[name].build(330, 1152) for name in OURS]
     layers += [
         weight_only(4, 32, True, 17, 96),
@@ -38,19 +47,33 @@ def main() -> None:
             choices = torch.randint(-1, 6, (tokens, 2), device="cuda")  # some are no expert
             PackedExperts(up, down, "gelu_pytorch_tanh")(random(BF16, tokens, 384), choices, random(BF16, tokens, 2))
     fake_quantize(random(BF16, 3, 2100), ActivationFormat("int8"))
-
-    pointwise.gated(pointwise.rms_norm(random(BF16, 3, 8640), random(BF16, 8640), 1e-5), "silu")
-    slot, starts = torch.zeros(1, dtype=torch.long, device="cuda"), torch.arange(2, device="cuda")
-    cache = attention.AttentionCache(slot, starts, 300, 4, 2, 100, BF16)
-    for tokens in (299, 1):
-        queries = cache.store(random(BF16, 2, tokens, 800), *random(BF16, 2, 2, tokens, 100), None, 1e-5)
-        slot += tokens * (tokens > 1)
-    cache.attend(queries, 0.1)
     ones = torch.ones(3, 100, 70, device="cuda")
     feedback.round_in_turn(ones[0].clone(), ones, torch.eye(100, device="cuda"))
-    torch.cuda.synchronize()
-    print("Every kernel ran.")
+
+
+def decoding() -> None:
+    for name, n, k in (("int4", 8640, 2176), ("ternary", 330, 8640), ("int3", 64, 384), ("sparse-fp8", 96, 1152)):
+        layer, x, norm = CONTENDERS[name].build(n, k), random(BF16, 1, k), pointwise.Norm(random(BF16, k), 1e-5)
+        row.product(layer, x)
+        row.product(layer, x, norm, branch_gain=norm.weight, residual=x, then_gate="silu" if n % 32 == 0 else None)
+    routing.score(*random(BF16, 2, 3, 1160), pointwise.Norm(random(BF16, 1160), 1e-5), random(BF16, 70, 1160))
+    norm, rows = pointwise.Norm(random(BF16, 8640), 1e-5), random(BF16, 3, 8640)
+    pointwise.gated(pointwise.rms_norm(rows, norm, branch_gain=norm.weight, residual=rows).values, "silu")
+    pointwise.rms_norm(random(BF16, 3, 2 * 8640), norm, gate="silu", codes=torch.int8)
+    routing.choose(random(BF16, 3, 70), 6, renormalise=False)
+    for window, capacity in ((None, 5000), (150, 300)):
+        slot, starts = torch.zeros(1, dtype=torch.long, device="cuda"), torch.arange(2, device="cuda")
+        heads = attention.Heads(4, 2, 100, 0.1, window, (pointwise.Norm(random(BF16, 100), 1e-5, 1),) * 2)
+        cache = attention.AttentionCache(heads, slot, starts, capacity, BF16)
+        cache.prefill(random(BF16, 2, 299, 800), *random(BF16, 2, 2, 299, 100), None)
+        for place in (1, 299):
+            slot.fill_(place)
+            cache.decode(random(BF16, 2, 1, 800), *random(BF16, 2, 2, 1, 100))
 
 
 if __name__ == "__main__":
-    main()
+    with torch.no_grad():
+        decoding()
+        products()
+    torch.cuda.synchronize()
+    print("Every kernel ran.")

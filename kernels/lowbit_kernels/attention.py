@@ -1,18 +1,20 @@
 """Rotary attention over a static cache (`cuda/attention.cu`). Sequences are padded on the left."""
 
 import ctypes
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from lowbit_kernels.compiler import Kernel
-from lowbit_kernels.launcher import CUDA_TYPES, launch, multiprocessors, pointer
-from lowbit_kernels.pointwise import norm_twin
+from lowbit_kernels.compiler import HOPPER, Kernel
+from lowbit_kernels.launcher import CUDA_TYPES, Sides, architecture, launch, multiprocessors, pointer
+from lowbit_kernels.pointwise import Norm
 
 WIDEST_HEAD = 256
-_WARPS, _THREADS = 4, 256
+_WARPS, _THREADS, _RESIDENT = 4, 256, 3
 _SLOTS_PER_SPLIT = 64
+_LARGEST_CLUSTER, _LONGEST_CLUSTERED = 8, 4096  # more slots gain more from further blocks than from a quick merge
 _POINTERS = (
     "qkv",
     "cos",
@@ -30,19 +32,31 @@ _POINTERS = (
 )
 
 
-class _Heads(ctypes.Structure):
+class _Operands(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
-        *((name, ctypes.c_int) for name in ("tokens", "heads", "kv_heads", "capacity")),
-        *((name, ctypes.c_float) for name in ("eps", "scale")),
+        *((name, ctypes.c_int) for name in ("tokens", "heads", "kv_heads", "capacity", "window")),
+        *((name, ctypes.c_float) for name in ("eps", "offset", "scale")),
     )
 
 
-def kernels(dtype: torch.dtype, dim: int) -> tuple[Kernel, Kernel]:
-    arguments = f"{CUDA_TYPES[dtype]},{dim}"
-    return Kernel("attention.cu", f"rotate_and_store<{arguments},{_WARPS}>"), Kernel(
-        "attention.cu", f"attend<{arguments},{_THREADS}>"
-    )
+def store_kernel(dtype: torch.dtype, dim: int) -> Kernel:
+    return Kernel("attention.cu", f"rotate_and_store<{CUDA_TYPES[dtype]},{dim},{_WARPS}>")
+
+
+def attend_kernel(dtype: torch.dtype, dim: int, cluster: bool) -> Kernel:
+    return Kernel("attention.cu", f"attend<{CUDA_TYPES[dtype]},{dim},{_THREADS},{_RESIDENT},{int(cluster)}>")
+
+
+class Heads(NamedTuple):
+    """One layer's attention. With `norms`, queries and keys are normalised before they are rotated."""
+
+    queries: int
+    keys: int
+    dim: int
+    scale: float
+    window: int | None = None  # how many tokens each one sees, itself included
+    norms: tuple[Norm, Norm] | None = None
 
 
 class AttentionCache:
@@ -50,74 +64,91 @@ class AttentionCache:
 
     `slot` [1] is where the next token goes, and `starts` [batch] is each sequence's first real slot. Both are
     int64 on the device, and the caller advances them, so that one CUDA graph serves every step.
+
+    The methods take `qkv` [batch, tokens, q + k + v] with `cos` and `sin` [batch, tokens, dim]. They append the keys
+    and values, and return [batch, tokens, q].
     """
 
-    def __init__(
-        self, slot: Tensor, starts: Tensor, capacity: int, heads: int, kv_heads: int, dim: int, dtype: torch.dtype
-    ) -> None:
-        self.slot, self.starts, self.heads, self.kv_heads, self.dim = slot, starts, heads, kv_heads, dim
-        self.keys, self.values = slot.new_zeros((2, len(starts), kv_heads, capacity, dim + -dim % 8), dtype=dtype)
-        self.finished = slot.new_zeros(len(starts) * heads, dtype=torch.int32)
+    def __init__(self, heads: Heads, slot: Tensor, starts: Tensor, capacity: int, dtype: torch.dtype) -> None:
+        self.heads, self.slot, self.starts, self.window = heads, slot, starts, heads.window or capacity
+        shape = 2, len(starts), heads.keys, capacity, heads.dim + -heads.dim % 8
+        self.keys, self.values = slot.new_zeros(shape, dtype=dtype)
+        self.finished = slot.new_zeros(len(starts) * heads.queries, dtype=torch.int32)
 
-    def store(self, qkv: Tensor, cos: Tensor, sin: Tensor, gains: tuple[Tensor, Tensor] | None, eps: float) -> Tensor:
-        """Append [batch, tokens, q + k + v], and return the rotated queries [batch, heads, tokens, padded dim].
+    def prefill(self, qkv: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        """For tokens from slot 0 on. `mask` is the result of `prompt_mask`."""
+        queries = (self._store if qkv.is_cuda else self._store_twin)(qkv, cos, sin)
+        return self._attend_densely(queries, 0, qkv.shape[1], mask)
 
-        `cos` and `sin` are [batch, tokens, dim]. With `gains`, queries and keys get an RMS norm first.
-        """
+    def prompt_mask(self, tokens: int, padded: bool) -> Tensor | None:
+        """None where each token sees all before it. Layers with the same window can share it."""
+        if not padded and tokens <= self.window:
+            return None
+        slots = torch.arange(tokens, device=self.slot.device)
+        back = slots[:, None] - slots
+        visible = (back >= 0) & (back < self.window) & (slots >= self.starts[:, None, None])
+        return (visible | (back == 0))[:, None]  # padding sees itself, or it would be NaN
+
+    def decode(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """For one token."""
+        (batch, _, capacity, padded), heads = self.keys.shape, self.heads
         if not qkv.is_cuda:
-            return self._store_twin(qkv, cos, sin, gains, eps)
-        batch, tokens, _ = qkv.shape
-        queries = qkv.new_empty(batch, self.heads, tokens, self.keys.shape[3])
-        qkv, cos, sin = qkv.contiguous(), cos.contiguous(), sin.contiguous()
-        q_gain, k_gain = gains or (None, None)
-        operands = self._operands(
-            tokens, eps, 0, qkv=qkv, cos=cos, sin=sin, q_gain=q_gain, k_gain=k_gain, queries=queries
-        )
-        grid = batch * tokens, -(-(self.heads + 2 * self.kv_heads) // _WARPS)
-        launch(kernels(qkv.dtype, self.dim)[0], qkv.device, grid, 32 * _WARPS, [operands])
-        return queries
-
-    def attend_to_prompt(self, queries: Tensor, scale: float, mask: Tensor | None) -> Tensor:
-        """For tokens that were stored from slot 0. With no `mask`, none of them is padding."""
-        tokens = queries.shape[2]
-        keys, values = self.keys[:, :, :tokens], self.values[:, :, :tokens]
-        out = scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-        )
-        return out[..., : self.dim].transpose(1, 2).flatten(2)
-
-    def attend(self, queries: Tensor, scale: float) -> Tensor:
-        """For the one token that was just stored: [batch, 1, heads x dim]."""
-        (batch, _, capacity, padded), device = self.keys.shape, queries.device
-        if not queries.is_cuda:
-            slots = torch.arange(capacity)
-            mask = ((slots >= self.starts[:, None]) & (slots <= self.slot))[:, None, None]
-            out = scaled_dot_product_attention(queries, self.keys, self.values, mask, scale=scale, enable_gqa=True)
-            return out[..., : self.dim].transpose(1, 2).flatten(2)
-        splits = max(1, min(2 * multiprocessors(device) // (batch * self.heads), capacity // _SLOTS_PER_SPLIT))
-        out = queries.new_empty(batch, 1, self.heads * self.dim)
-        partial = queries.new_empty(batch * self.heads * splits * (padded + 2), dtype=torch.float32)
-        operands = self._operands(1, 0, scale, queries=queries, partial=partial, out=out)
-        launch(kernels(queries.dtype, self.dim)[1], device, (batch * self.heads, splits), _THREADS, [operands])
+            end = int(self.slot) + 1
+            first = max(end - self.window, 0)
+            mask = (torch.arange(first, end) >= self.starts[:, None])[:, None, None]
+            return self._attend_densely(self._store_twin(qkv, cos, sin), first, end, mask)
+        blocks, longest = batch * heads.queries, min(capacity, self.window)
+        splits = max(1, min(2 * multiprocessors(qkv.device) // blocks, -(-longest // _SLOTS_PER_SPLIT)))
+        cluster = 1
+        if architecture(qkv.device) == HOPPER and (splits <= _LARGEST_CLUSTER or longest <= _LONGEST_CLUSTERED):
+            splits = cluster = min(splits, _LARGEST_CLUSTER)
+        out = qkv.new_empty(batch, 1, heads.queries * heads.dim)
+        partial = qkv.new_empty(blocks * splits * (padded + 2), dtype=torch.float32)
+        kernel, grid = attend_kernel(qkv.dtype, heads.dim, cluster > 1), (splits, heads.queries, batch)
+        self._launch(kernel, grid, _THREADS, cluster, qkv, cos=cos, sin=sin, partial=partial, out=out)
         return out
 
-    def _operands(self, tokens: int, eps: float, scale: float, **tensors: Tensor | None) -> _Heads:
-        addresses = (pointer(tensors.get(name, getattr(self, name, None))) for name in _POINTERS)
-        return _Heads(*addresses, tokens, self.heads, self.kv_heads, self.keys.shape[2], eps, scale)
-
-    def _store_twin(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, gains: tuple[Tensor, Tensor] | None, eps: float
-    ) -> Tensor:
-        q, k, v = (
-            qkv.view(*qkv.shape[:2], -1, self.dim).transpose(1, 2).split([self.heads, self.kv_heads, self.kv_heads], 1)
+    def _attend_densely(self, queries: Tensor, first: int, end: int, mask: Tensor | None) -> Tensor:
+        keys, values = self.keys[:, :, first:end], self.values[:, :, first:end]
+        out = scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=mask is None, scale=self.heads.scale, enable_gqa=True
         )
-        if gains:
-            q, k = norm_twin(q, gains[0], eps), norm_twin(k, gains[1], eps)
+        return out[..., : self.heads.dim].transpose(1, 2).flatten(2)
+
+    def _store(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Returns the rotated queries [batch, heads, tokens, padded dim]."""
+        (batch, tokens, _), heads = qkv.shape, self.heads
+        queries = qkv.new_empty(batch, heads.queries, tokens, self.keys.shape[3])
+        grid = batch * tokens, -(-(heads.queries + 2 * heads.keys) // _WARPS), 1
+        self._launch(store_kernel(qkv.dtype, heads.dim), grid, 32 * _WARPS, 1, qkv, cos=cos, sin=sin, queries=queries)
+        return queries
+
+    def _launch(self, kernel: Kernel, grid: Sides, threads: int, cluster: int, qkv: Tensor, **tensors: Tensor) -> None:
+        heads, eps, offset = self.heads, 0.0, 0.0
+        tensors = {name: tensor.contiguous() for name, tensor in (tensors | {"qkv": qkv}).items()}
+        if heads.norms:
+            (tensors["q_gain"], eps, offset), (tensors["k_gain"], _, _) = heads.norms
+        addresses = (pointer(tensors.get(name, getattr(self, name, None))) for name in _POINTERS)
+        sizes = qkv.shape[1], heads.queries, heads.keys, self.keys.shape[2], self.window
+        launch(
+            kernel,
+            qkv.device,
+            grid,
+            threads,
+            [_Operands(*addresses, *sizes, eps, offset, heads.scale)],
+            cluster=cluster,
+        )
+
+    def _store_twin(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        heads, dim = self.heads, self.heads.dim
+        q, k, v = qkv.view(*qkv.shape[:2], -1, dim).transpose(1, 2).split([heads.queries, heads.keys, heads.keys], 1)
+        if heads.norms:
+            q, k = heads.norms[0].twin(q), heads.norms[1].twin(k)
 
         def rotate(x: Tensor) -> Tensor:
             low, high = x.float().chunk(2, -1)
             return (x.float() * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]).to(x.dtype)
 
         slots = slice(int(self.slot), int(self.slot) + qkv.shape[1])
-        self.keys[:, :, slots, : self.dim], self.values[:, :, slots, : self.dim] = rotate(k), v
-        return pad(rotate(q), (0, -self.dim % 8))
+        self.keys[:, :, slots, :dim], self.values[:, :, slots, :dim] = rotate(k), v
+        return pad(rotate(q), (0, -dim % 8))

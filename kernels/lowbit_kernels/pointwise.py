@@ -1,6 +1,7 @@
-"""RMS norm and gated activation, one launch each (`cuda/pointwise.cu`). Widths are multiples of 8."""
+"""The steps between two products, in one launch (`cuda/pointwise.cu`). Widths are multiples of 8."""
 
 import ctypes
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,30 +10,95 @@ from torch.nn.functional import gelu, silu
 from lowbit_kernels.compiler import Kernel
 from lowbit_kernels.launcher import CUDA_TYPES, launch, pointer
 from lowbit_kernels.ops import define
+from lowbit_kernels.rounding import rounding_twin
 
 ACTIVATIONS = ("silu", "relu2", "gelu_pytorch_tanh")
 _NORM_THREADS, _GATE_THREADS = 512, 256
 
 
-def norm_kernel(dtype: torch.dtype, width: int) -> Kernel:
-    return Kernel("pointwise.cu", f"rms_norm<{CUDA_TYPES[dtype]},{_NORM_THREADS},{-(-width // (8 * _NORM_THREADS))}>")
+class Norm(NamedTuple):
+    """An RMS norm whose gain is `offset` + `weight`."""
+
+    weight: Tensor
+    eps: float
+    offset: float = 0
+
+    def twin(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
+        if self.offset:
+            return (wide * (self.offset + self.weight.float())).to(x.dtype)
+        return self.weight * wide.to(x.dtype)
+
+
+class Normalised(NamedTuple):
+    values: Tensor
+    scales: Tensor | None  # float32, one for each row of 8-bit values
+    residual: Tensor  # the sum that was normalised if there was a residual, and else the input
+
+
+class RowOperands(ctypes.Structure):
+    """`Rows` in `cuda/pointwise.cuh`."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("x", "residual", "branch_gain", "gain", "sum")),
+        ("count", ctypes.c_int),
+        *((name, ctypes.c_float) for name in ("eps", "offset")),
+    )
+
+
+def norm_kernel(
+    dtype: torch.dtype, out: torch.dtype, width: int, gate: str | None, branch_norm: bool, residual: bool
+) -> Kernel:
+    sizes = f"{CUDA_TYPES[dtype]},{CUDA_TYPES[out]},{_NORM_THREADS},{-(-width // (8 * _NORM_THREADS))}"
+    return Kernel("pointwise.cu", f"rms_norm<{sizes},Activation::{gate or 'none'},{int(branch_norm)},{int(residual)}>")
 
 
 def gate_kernel(dtype: torch.dtype, activation: str) -> Kernel:
     return Kernel("pointwise.cu", f"gated<{CUDA_TYPES[dtype]},{_GATE_THREADS},Activation::{activation}>")
 
 
-def norm_twin(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+def rms_norm(
+    x: Tensor,
+    norm: Norm,
+    *,
+    gate: str | None = None,
+    branch_gain: Tensor | None = None,
+    residual: Tensor | None = None,
+    codes: torch.dtype | None = None,
+) -> Normalised:
+    """The norm of each row of `x` [rows, width].
+
+    Before it, in this order: `gate` activates a row's first half and multiplies the second by that, a norm like this
+    one applies `branch_gain`, and `residual` is added. After it, each row is rounded to the 8-bit type `codes`.
+    """
+    if not x.is_cuda:
+        return _norm_twin(x, norm, gate, branch_gain, residual, codes)
+    x, shape = x.contiguous(), (len(x), len(norm.weight))
+    residual, total = (None, x) if residual is None else (residual.contiguous(), x.new_empty(shape))
+    y, scales = x.new_empty(shape, dtype=codes), x.new_empty(len(x), dtype=torch.float32) if codes else None
+    tensors = x, residual, branch_gain, norm.weight, total
+    kernel = norm_kernel(x.dtype, y.dtype, shape[1], gate, branch_gain is not None, residual is not None)
+    operands = RowOperands(*map(pointer, tensors), shape[1] // 8, norm.eps, norm.offset)
+    launch(kernel, x.device, (len(x), 1), _NORM_THREADS, [operands, pointer(y), pointer(scales)])
+    return Normalised(y, scales, total)
 
 
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x, width = x.contiguous(), x.shape[-1]
-    y = torch.empty_like(x)
-    arguments = [*map(pointer, (x, weight, y)), ctypes.c_int(width // 8), ctypes.c_float(eps)]
-    launch(norm_kernel(x.dtype, width), x.device, (x.numel() // width, 1), _NORM_THREADS, arguments)
-    return y
+def _norm_twin(
+    x: Tensor,
+    norm: Norm,
+    gate: str | None,
+    branch_gain: Tensor | None,
+    residual: Tensor | None,
+    codes: torch.dtype | None,
+) -> Normalised:
+    y = _gate_twin(x, gate) if gate else x
+    if branch_gain is not None:
+        y = norm._replace(weight=branch_gain).twin(y)
+    if residual is not None:
+        x = y = y + residual
+    y = norm.twin(y)
+    return Normalised(*rounding_twin(y, codes), x) if codes else Normalised(y, None, x)
 
 
 def _gate_twin(x: Tensor, activation: str) -> Tensor:
@@ -55,10 +121,4 @@ def _gate(x: Tensor, activation: str) -> Tensor:
     return y
 
 
-rms_norm = define(
-    "rms_norm(Tensor x, Tensor weight, float eps) -> Tensor",
-    cuda=_norm,
-    twin=norm_twin,
-    meta=lambda x, weight, eps: torch.empty_like(x),
-)
 gated = define("gated(Tensor x, str activation) -> Tensor", cuda=_gate, twin=_gate_twin, meta=_gate_meta)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowbit_kernels import tiling
+from lowbit_kernels import pointwise, tiling
 from lowbit_kernels.compiler import Kernel
 from lowbit_kernels.errors import UnsupportedError
 from lowbit_kernels.launcher import CUDA_TYPES, launch, multiprocessors, pointer
@@ -14,7 +14,9 @@ from lowbit_kernels.layout import aligned
 from lowbit_kernels.ops import HALF_TYPES, define
 
 MOST_EXPERTS = 8192  # their counts lie in shared memory
-_DISPATCH_WARPS, _COMBINE_THREADS = 16, 128
+MOST_CHOICES = 32  # that `choose` makes for a token: one for each lane
+_SCORE_WARPS, _DISPATCH_WARPS, _COMBINE_THREADS = 8, 16, 128
+_MOST_SCORED, _WIDEST_SCORED = 16, 8192  # tokens and their width: past these, a norm and cuBLAS do better
 DISPATCH_KERNEL = Kernel("routing.cu", f"dispatch<{_DISPATCH_WARPS}>")
 
 
@@ -32,6 +34,45 @@ class Routes:
     places: Tensor | None = None  # the row of each choice
     batches: Tensor | None = None  # `Batch` in cuda/routes.cuh; as many as any choices could need, the last ones empty
     batch_size: int = 1
+
+
+def score(x: Tensor, residual: Tensor, norm: pointwise.Norm, router: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The norm of `x` + `residual`, its logits by the `router` [experts, width], and that sum."""
+    (tokens, width), experts = x.shape, len(router)
+    if not x.is_cuda or tokens > _MOST_SCORED or width > _WIDEST_SCORED:
+        y, _, total = pointwise.rms_norm(x, norm, residual=residual)
+        return y, torch.nn.functional.linear(y, router), total
+    x, residual, router = x.contiguous(), residual.contiguous(), router.contiguous()
+    y, logits, total = torch.empty_like(x), x.new_empty(tokens, experts), torch.empty_like(x)
+    rows = pointwise.RowOperands(*map(pointer, (x, residual, None, norm.weight, total)), width // 8, *norm[1:])
+    arguments = [rows, *map(pointer, (router, y, logits)), ctypes.c_int(experts)]
+    launch(score_kernel(x.dtype, width), x.device, (-(-experts // _SCORE_WARPS), tokens), 32 * _SCORE_WARPS, arguments)
+    return y, logits, total
+
+
+def score_kernel(dtype: torch.dtype, width: int) -> Kernel:
+    return Kernel("routing.cu", f"score<{CUDA_TYPES[dtype]},{_SCORE_WARPS},{-(-width // 256)}>")
+
+
+def choose(logits: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+    """Each token's `top_k` experts by its `logits` [tokens, experts], and their softmax weights in float32.
+
+    With `renormalise`, a token's weights add up to one. Ties go to the lowest index.
+    """
+    tokens, experts = logits.shape
+    if not logits.is_cuda or top_k > MOST_CHOICES:
+        choices = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        weights = logits.float().softmax(1).gather(1, choices)
+        return choices, weights / weights.sum(1, keepdim=True) if renormalise else weights
+    logits = logits.contiguous()
+    choices, weights = (logits.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.long, torch.float32))
+    arguments = [*map(pointer, (logits, choices, weights)), *map(ctypes.c_int, (experts, top_k, renormalise))]
+    launch(choose_kernel(logits.dtype, experts), logits.device, (tokens, 1), 32, arguments)
+    return choices, weights
+
+
+def choose_kernel(dtype: torch.dtype, experts: int) -> Kernel:
+    return Kernel("routing.cu", f"choose<{CUDA_TYPES[dtype]},{-(-experts // 32)}>")
 
 
 def dispatch(x: Tensor, choices: Tensor, experts: int) -> tuple[Tensor, Routes]:

@@ -14,6 +14,7 @@ BLOCKS = {
     128: [(1, 1, 2), (2, 1, 1), (3, 1, 1), (2, 2, 1)],
 }
 LARGEST_BATCH = 32  # that a block of the other kernel takes
+PREFETCHED_BYTES = 6 << 20  # about what memory delivers while a product waits for a norm or for attention
 WIDEST_FUSED_ROW = 29 << 10  # beside the warps' sums, in the 48 KiB that a block gets without asking
 
 
@@ -67,6 +68,11 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     resident = min(-(-tiles // (shared * multiprocessors)), room // 2)
     warps = max(count for count in (2, 4, 8, 16) if count == 2 or count <= min(room // resident, steps // unroll))
     return Tiling(shared, -(-m // 8), warps, resident, unroll)
+
+
+def prefetched_share(m: int, code_bytes: int) -> float:
+    """How much of its weights a product asks L2 for, before its input is ready."""
+    return min(1, PREFETCHED_BYTES / code_bytes) if m <= 16 else 0
 
 
 def fuses_rounding(m: int, k: int) -> bool:

@@ -17,6 +17,7 @@ from lowbit_kernels import (
     product,
     rounding,
     routing,
+    row,
     sparse24,
     tiled,
     unpacking,
@@ -58,6 +59,9 @@ def kernels(arch):
                 yield product.kernel(codec, dtype, choose_tiling(codec, m, 256, 32, 132), ragged=m > 1, rounds=rounds)
             blocks = {choose_block(m, 8192, 4096, 132)[0] for m in (32, 64, 2048) if prefers_tiled(codec, m, arch)}
             yield from (tiled.kernel(codec, dtype, block) for block in sorted(blocks, key=str))
+    if arch == 90:
+        for codec, dtype in (CODECS[0], CODECS[6], CODECS[7], CODECS[9], CODECS[-1]):
+            yield row.kernel(codec, dtype, 25, (codec.sparse, True, True), None if codec.sparse else "silu")
     for codec, dtype in (CODECS[0], CODECS[-2]):
         yield product.kernel(codec, dtype, choose_expert_tiling(codec, 8, 4096, 16, 132), False, False, experts=True)
         if prefers_tiled(codec, 32, arch):
@@ -65,7 +69,15 @@ def kernels(arch):
     yield from (routing.DISPATCH_KERNEL, routing.combine_kernel(BF16, FP32, 8))
     yield from (unpacking.expand_kernel(codec) for codec, _ in WEIGHT_ONLY)
     yield from (SMALL, feedback.KERNEL)
-    yield from (pointwise.norm_kernel(BF16, 8640), pointwise.gate_kernel(FP16, "silu"), *attention.kernels(BF16, 100))
+    yield pointwise.norm_kernel(BF16, INT8, 8640, "silu", branch_norm=False, residual=False)
+    yield pointwise.norm_kernel(FP16, FP16, 2560, None, branch_norm=True, residual=True)
+    yield from (
+        routing.score_kernel(BF16, 2048),
+        routing.choose_kernel(BF16, 128),
+        pointwise.gate_kernel(FP16, "silu"),
+        attention.store_kernel(BF16, 100),
+    )
+    yield attention.attend_kernel(BF16, 100, cluster=arch == 90)
     yield from (activations.kernel(BF16, "fp4", 16, "e4m3"), activations.kernel(FP16, "fp8", 32, "e8m0"))
     yield from (activations.kernel(BF16, "int8", 0, "input"), activations.kernel(FP16, "fp8", 0, "fixed"))
     if arch >= 89:

@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+import any_family
 import lowbit
 import tiny
-from lowbit.models.families import FAMILIES
+from lowbit.models.families import FAMILIES, Family
 from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, decoder_for
+from lowbit.runtime.fused import FusedSteps, can_fuse
+from lowbit.runtime.static import has_static_cache
 from lowbit_kernels import PackedLinear
 
 STACK = {"prune": {"method": "magnitude"}, "calibration": {"samples": 8, "length": 32}}
@@ -37,7 +40,10 @@ def decode(decoder, mask, steps=12):
 def assert_greedy(tokens, mask, reference, slack):
     """Each token is the reference's best, or within a near-tie of it."""
     mask = torch.cat([mask, torch.ones_like(tokens)], 1)
-    logits = reference(torch.cat([IDS, tokens], 1), mask, (mask.cumsum(1) - 1).clamp(min=0)).logits[:, 19:-1].float()
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    logits = (
+        reference(torch.cat([IDS, tokens], 1), attention_mask=mask, position_ids=positions).logits[:, 19:-1].float()
+    )
     assert (logits.amax(2) - logits.gather(2, tokens[..., None])[..., 0]).max() <= slack * logits.std()
     return logits
 
@@ -52,36 +58,60 @@ def test_every_format_loads_packed_and_decodes_on_both_paths(talker, tmp_path, r
         assert tiny.distance(model(IDS.to(device)).logits.cpu(), reference(IDS).logits) < bound
     assert_greedy(decode(PlainDecoder(model), PADDED), PADDED, reference, 4 * bound)
     decoder = GraphDecoder(model, 3, 32)
-    assert isinstance(model.model.layers[0].self_attn.qkv, PackedLinear)
+    assert isinstance(model.model.layers[0].qkv.layer, PackedLinear)
     expected = assert_greedy(decode(decoder, PADDED), PADDED, reference, 4 * bound)
     assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < bound
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if family.llama_like])
+@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if family.block])
 def test_the_fused_modules_compute_what_each_family_does(tmp_path, kind, dtype, device):
-    source = tiny.save(tmp_path / "source", kind, dtype=dtype, initializer_range=0.1, tie_word_embeddings=True)
+    settings = tiny.FAMILIES.get(kind, {}) | {"initializer_range": 0.1, "tie_word_embeddings": True}
+    if dtype == torch.bfloat16 and kind in ("mixtral", "qwen3_moe"):  # its rounding would change some choices
+        settings["num_experts_per_tok"] = 4
+    source = tiny.save(tmp_path / "source", kind, dtype=dtype, **settings)
     packed, dense = compressed(source, "rtn8", tmp_path)
     reference = tiny.load(dense, dtype=torch.float32)
     for folder in (packed, dense):
         decoder = GraphDecoder(lowbit.load(folder, device=device), 3, 32)
         for mask in (PADDED, torch.ones_like(PADDED)):
+            assert isinstance(decoder.steps, FusedSteps)
             runs = [decode(decoder, mask) for _ in range(3)]  # plainly, while recording, and replayed
             assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2])
             expected = assert_greedy(runs[2], mask, reference, 0.15)
             assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.04
 
 
-@pytest.mark.parametrize("kind", [kind for kind in tiny.FAMILIES if kind not in ("llama", "qwen2", "qwen3")])
-def test_other_families_run_on_the_plain_path(tmp_path, kind, device):
+@pytest.mark.parametrize("kind", [kind for kind in tiny.FAMILIES if not FAMILIES.get(kind, Family()).block])
+def test_other_families_decode_on_their_own_code(tmp_path, kind, device):
     packed, dense = compressed(tiny.save_family(tmp_path / "source", kind), "rtn4", tmp_path)
     model = lowbit.load(packed, device=device)
     with torch.no_grad():
         found = model(input_ids=tiny.IDS.to(device))[0].cpu()
     assert tiny.distance(found, tiny.logits(tiny.load(dense, tiny.auto_class(kind)))) < 0.04
     if kind != "bert":
-        decoder = decoder_for(model, 3, 32)
-        assert decoder.name == "plain" and decode(decoder, PADDED, 3).shape == (3, 3)
+        assert has_static_cache(model) and not can_fuse(model)
+        decoder, reference = GraphDecoder(model, 3, 32), tiny.load(dense, tiny.auto_class(kind), dtype=torch.float32)
+        for mask in (PADDED, torch.ones_like(PADDED)):
+            expected = assert_greedy(decode(decoder, mask), mask, reference, 0.15)
+            assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.04
+        assert decoder.name == "graph"
+
+
+def test_gemma_3_with_its_vision_tower_decodes_text_fused(tmp_path, device):
+    model = lowbit.load(any_family.save(tmp_path, "gemma3", sliding_window=8), device=device)
+    decoder, reference = GraphDecoder(model, 3, 32), any_family.stock("gemma3", tmp_path, dtype=torch.float32)
+    expected = assert_greedy(decode(decoder, PADDED), PADDED, reference, 0.15)
+    assert isinstance(decoder.steps, FusedSteps) and tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.04
+
+
+@pytest.mark.gpu
+def test_a_step_that_waits_for_the_gpu_is_not_recorded(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    source = tiny.save(tmp_path, initializer_range=0.1, rope_parameters=rope)
+    decoder = decoder_for(lowbit.load(source), 3, 32)
+    assert_greedy(decode(decoder, PADDED), PADDED, tiny.load(source, dtype=torch.float32), 0.15)
+    assert decoder.name == "plain"
 
 
 def test_the_weights_take_the_checkpoints_memory_and_cannot_be_saved(tmp_path, out):

@@ -44,13 +44,28 @@ def _fused_with_qkv(*leaves: str) -> dict[str, tuple[str, ...]]:
 
 @dataclass(frozen=True)
 class LlamaLike:
-    """A family whose block is Llama's, but for these. It is surveyed without transformers, and decodes fused."""
+    """A family whose block is Llama's, but for these. It is surveyed without transformers."""
 
     causal_class: str
     head_dim: int | None = None  # the default, if that is not the width over the heads
     qkv_bias: bool = False
     qk_norm: bool = False
     sub_norms: bool = False  # before o_proj and down_proj
+
+
+@dataclass(frozen=True)
+class DecoderBlock:
+    """A block that `runtime/fused.py` can run: Llama's, with these differences.
+
+    Biases, norms of queries and keys, BitNet's inner norms and experts behind a softmax router are found by name.
+    """
+
+    activation_key: str = "hidden_act"
+    norm_offset: int = 0  # a norm's gain is offset + weight
+    branch_norms: bool = False  # attention and the MLP each have a norm after them too
+    rope_by_layer: bool = False  # each type of layer has its own rotary table
+    one_window: bool = False  # the config's sliding window is every layer's
+    wrappers: tuple[str, ...] = ()  # multimodal classes that change nothing for text alone
 
 
 @dataclass(frozen=True)
@@ -65,14 +80,20 @@ class Family:
     unpack_on_load: bool = False  # its code breaks if transformers unpacks at the first call
     splits_experts: bool = False  # transformers wants its experts stacked if dense, and separate if quantized
     llama_like: LlamaLike | None = None
+    block: DecoderBlock | None = None
     trained_ternary: bool = False
     older_names: Mapping[str, str] = field(default_factory=dict)  # parts of names, as its first release had them
 
+
+_GEMMA3_BLOCK = DecoderBlock(
+    "hidden_activation", 1, branch_norms=True, rope_by_layer=True, wrappers=("Gemma3ForConditionalGeneration",)
+)
 
 # By the text model's `model_type`.
 FAMILIES = {
     "bitnet": Family(
         llama_like=LlamaLike("BitNetForCausalLM", sub_norms=True),
+        block=DecoderBlock(),
         trained_ternary=True,
         older_names={
             ".self_attn.attn_sub_norm.": ".self_attn.inner_attn_ln.",
@@ -84,17 +105,20 @@ FAMILIES = {
     "bloom": Family(dense={r"\.query_key_value$": "vLLM reshapes it while loading, which fails if it is packed"}),
     "ctrl": Family(unpack_on_load=True),
     "falcon_h1": Family(renamed_in_vllm=True),
+    "gemma3_text": Family(block=_GEMMA3_BLOCK),
     "glm5_next_text": Family(fused=_fused_with_qkv("b_proj", "f_a_proj", "g_a_proj")),
     "gpt_oss": Family(expert_names=(ExpertNames("gate_up_proj", "gate_up_proj", "down_proj"),), expert_format="mxfp4"),
     "granitemoehybrid": Family(renamed_in_vllm=True),
     "kimi_linear": Family(fused=_fused_with_qkv("b_proj", "f_a_proj")),
-    "llama": Family(llama_like=LlamaLike("LlamaForCausalLM")),
+    "llama": Family(llama_like=LlamaLike("LlamaForCausalLM"), block=DecoderBlock()),
     "llama4_text": Family(misread_zero_points=("q_proj", "k_proj"), splits_experts=True),
-    "mistral": Family(llama_like=LlamaLike("MistralForCausalLM")),
+    "mistral": Family(llama_like=LlamaLike("MistralForCausalLM"), block=DecoderBlock(one_window=True)),
+    "mixtral": Family(block=DecoderBlock(one_window=True)),
     "muse_spark_text": Family(fused=_fused_with_qkv("gate_proj")),
     "olmo_hybrid": Family(fused=_fused_with_qkv("g_proj")),
-    "qwen2": Family(llama_like=LlamaLike("Qwen2ForCausalLM", qkv_bias=True)),
-    "qwen3": Family(llama_like=LlamaLike("Qwen3ForCausalLM", head_dim=128, qk_norm=True)),
+    "qwen2": Family(llama_like=LlamaLike("Qwen2ForCausalLM", qkv_bias=True), block=DecoderBlock()),
+    "qwen3": Family(llama_like=LlamaLike("Qwen3ForCausalLM", head_dim=128, qk_norm=True), block=DecoderBlock()),
+    "qwen3_moe": Family(block=DecoderBlock()),
     "zamba2": Family(renamed_in_vllm=True),
 }
 

@@ -1,6 +1,7 @@
 """Decoding: under CUDA graphs with a static cache where the model allows, and else by transformers."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
-from lowbit.runtime.fused import can_fuse, fuse
+from lowbit.runtime.fused import FusedSteps, can_fuse
 from lowbit.runtime.language import plain_generation
 from lowbit.runtime.sampling import GREEDY, Sampling
-from lowbit_kernels.attention import AttentionCache
+from lowbit.runtime.static import StaticSteps, has_static_cache
 
-# Is given each step's tokens [batch], and returns whether to stop.
+# Is given each step's tokens [batch] on the host, and returns whether to stop.
 Listener = Callable[[Tensor], bool]
 
 
@@ -29,9 +30,9 @@ def check_length(config: Any, prompt: int, new: int) -> None:
 
 def decoder_for(model: Any, batch: int, capacity: int, sampling: Sampling = GREEDY) -> "PlainDecoder | GraphDecoder":
     """`capacity` is the prompt's length plus the new tokens. A fused model stays fused."""
-    if model.device.type == "cuda" and can_fuse(model, capacity):
-        return GraphDecoder(model, batch, capacity, sampling)
-    return PlainDecoder(model, sampling)
+    if model.device.type != "cuda" or not (can_fuse(model) or has_static_cache(model)):
+        return PlainDecoder(model, sampling)
+    return GraphDecoder(model, batch, capacity, sampling)
 
 
 class PlainDecoder:
@@ -61,75 +62,108 @@ class PlainDecoder:
 class GraphDecoder:
     """Every input of a step lives in a tensor that the step itself advances, so the host only replays it."""
 
-    name = "graph"
+    logits: Tensor  # of the last decoding step
 
     def __init__(self, model: Any, batch: int, capacity: int, sampling: Sampling = GREEDY) -> None:
-        self.model, self.capacity, config = model, capacity, model.config
+        self.model, self.capacity, self.sampling = model, capacity, sampling
         new = functools.partial(torch.zeros, dtype=torch.long, device=model.device)
-        self.tokens, self.slot, self.starts = new(batch, 1), new(1), new(batch)
-        self.sampling, self.draws, self.written = sampling, sampling.draws(capacity, batch, model.device), new(1)
-        self.no_mask = new(1, 1, 1, 1).bool()  # transformers passes a 4-D mask through untouched
-        self.layers = fuse(model)
-        heads = config.num_attention_heads, config.num_key_value_heads, self.layers[0].head_dim
-        self.caches = [AttentionCache(self.slot, self.starts, capacity, *heads, model.dtype) for _ in self.layers]
-        self.logits = torch.empty(batch, config.vocab_size, dtype=model.dtype, device=model.device)
-        self._step = _Replayed(lambda: self._forward(self.tokens, self.no_mask))
-        self._prefills: dict[tuple[int, bool], tuple[Tensor, _Replayed]] = {}
+        self.tokens, self.slot, self.starts, self.written = new(batch, 1), new(1), new(batch), new(1)
+        self.draws = sampling.draws(capacity, batch, model.device)
+        self.steps = (FusedSteps if can_fuse(model) else StaticSteps)(model, self.slot, self.starts, capacity)
+        self.decode = _Replayed(self._decode_once, model.device)
+        self._prefills: dict[tuple[int, bool], tuple[Tensor, Callable[[], None]]] = {}
+
+    @property
+    def name(self) -> str:
+        return "plain" if self.decode.waits else "graph"
 
     @torch.no_grad()
+    @quietly()
     def run(self, ids: Tensor, mask: Tensor, steps: int, listener: Listener) -> None:
         """`mask` marks the real tokens, which padding precedes."""
         if ids.shape[1] + steps > self.capacity:
             raise ValueError(f"{ids.shape[1]} + {steps} tokens do not fit a cache of {self.capacity}")
-        for layer, cache in zip(self.layers, self.caches, strict=True):
-            layer.cache = cache
         self.slot.zero_()
         self.written.zero_()
         self.starts.copy_((mask == 0).sum(1))
-        key = ids.shape[1], bool(self.starts.any())
-        if key not in self._prefills:
-            prompt = torch.empty_like(ids)
-            self._prefills[key] = prompt, _Replayed(lambda: self._forward(prompt, self._prompt_mask(*key)))
-        self._prefills[key][0].copy_(ids)
-        for step in range(steps):
-            (self._step if step else self._prefills[key][1])(self.model.device)
-            if listener(self.tokens[:, 0].clone()):
+        self._prefill(ids, bool(self.starts.any()))
+        for step in range(1, steps + 1):
+            fetch = _start_fetching(self.tokens[:, 0])
+            if step < steps:  # the GPU need not wait while the host looks at a token
+                self.decode()
+            if listener(fetch()):
                 break
 
-    def _prompt_mask(self, length: int, padded: bool) -> Tensor:
-        if not padded:
-            return self.no_mask
-        slots = torch.arange(length, device=self.slot.device)
-        visible = (slots <= slots[:, None]) & (slots >= self.starts[:, None, None])
-        return (visible | (slots == slots[:, None]))[:, None]  # padding sees itself, or it would be NaN
+    def _prefill(self, ids: Tensor, padded: bool) -> None:
+        key = ids.shape[1], padded
+        if key not in self._prefills:
+            prompt = torch.empty_like(ids)
 
-    def _forward(self, ids: Tensor, mask: Tensor) -> None:
-        positions = self.slot - self.starts[:, None]
-        if ids.shape[1] > 1:
-            positions = (positions + torch.arange(ids.shape[1], device=ids.device)).clamp(min=0)
-        output = self.model(
-            input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False, logits_to_keep=1
-        )
-        self.logits.copy_(output.logits[:, 0])
-        self.tokens.copy_(self.sampling.pick(self.logits, self.draws[self.written][0]))
-        self.written += 1
-        self.slot += ids.shape[1]
+            def work() -> None:
+                self._advance(self.steps.prefill(prompt, padded), prompt.shape[1])
+
+            self._prefills[key] = prompt, _Replayed(work, ids.device) if self.steps.replays_prefill else work
+        self._prefills[key][0].copy_(ids)
+        self._prefills[key][1]()
+
+    def _decode_once(self) -> None:
+        self.logits = self.steps.decode(self.tokens)
+        self._advance(self.logits, 1)
+
+    def _advance(self, logits: Tensor, length: int) -> None:
+        draws = self.draws[0]
+        if self.sampling.temperature:
+            draws = self.draws[self.written][0]
+            self.written += 1
+        self.tokens.copy_(self.sampling.pick(logits, draws))
+        self.slot += length
+
+
+def _start_fetching(tensor: Tensor) -> Callable[[], Tensor]:
+    """Returns a function that waits for the copy on the host, and for no later work."""
+    copy = tensor.to("cpu", non_blocking=True, copy=True)
+    if not tensor.is_cuda:
+        return lambda: copy
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def fetch() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return fetch
 
 
 class _Replayed:
-    """Runs plainly the first time, which compiles the kernels, and from a CUDA graph after that."""
+    """Runs plainly the first time, which compiles the kernels, and from a CUDA graph after that.
 
-    def __init__(self, work: Callable[[], None]) -> None:
-        self.work, self.has_run = work, False
+    Work in which the host waits for the GPU, as in a loop over the chosen experts, goes on running plainly.
+    """
+
+    def __init__(self, work: Callable[[], None], device: torch.device) -> None:
+        self.work, self.device = work, device
+        self.waits: bool | None = None
         self.graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, device: torch.device) -> None:
-        if not self.has_run or device.type != "cuda":
-            self.has_run = True
+    def __call__(self) -> None:
+        if self.device.type != "cuda" or self.waits:
             self.work()
-            return
-        if self.graph is None:
-            self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.device(device), torch.cuda.graph(self.graph):
-                self.work()
-        self.graph.replay()
+        elif self.waits is None:
+            self.waits = _waits_for_gpu(self.work)
+        else:
+            if self.graph is None:
+                self.graph = torch.cuda.CUDAGraph()
+                with torch.cuda.device(self.device), torch.cuda.graph(self.graph):
+                    self.work()
+            self.graph.replay()
+
+
+def _waits_for_gpu(work: Callable[[], None]) -> bool:
+    """Does the work."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in raised)

@@ -1,89 +1,171 @@
-"""Swap the parts of a Llama-like model for ones that decode in a few launches.
+"""A decoder whose blocks take few launches, for the families whose `Family.block` describes them.
 
-transformers' own model and blocks still run. Only norms, attention and the MLP are replaced.
+One kernel does all that lies between two products. At batch 1 on Hopper, the products do that themselves.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowbit.models.families import FAMILIES, Family
-from lowbit_kernels import PackedLinear, attention, pointwise
+from lowbit.models.families import FAMILIES, DecoderBlock, Family
+from lowbit_kernels import PackedLinear, attention, pointwise, routing, row
+from lowbit_kernels.pointwise import Norm
 
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others ask the host for the length
+_FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others depend on the length so far
+_NOT_FUSED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
-def can_fuse(model: Any, capacity: int) -> bool:
-    config = model.config
-    if not FAMILIES.get(config.model_type, Family()).llama_like or not type(model).__name__.endswith("ForCausalLM"):
+def can_fuse(model: Any) -> bool:
+    config, block = model.config.get_text_config(), _description(model)
+    if block is None or not type(model).__name__.endswith(("ForCausalLM", *block.wrappers)):
         return False
-    dim = model.model.layers[0].self_attn.head_dim
+    ropes = config.rope_parameters.values() if block.rope_by_layer else [config.rope_parameters]
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return bool(
-        config.hidden_act in pointwise.ACTIVATIONS
-        and config.rope_parameters.get("rope_type") in _FIXED_ROPES
-        and config.rope_parameters.get("partial_rotary_factor", 1) == 1
-        and (getattr(config, "sliding_window", None) or capacity) >= capacity
+        getattr(config, block.activation_key) in pointwise.ACTIVATIONS
+        and all(rope["rope_type"] in _FIXED_ROPES and rope.get("partial_rotary_factor", 1) == 1 for rope in ropes)
+        and not any(getattr(config, key, None) for key in _NOT_FUSED)
         and config.hidden_size % 8 == config.intermediate_size % 8 == dim % 2 == 0
         and dim <= attention.WIDEST_HEAD
     )
 
 
-def fuse(model: Any) -> list["Attention"]:
-    """In place, after which only a Decoder can run the model. Fusing it again changes nothing."""
-    body = model.model
-    if not isinstance(body.norm, Norm):
-        body.norm = Norm(body.norm)
-        for block in body.layers:
-            block.input_layernorm = Norm(block.input_layernorm)
-            block.post_attention_layernorm = Norm(block.post_attention_layernorm)
-            block.self_attn, block.mlp = Attention(block.self_attn), GatedMLP(block.mlp)
-        if model.device.type == "cuda":
-            torch.cuda.synchronize(model.device)
-    return [block.self_attn for block in body.layers]
+def _description(model: Any) -> DecoderBlock | None:
+    return FAMILIES.get(model.config.get_text_config().model_type, Family()).block
 
 
-class Norm(nn.Module):
-    def __init__(self, original: Any) -> None:
+class FusedSteps:
+    """Replaces the model's blocks, once, after which only this class can run it."""
+
+    replays_prefill = True
+
+    def __init__(self, model: Any, slot: Tensor, starts: Tensor, capacity: int) -> None:
+        body, description = model.get_decoder(), _description(model)
+        assert description is not None
+        for index in range(len(body.layers)):
+            if not isinstance(body.layers[index], Block):
+                body.layers[index] = Block(body.layers[index], body.config, description)
+        self.slot, self.starts, self.blocks = slot, starts, list(body.layers)
+        self.embed, self.head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.norm = Norm(body.norm.weight, body.config.rms_norm_eps, description.norm_offset)
+        self.caches = [attention.AttentionCache(b.heads, slot, starts, capacity, model.dtype) for b in self.blocks]
+        like, positions = self.norm.weight, torch.arange(capacity, device=slot.device)[None]
+        self.rotations = {  # cosines and sines, [2, capacity, dim]
+            kind: torch.cat(body.rotary_emb(like, positions, kind) if kind else body.rotary_emb(like, positions))
+            for kind in {block.rope for block in self.blocks}
+        }
+        if slot.is_cuda:  # a kernel reads weights before the one ahead of it has ended
+            torch.cuda.synchronize(slot.device)
+
+    def prefill(self, ids: Tensor, padded: bool) -> Tensor:
+        positions = (torch.arange(ids.shape[1], device=ids.device) - self.starts[:, None]).clamp(min=0)
+        by_window = {cache.window: cache for cache in self.caches}
+        masks = {window: cache.prompt_mask(ids.shape[1], padded) for window, cache in by_window.items()}
+        return self._forward(ids, positions, [partial(c.prefill, mask=masks[c.window]) for c in self.caches])
+
+    def decode(self, ids: Tensor) -> Tensor:
+        return self._forward(ids, self.slot - self.starts[:, None], [cache.decode for cache in self.caches])
+
+    def _forward(self, ids: Tensor, positions: Tensor, attends: list[Callable[..., Tensor]]) -> Tensor:
+        rotations = {kind: table[:, positions] for kind, table in self.rotations.items()}
+        branch, residual, gain = self.embed(ids).flatten(0, 1), None, None
+        for block, attend in zip(self.blocks, attends, strict=True):
+            qkv, residual = block.qkv(branch, branch_gain=gain, residual=residual)
+            mixed = attend(qkv.unflatten(0, ids.shape), *rotations[block.rope])
+            branch, residual = block.mlp(block.out(mixed.flatten(0, 1))[0], residual)
+            gain = block.mlp_gain
+        assert residual is not None
+        branch, residual = (x.unflatten(0, ids.shape)[:, -1] for x in (branch, residual))
+        logits: Tensor = self.head(pointwise.rms_norm(branch, self.norm, branch_gain=gain, residual=residual).values)
+        return logits
+
+
+class Block(nn.Module):
+    """A branch's output is added to the residual by the norm that follows it, which may be the next block's."""
+
+    def __init__(self, original: Any, config: Any, description: DecoderBlock) -> None:
         super().__init__()
-        self.weight, self.eps = original.weight, original.variance_epsilon
+        own = original.self_attn
 
-    def forward(self, x: Tensor) -> Any:
-        return pointwise.rms_norm(x, self.weight, self.eps)
+        def norm(module: nn.Module, name: str) -> Norm | None:
+            found = getattr(module, name, None)
+            return None if found is None else Norm(found.weight, config.rms_norm_eps, description.norm_offset)
 
+        q_norm, k_norm = norm(own, "q_norm"), norm(own, "k_norm")
+        self.heads = attention.Heads(
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            own.head_dim,
+            own.scaling,
+            getattr(config if description.one_window else own, "sliding_window", None),
+            (q_norm, k_norm) if q_norm and k_norm else None,
+        )
+        self.rope = own.layer_type if description.rope_by_layer else None
+        self.qkv = _Step(norm(original, "input_layernorm"), _joined([own.q_proj, own.k_proj, own.v_proj]))
+        self.out = _Step(norm(own, "attn_sub_norm"), own.o_proj)
 
-class GatedMLP(nn.Module):
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        self.gate_up, self.down = _joined([original.gate_proj, original.up_proj]), original.down_proj
-        self.activation, self.norm = original.config.hidden_act, _optional_norm(original, "ffn_sub_norm")
-
-    def forward(self, x: Tensor) -> Any:
-        return self.down(self.norm(pointwise.gated(self.gate_up(x), self.activation)))
-
-
-class Attention(nn.Module):
-    cache: attention.AttentionCache
-
-    def __init__(self, original: Any) -> None:
-        super().__init__()
-        self.qkv, self.out = _joined([original.q_proj, original.k_proj, original.v_proj]), original.o_proj
-        self.head_dim, self.scale, self.eps = original.head_dim, original.scaling, original.config.rms_norm_eps
-        self.gains = (original.q_norm.weight, original.k_norm.weight) if hasattr(original, "q_norm") else None
-        self.norm = _optional_norm(original, "attn_sub_norm")
-
-    def forward(
-        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: Tensor, **_: Any
-    ) -> tuple[Tensor, None]:
-        """A mask of one element stands for a prompt with no padding."""
-        queries = self.cache.store(self.qkv(hidden_states), *position_embeddings, self.gains, self.eps)
-        if hidden_states.shape[1] == 1:
-            mixed = self.cache.attend(queries, self.scale)
+        attention_gain, self.mlp_gain, before_mlp = None, None, norm(original, "post_attention_layernorm")
+        if description.branch_norms:
+            attention_gain = original.post_attention_layernorm.weight
+            self.mlp_gain = original.post_feedforward_layernorm.weight
+            before_mlp = norm(original, "pre_feedforward_layernorm")
+        assert before_mlp is not None
+        self.mlp: nn.Module
+        if hasattr(original.mlp, "experts"):
+            self.mlp = _Mixture(original.mlp, before_mlp)
         else:
-            mixed = self.cache.attend_to_prompt(
-                queries, self.scale, attention_mask if attention_mask.numel() > 1 else None
-            )
-        return self.out(self.norm(mixed)), None
+            activation, inner_norm = getattr(config, description.activation_key), norm(original.mlp, "ffn_sub_norm")
+            self.mlp = _GatedMLP(original.mlp, attention_gain, before_mlp, activation, inner_norm)
+
+
+class _Step(nn.Module):
+    """A layer, and the gate and norm before it. Returns its output and the residual, as `rms_norm` leaves that."""
+
+    def __init__(self, norm: Norm | None, layer: Any) -> None:
+        super().__init__()
+        self.norm, self.layer = norm, layer
+
+    def forward(self, x: Tensor, gate: str | None = None, **earlier: Any) -> tuple[Tensor, Tensor]:
+        layer = self.layer
+        if gate is None and row.takes(layer, x):
+            return row.product(layer, x, self.norm, **earlier)
+        if self.norm is None:
+            return layer(pointwise.gated(x, gate) if gate else x), x
+        codes = layer.rounds_to if isinstance(layer, PackedLinear) else None
+        values, scales, residual = pointwise.rms_norm(x, self.norm, gate=gate, codes=codes, **earlier)
+        return (layer(values) if scales is None else layer.from_rounded(values, scales, x.dtype)), residual
+
+
+class _GatedMLP(nn.Module):
+    def __init__(self, original: Any, branch_gain: Tensor | None, norm: Norm, gate: str, inner: Norm | None) -> None:
+        super().__init__()
+        self.up = _Step(norm, _joined([original.gate_proj, original.up_proj]))
+        self.down, self.branch_gain, self.gate = _Step(inner, original.down_proj), branch_gain, gate
+
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The gate goes with the first product if its kernel can do that, and else with the second's norm."""
+        earlier = {"branch_gain": self.branch_gain, "residual": residual}
+        if row.takes(self.up.layer, x, gated=True):
+            inner, residual = row.product(self.up.layer, x, self.up.norm, then_gate=self.gate, **earlier)
+            return self.down(inner)[0], residual
+        joined, residual = self.up(x, **earlier)
+        return self.down(joined, self.gate)[0], residual
+
+
+class _Mixture(nn.Module):
+    """Experts behind a softmax router."""
+
+    def __init__(self, original: Any, norm: Norm) -> None:
+        super().__init__()
+        self.router, self.experts, self.top_k = original.gate.weight, original.experts, original.gate.top_k
+        self.norm, self.renormalise = norm, getattr(original.gate, "norm_topk_prob", True)
+
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        x, logits, residual = routing.score(x, residual, self.norm, self.router)
+        return self.experts(x, *routing.choose(logits, self.top_k, self.renormalise)), residual
 
 
 class _SideBySide(nn.ModuleList):
@@ -100,7 +182,3 @@ def _joined(layers: list[Any]) -> nn.Module:
             joined.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]), False)
         return joined
     return PackedLinear.joined(layers) or _SideBySide(layers)
-
-
-def _optional_norm(module: nn.Module, name: str) -> nn.Module:
-    return Norm(getattr(module, name)) if hasattr(module, name) else nn.Identity()

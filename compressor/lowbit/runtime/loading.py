@@ -17,6 +17,7 @@ from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
+from lowbit.runtime.experts import group_experts
 from lowbit.runtime.layers import packed_linear
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.sources.batches import in_batches
@@ -81,6 +82,7 @@ def load_model(stored: StoredModel, device: torch.device, progress: Progress, pa
     lazy = (_Packed if packed else _Dense)(stored, device, dtype)
     progress.start("Loading", lazy.nbytes(lazy.homes))
     lazy.load(lazy.homes, progress)
+    group_experts(lazy.model)
 
     model, checkpoint = lazy.model, stored.checkpoint
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)  # where other tools look for the tokenizer

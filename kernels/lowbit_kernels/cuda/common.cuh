@@ -15,6 +15,7 @@ struct BF16 {
   using Stored = u16;
   using Pair = u32;
   static constexpr int MANTISSA = 7;
+  static constexpr u32 ONES = 0x3f803f80;
   // The bytes are the 256 smallest numbers, 2^-133 apart. The factor, 2^76, leaves room for scales up to 2^52.
   static constexpr u32 BYTE_BASE = 0, BYTE_FACTOR = 0x65806580, DOUBLING = 0x00800080;
   static constexpr float BYTE_UNIT = 0x1p-57f;
@@ -39,6 +40,7 @@ struct FP16 {
   using Stored = u16;
   using Pair = u32;
   static constexpr int MANTISSA = 10;
+  static constexpr u32 ONES = 0x3c003c00;
   // The bytes are the numbers from 1024 on, and the factor is 1.
   static constexpr u32 BYTE_BASE = 0x64006400, BYTE_FACTOR = 0x3c003c00, DOUBLING = 0x04000400;
   static constexpr float BYTE_UNIT = 1;
@@ -116,6 +118,13 @@ __device__ inline uint2 stream(const uint2* address) {
   uint2 v;
   asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1},[%2];" : "=r"(v.x), "=r"(v.y) : "l"(address));
   return v;
+}
+
+// Starts to bring memory into L2 (sm_90 and later). The address and the size are multiples of 16.
+__device__ inline void prefetch(const void* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0],%1;" ::"l"(address), "r"(bytes) : "memory");
+#endif
 }
 
 // Programmatic dependent launch (sm_90 and later): a kernel starts while the one before it drains.

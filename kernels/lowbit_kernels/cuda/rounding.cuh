@@ -21,23 +21,45 @@ __device__ u32 round_four(float2 a, float2 b, float factor) {
   }
 }
 
-// The largest magnitude in a row of `count` vectors. The whole block calls it, and every thread gets it.
+template <class In, class Code>
+__device__ uint2 round_eight(uint4 v, float factor) {
+  return {round_four<Code>(In::widen(v.x), In::widen(v.y), factor),
+          round_four<Code>(In::widen(v.z), In::widen(v.w), factor)};
+}
+
+// Without their signs, floats order as integers do.
+__device__ inline u32 larger_magnitudes(u32 pair, uint4 v) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) pair = __vmaxu2(pair, word_of(v, i) & 0x7fff7fff);
+  return pair;
+}
+
+// The largest of the whole block's pairs of magnitudes. Every thread gets it.
+template <class In, int THREADS>
+__device__ float largest_in_block(u32 pair) {
+  __shared__ u32 of_warp[THREADS / 32];
+  const u32 own = __reduce_max_sync(~0u, max(pair & 0xffff, pair >> 16));
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = own;
+  __syncthreads();
+  return In::read(__reduce_max_sync(~0u, of_warp[threadIdx.x % (THREADS / 32)]));
+}
+
+// Keeps a scale above zero. Unlike fmaxf, it passes a NaN on.
+__device__ inline float floored(float largest) { return largest < 1e-5f ? 1e-5f : largest; }
+
+// The largest magnitude in a row of `count` vectors.
 template <class In, int THREADS>
 __device__ float largest_magnitude(const uint4* row, int count) {
   constexpr int IN_FLIGHT = 4;
-  u32 pair = 0;  // without their signs, floats order as integers do
+  u32 pair = 0;
   for (int first = threadIdx.x; first < count; first += IN_FLIGHT * THREADS) {
     uint4 v[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) v[i] = row[min(first + i * THREADS, count - 1)];
 #pragma unroll
-    for (int i = 0; i < IN_FLIGHT * 4; i++) pair = __vmaxu2(pair, word_of(v[i / 4], i % 4) & 0x7fff7fff);
+    for (int i = 0; i < IN_FLIGHT; i++) pair = larger_magnitudes(pair, v[i]);
   }
-  __shared__ u32 of_warp[THREADS / 32];
-  u32 largest = __reduce_max_sync(~0u, max(pair & 0xffff, pair >> 16));
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = largest;
-  __syncthreads();
-  return In::read(__reduce_max_sync(~0u, of_warp[threadIdx.x % (THREADS / 32)]));
+  return largest_in_block<In, THREADS>(pair);
 }
 
 // Writes share `part` of `parts` of the row's codes, and returns their scale: *fixed_scale, if that is given.
@@ -49,14 +71,12 @@ __device__ float round_row(const uint4* row, uint2* codes, int count, const floa
   if (fixed_scale) {
     scale = *fixed_scale, factor = 1 / scale;
   } else {
-    float largest = largest_magnitude<In, THREADS>(row, count);
-    largest = largest < 1e-5f ? 1e-5f : largest;  // unlike fmaxf, this passes a NaN on
+    const float largest = floored(largest_magnitude<In, THREADS>(row, count));
     scale = largest / Code::LARGEST, factor = Code::LARGEST / largest;
   }
   for (; i < count; i += parts * THREADS) {
     uint4 next = i + parts * THREADS < count ? row[i + parts * THREADS] : v;
-    codes[i] = {round_four<Code>(In::widen(v.x), In::widen(v.y), factor),
-                round_four<Code>(In::widen(v.z), In::widen(v.w), factor)};
+    codes[i] = round_eight<In, Code>(v, factor);
     v = next;
   }
   return scale;

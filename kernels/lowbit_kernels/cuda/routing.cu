@@ -1,6 +1,6 @@
 // Sorts tokens by the experts that they chose, and adds up the experts' outputs. The twins are in routing.py.
+#include "pointwise.cuh"
 #include "routes.cuh"
-#include "vectors.cuh"
 
 __device__ inline void copy_row(uint4* to, const uint4* from, int count) {
   constexpr int IN_FLIGHT = 8;
@@ -12,6 +12,68 @@ __device__ inline void copy_row(uint4* to, const uint4* from, int count) {
     for (int i = 0; i < IN_FLIGHT; i++)
       if (first + i * 32 < count) to[first + i * 32] = v[i];
   }
+}
+
+// The residual, the norm and the router's logits, for few tokens. Each block normalises token blockIdx.y for itself,
+// and each warp holds one expert's row of the router, EACH vectors to a lane.
+template <class T, int WARPS, int EACH>
+__global__ void __launch_bounds__(WARPS * 32)
+    score(const Rows input, const uint4* router, uint4* y, u16* logits, int experts) {
+  __shared__ uint4 row[EACH * 32];
+  release_next_kernel();
+  const int lane = threadIdx.x % 32, expert = blockIdx.x * WARPS + threadIdx.x / 32, count = input.count;
+  uint4 weights[EACH];
+#pragma unroll
+  for (int e = 0; e < EACH; e++) weights[e] = stream(router + min(expert, experts - 1) * count + min(lane + 32 * e, count - 1));
+  prepare_row<T, T, WARPS * 32, (EACH + WARPS - 1) / WARPS, Activation::none, false, true, true>(input, blockIdx.y, row,
+                                                                                                 blockIdx.x == 0);
+  __syncthreads();
+  if (blockIdx.x == 0)
+    for (int i = threadIdx.x; i < count; i += WARPS * 32) y[blockIdx.y * count + i] = row[i];
+  float sum = 0;
+#pragma unroll
+  for (int e = 0; e < EACH; e++) {
+    float x[8], w[8], part = 0;
+    unpack_eight<T>(x, lane + 32 * e < count ? row[lane + 32 * e] : uint4{}), unpack_eight<T>(w, weights[e]);
+#pragma unroll
+    for (int j = 0; j < 8; j++) part += x[j] * w[j];
+    sum += part;
+  }
+  sum = sum_lanes<32>(sum);
+  if (lane == 0 && expert < experts) logits[blockIdx.y * experts + expert] = T::write(sum);
+}
+
+// A warp takes one token: the `top_k` largest of its logits, and their softmax. Ties go to the lowest index.
+// With `renormalise` the softmax is over the chosen logits, and else over all. A lane holds EACH of them.
+template <class T, int EACH>
+__global__ void __launch_bounds__(32)
+    choose(const u16* logits, long long* choices, float* weights, int experts, int top_k, int renormalise) {
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const int lane = threadIdx.x;
+  logits += size_t(blockIdx.x) * experts;
+  u32 keys[EACH];  // order as the logits do: their 16 bits above, and the index below. Zero is none.
+#pragma unroll
+  for (int e = 0; e < EACH; e++) {
+    const u32 index = lane + 32 * e, bits = logits[min(index, experts - 1)];
+    keys[e] = index < experts ? (bits ^ (bits & 0x8000 ? 0xffff : 0x8000)) << 16 | (0xffff - index) : 0;
+  }
+  auto logit_of = [](u32 key) { return T::read(key >> 16 ^ (key >> 31 ? 0x8000 : 0xffff)); };
+  u32 own = 0, bound = ~0u;  // lane k keeps choice k
+  for (int k = 0; k < top_k; k++) {
+    u32 best = 0;
+#pragma unroll
+    for (int e = 0; e < EACH; e++) best = max(best, keys[e] <= bound ? keys[e] : 0);
+    best = __reduce_max_sync(~0u, best), bound = best - 1;
+    if (lane == k) own = best;
+  }
+  const float top = logit_of(__shfl_sync(~0u, own, 0)), weight = own ? __expf(logit_of(own) - top) : 0;
+  float all = 0;
+#pragma unroll
+  for (int e = 0; e < EACH; e++) all += keys[e] ? __expf(logit_of(keys[e]) - top) : 0;
+  const float total = sum_lanes<32>(renormalise ? weight : all);
+  if (lane >= top_k) return;
+  choices[blockIdx.x * top_k + lane] = 0xffff - (own & 0xffff), weights[blockIdx.x * top_k + lane] = weight / total;
 }
 
 // A stable counting sort. The blocks (e, y) share the rows of expert e, and each counts all choices for itself, so

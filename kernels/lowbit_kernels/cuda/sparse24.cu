@@ -1,5 +1,6 @@
 // 2:4 sparse weights on the sparse tensor cores, in bf16, fp16, int8 or FP8. Only the kept values and
 // their positions are read. sparse24.py packs them, and defines their layout.
+#include "row.cuh"
 #include "tiled.cuh"
 
 template <class T>
@@ -71,11 +72,12 @@ struct Sparse24 {
     uint2 positions;
   };
 
-  static __device__ Tile load(const Operands& op, int tile, int step) {
+  template <class Source>
+  static __device__ Tile load(const Source& op, int tile, int step) {
     Tile w;
     load_codes(w.codes, op, tile, step);
     w.positions =
-        stream(static_cast<const uint2*>(op.extra) + size_t(tile * op.steps() + step) * 32 + threadIdx.x % 32);
+        op.read(static_cast<const uint2*>(op.extra) + size_t(tile * op.steps() + step) * 32 + threadIdx.x % 32);
     return w;
   }
 

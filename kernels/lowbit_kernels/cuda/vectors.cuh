@@ -7,6 +7,12 @@ __device__ float rounded(float value) {
   return T::read(T::write(value));
 }
 
+// A norm's last step. Gemma's gain is offset + weight, and it rounds once where Llama rounds twice.
+template <class T>
+__device__ float apply_gain(float value, float weight, float offset) {
+  return rounded<T>((offset ? value : rounded<T>(value)) * (offset + weight));
+}
+
 template <class T>
 __device__ void unpack_eight(float (&values)[8], uint4 packed) {
 #pragma unroll
