@@ -4,5 +4,6 @@ quantize:
   group_size: 64    # with groups, the weights are stored as ordinary 2-bit integers
 distill:
   steps: 256
+  rate: 8           # far more must change than at 4 bits
 calibration:        # from --calibration FILE, or else the model writes its own text
   length: 512

@@ -8,6 +8,7 @@ quantize:
   clip: true
 distill:
   steps: 256
+  rate: 2.5
 calibration:        # from --calibration FILE, or else the model writes its own text
   samples: 128
   length: 512

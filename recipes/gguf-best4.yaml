@@ -5,7 +5,7 @@ quantize:
   method: gptq
   type: q4_k     # or IQ4_NL, where a width is no multiple of 256
 distill:
-  steps: 512
+  steps: 256
 calibration:     # from --calibration FILE, or else the model writes its own text
   samples: 128
   length: 512

@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from scoring import Scorer
+from scoring import Scorer, load
 
 import lowbit
 
@@ -52,7 +52,7 @@ def main() -> None:
             data = ["--text", options.calibration, "--samples", str(SAMPLES)]
             peer = [options.peer, Path(__file__).with_name("peer.py"), options.model, theirs, *settings, *data]
             subprocess.run(peer, check=True, capture_output=True)
-        scores = ("{:.2f} | {:.4f}".format(*score(folder)) for folder in (ours, theirs))
+        scores = ("{:.2f} | {:.4f}".format(*score(load(folder))) for folder in (ours, theirs))
         print(f"| {name} | {len(report.layers)} | {' | '.join(scores)} |", flush=True)
 
 

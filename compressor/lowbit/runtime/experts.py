@@ -83,7 +83,8 @@ class GroupedExperts(nn.Module):
 
     def __init__(self, loop: SeparateExperts) -> None:
         super().__init__()
-        self.num_experts, self.interleaved = loop.num_experts, loop.layout.interleaved and loop.layout.gated
+        self.num_experts = loop.num_experts
+        self.interleaved = loop.layout.interleaved and len(loop.inputs) > 1  # a single matrix has that order already
         self.up = self._grouped(loop.layers(loop.inputs), getattr(loop, f"{loop.first}_bias", None), self.interleaved)
         self.down = self._grouped(loop.layers((loop.output,)), getattr(loop, "down_proj_bias", None), False)
         stacked = _with_loaded_parts(loop)
