@@ -1,7 +1,8 @@
-# The most accurate 2:4 pruning: SparseGPT, then distillation. It wants a GPU.
+# The most accurate 2:4 pruning: SparseGPT, block-wise refinement, then distillation. It wants a GPU.
 prune:
   method: sparsegpt
   pattern: "2:4"
+  refine: 3
 format: sparse-24-bitmask   # `dense` stores the zeros instead, so that anything loads it
 distill:
   steps: 256

@@ -66,7 +66,8 @@ def start(case: Case, folder: Path, **more: Any) -> Any:
         "max_model_len": max(given + new for _, given, new in case.requests) + 1,
         "max_num_seqs": max(batches),
         "max_num_batched_tokens": max(*prompts, 2048),
-        "kv_cache_memory_bytes": 2**31,
+        "kv_cache_memory_bytes": 2**31 if case.shape == "bitnet-3b" else 3 * 2**28,
+        "kernel_config": {"enable_jit_warmup": False},  # the first request compiles what is needed
         "compilation_config": {"cudagraph_capture_sizes": sorted({n for n in batches + prompts if n <= 512})},
     }
     return LLM(str(folder), **settings | more)

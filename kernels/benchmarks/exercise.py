@@ -12,8 +12,8 @@ from lowbit_kernels import (
     feedback,
     pointwise,
     routing,
-    row,
 )
+from lowbit_kernels.argmax import argmax
 
 OURS = (
     "int4",
@@ -52,12 +52,11 @@ def products() -> None:
 
 
 def decoding() -> None:
-    for name, n, k in (("int4", 8640, 2176), ("ternary", 330, 8640), ("int3", 64, 384), ("sparse-fp8", 96, 1152)):
-        layer, x, norm = CONTENDERS[name].build(n, k), random(BF16, 1, k), pointwise.Norm(random(BF16, k), 1e-5)
-        row.product(layer, x)
-        row.product(layer, x, norm, branch_gain=norm.weight, residual=x, then_gate="silu" if n % 32 == 0 else None)
-    routing.score(*random(BF16, 2, 3, 1160), pointwise.Norm(random(BF16, 1160), 1e-5), random(BF16, 70, 1160))
     norm, rows = pointwise.Norm(random(BF16, 8640), 1e-5), random(BF16, 3, 8640)
+    ternary = CONTENDERS["ternary"].build(330, 8640)
+    ternary.from_rounded(*pointwise.rms_norm(random(BF16, 1, 8640), norm, codes=torch.int8)[:2], BF16)
+    argmax(random(BF16, 3, 32002))
+    routing.score(*random(BF16, 2, 3, 1160), pointwise.Norm(random(BF16, 1160), 1e-5), random(BF16, 70, 1160))
     pointwise.gated(pointwise.rms_norm(rows, norm, branch_gain=norm.weight, residual=rows).values, "silu")
     pointwise.rms_norm(random(BF16, 3, 2 * 8640), norm, gate="silu", codes=torch.int8)
     routing.choose(random(BF16, 3, 70), 6, renormalise=False)

@@ -17,16 +17,12 @@ class RouteOperands(ctypes.Structure):
     )
 
 
-class Prefetch(ctypes.Structure):
-    _fields_ = (("stride", ctypes.c_uint), ("length", ctypes.c_uint))
-
-
 class Operands(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("codes", "scales", "extra", "x", "x_scales", "bias", "y")),
         *((name, ctypes.c_int) for name in "MNK"),
         ("routes", RouteOperands),
-        *((name, Prefetch) for name in ("early_codes", "early_scales", "early_extra")),
+        ("early_steps", ctypes.c_int),
     )
 
 

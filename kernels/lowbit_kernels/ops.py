@@ -90,11 +90,6 @@ class PackedLinear(torch.nn.Module):
         """The 8-bit type that each token is rounded to, if `from_rounded` can take tokens that are rounded already."""
         return None
 
-    @property
-    def takes_plain_rows(self) -> bool:
-        """Whether `packed` gives all that its product needs: inputs have no scale or format beyond the codec's."""
-        return False
-
     def from_rounded(self, x: Tensor, x_scales: Tensor, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 

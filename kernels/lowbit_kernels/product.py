@@ -1,12 +1,10 @@
 """A product with packed weights: on the kernel of `cuda/product.cuh`, or for larger batches on the tiled one."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from lowbit_kernels import tiling
-from lowbit_kernels.codec import Codec, Operands, Prefetch
+from lowbit_kernels.codec import Codec, Operands
 from lowbit_kernels.compiler import Kernel
 from lowbit_kernels.launcher import CUDA_TYPES, architecture, launch, multiprocessors, pointer
 from lowbit_kernels.layout import STEP_COLUMNS, aligned
@@ -52,10 +50,7 @@ def product(
         launch_tiled(codec, *tiling.choose_block(m, n, k, units), operands, (codes, scales, extra, x), y.dtype)
         return y
     shape = tiling.choose_tiling(codec, m, tiles, steps, units)
-    share = tiling.prefetched_share(m, codes.nbytes)
-    operands.early_codes, operands.early_scales, operands.early_extra = (
-        _prefetch(array, tiles, share) for array in (codes, scales, extra)
-    )
+    operands.early_steps = tiling.prefetched_steps(codec, m, tiles, steps)
     launch(
         kernel(codec, y.dtype, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds),
         x.device,
@@ -65,11 +60,3 @@ def product(
         shared_bytes=k if rounds else 0,
     )
     return y
-
-
-def _prefetch(array: Tensor | None, tiles: int, share: float) -> Prefetch:
-    """The first `share` of each tile's bytes, if the array goes tile by tile in whole 16-byte vectors."""
-    if array is None or len(array) != tiles or array.nbytes % (16 * tiles):
-        return Prefetch()
-    stride = array.nbytes // tiles
-    return Prefetch(stride, 16 * math.ceil(stride // 16 * share))

@@ -92,10 +92,6 @@ class Sparse24Linear(PackedLinear):
     def rounds_to(self) -> torch.dtype | None:
         return self.value_dtype if self.value_dtype.itemsize == 1 and self.input_scale is None else None
 
-    @property
-    def takes_plain_rows(self) -> bool:
-        return self.input_scale is None
-
     def from_rounded(self, x: Tensor, x_scales: Tensor, dtype: torch.dtype) -> Tensor:
         """The output for activations [M, K] of the weights' 8-bit type, with float32 scales [M]."""
         self.check_rounded(x, x_scales, self.value_dtype)

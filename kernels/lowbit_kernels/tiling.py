@@ -15,6 +15,7 @@ BLOCKS = {
 }
 LARGEST_BATCH = 32  # that a block of the other kernel takes
 PREFETCHED_BYTES = 6 << 20  # about what memory delivers while a product waits for a norm or for attention
+TERNARY_ROW = 2, 1, 32
 WIDEST_FUSED_ROW = 29 << 10  # beside the warps' sums, in the 48 KiB that a block gets without asking
 
 
@@ -58,7 +59,9 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     if codec.slow_to_unpack:
         shared, unroll, room = 1, 1, 32
     elif m > 8:
-        shared, unroll, room = 2, 1, 32 if codec.activations and codec.code_bytes == 512 else 16
+        shared, unroll, room = 2, 1, 32 if _is_ternary(codec) else 16
+    elif m == 1 and _is_ternary(codec):
+        shared, unroll, room = TERNARY_ROW
     elif codec.activations:
         shared, unroll, room = 2, 1, 32
     elif codec.sparse:
@@ -70,9 +73,13 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     return Tiling(shared, -(-m // 8), warps, resident, unroll)
 
 
-def prefetched_share(m: int, code_bytes: int) -> float:
-    """How much of its weights a product asks L2 for, before its input is ready."""
-    return min(1, PREFETCHED_BYTES / code_bytes) if m <= 16 else 0
+def prefetched_steps(codec: Codec, m: int, tiles: int, steps: int) -> int:
+    """How much of each tile a product asks L2 for, before its input is ready. Only the shortest products gain."""
+    return min(steps, -(-PREFETCHED_BYTES // (tiles * codec.code_bytes))) if m == 1 and _is_ternary(codec) else 0
+
+
+def _is_ternary(codec: Codec) -> bool:
+    return codec.activations is not None and codec.code_bytes == 512
 
 
 def fuses_rounding(m: int, k: int) -> bool:

@@ -37,10 +37,6 @@ class UnpackingLinear(PackedLinear):
         self.activations = activations
         self.hold_floats(input_scale=None if input_scale is None else input_scale.reshape(1))
 
-    @property
-    def takes_plain_rows(self) -> bool:
-        return self.activations is None
-
     def rounded(self, x: Tensor) -> Tensor:
         return x if self.activations is None else fake_quantize(x, self.activations, self.floats("input_scale"))
 

@@ -45,10 +45,6 @@ class W2A8Linear(PackedLinear):
     def rounds_to(self) -> torch.dtype:
         return torch.int8
 
-    @property
-    def takes_plain_rows(self) -> bool:
-        return True
-
     def from_rounded(self, x: Tensor, x_scales: Tensor, dtype: torch.dtype) -> Tensor:
         """The output for int8 activations [M, K] with float32 scales [M]."""
         self.check_rounded(x, x_scales, torch.int8)

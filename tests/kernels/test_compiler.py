@@ -9,6 +9,7 @@ import torch
 from lowbit_kernels import (
     KernelError,
     activations,
+    argmax,
     attention,
     compiler,
     feedback,
@@ -17,7 +18,6 @@ from lowbit_kernels import (
     product,
     rounding,
     routing,
-    row,
     sparse24,
     tiled,
     unpacking,
@@ -59,9 +59,6 @@ def kernels(arch):
                 yield product.kernel(codec, dtype, choose_tiling(codec, m, 256, 32, 132), ragged=m > 1, rounds=rounds)
             blocks = {choose_block(m, 8192, 4096, 132)[0] for m in (32, 64, 2048) if prefers_tiled(codec, m, arch)}
             yield from (tiled.kernel(codec, dtype, block) for block in sorted(blocks, key=str))
-    if arch == 90:
-        for codec, dtype in (CODECS[0], CODECS[6], CODECS[7], CODECS[9], CODECS[-1]):
-            yield row.kernel(codec, dtype, 25, (codec.sparse, True, True), None if codec.sparse else "silu")
     for codec, dtype in (CODECS[0], CODECS[-2]):
         yield product.kernel(codec, dtype, choose_expert_tiling(codec, 8, 4096, 16, 132), False, False, experts=True)
         if prefers_tiled(codec, 32, arch):
@@ -75,6 +72,7 @@ def kernels(arch):
         routing.score_kernel(BF16, 2048),
         routing.choose_kernel(BF16, 128),
         pointwise.gate_kernel(FP16, "silu"),
+        argmax.KERNEL,
         attention.store_kernel(BF16, 100),
     )
     yield attention.attend_kernel(BF16, 100, cluster=arch == 90)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lowbit_kernels import pointwise, rounding_twin, routing
+from lowbit_kernels.argmax import argmax
 from lowbit_kernels.attention import AttentionCache, Heads
 from lowbit_kernels.pointwise import Norm
 
@@ -58,6 +59,15 @@ def test_scoring_experts(device, dtype, tokens, width, experts):
     assert torch.equal(total, x + residual)
     assert_close(y, normalised(total, gain))
     assert_close(logits, y.double() @ router.double().t())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [1, 777, 32002, 262208])
+def test_argmax_takes_the_first_of_the_largest(device, dtype, width):
+    logits = (torch.randn(4, width, device=device).mul(2).round() + 0.5).to(dtype)  # with ties
+    logits[1] -= 100
+    logits[2, -1], logits[3] = 100, -torch.inf
+    assert argmax(logits)[:, 0].tolist() == [row.index(max(row)) for row in logits.tolist()]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

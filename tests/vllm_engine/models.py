@@ -77,4 +77,5 @@ class Models:
         lowbit.compress(self.source(family), "ternary", folder, verify=False, device="cpu")
         tiny.edit_tensors(folder, invert)
         tiny.edit_json(folder / "config.json", lambda c: c["quantization_config"].update(linear_class="autobitlinear"))
+        (folder / "lowbit.json").unlink()  # it is another tool's checkpoint now
         return folder

@@ -1,6 +1,6 @@
 """A decoder whose blocks take few launches, for the families whose `Family.block` describes them.
 
-One kernel does all that lies between two products. At batch 1 on Hopper, the products do that themselves.
+One kernel does all that lies between two products. Inside the products it is slower, since every block repeats it.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.models.families import FAMILIES, DecoderBlock, Family
-from lowbit_kernels import PackedLinear, attention, pointwise, routing, row
+from lowbit_kernels import PackedLinear, attention, pointwise, routing
 from lowbit_kernels.pointwise import Norm
 
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others depend on the length so far
@@ -130,8 +130,6 @@ class _Step(nn.Module):
 
     def forward(self, x: Tensor, gate: str | None = None, **earlier: Any) -> tuple[Tensor, Tensor]:
         layer = self.layer
-        if gate is None and row.takes(layer, x):
-            return row.product(layer, x, self.norm, **earlier)
         if self.norm is None:
             return layer(pointwise.gated(x, gate) if gate else x), x
         codes = layer.rounds_to if isinstance(layer, PackedLinear) else None
@@ -146,12 +144,7 @@ class _GatedMLP(nn.Module):
         self.down, self.branch_gain, self.gate = _Step(inner, original.down_proj), branch_gain, gate
 
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The gate goes with the first product if its kernel can do that, and else with the second's norm."""
-        earlier = {"branch_gain": self.branch_gain, "residual": residual}
-        if row.takes(self.up.layer, x, gated=True):
-            inner, residual = row.product(self.up.layer, x, self.up.norm, then_gate=self.gate, **earlier)
-            return self.down(inner)[0], residual
-        joined, residual = self.up(x, **earlier)
+        joined, residual = self.up(x, branch_gain=self.branch_gain, residual=residual)
         return self.down(joined, self.gate)[0], residual
 
 

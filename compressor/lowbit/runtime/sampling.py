@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit.errors import InputError
+from lowbit_kernels.argmax import argmax
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Sampling:
     def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
         """Tokens [batch, 1], from logits [batch, vocabulary] and draws [batch]. It never waits for the host."""
         if self.temperature == 0:
-            return logits.argmax(1, keepdim=True)
+            return argmax(logits)
         logits, tokens = logits.float().sort(dim=1, descending=True, stable=True)
         logits = logits[:, : self.top_k or None]
         chances = ((logits - logits[:, :1]) / max(self.temperature, 1e-30)).softmax(1)

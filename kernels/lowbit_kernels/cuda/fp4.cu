@@ -3,7 +3,6 @@
 //
 // Both formats' scales are stored alike: a float32 for each row, in `extra`, and for each GROUP of 16 or 32 columns
 // a byte with 5 bits of exponent and 3 of mantissa. A weight times that byte is exact in either 16-bit type.
-#include "row.cuh"
 #include "unpacking.cuh"
 
 template <class T, int GROUP>
@@ -22,12 +21,11 @@ struct FP4 {
   };
 
   // Here all of a lane's eight columns in a chunk lie in one group.
-  template <class Source>
-  static __device__ Tile load(const Source& op, int tile, int step) {
+  static __device__ Tile load(const Operands& op, int tile, int step) {
     Tile w;
     load_codes(w.codes, op, tile, step);
     const size_t first = size_t(tile * op.steps() + step) * (SCALE_BYTES / 8);
-    const uint2 scales = op.read(static_cast<const uint2*>(op.scales) + first + threadIdx.x % 32 * GROUPS_IN_CHUNK / 4);
+    const uint2 scales = stream(static_cast<const uint2*>(op.scales) + first + threadIdx.x % 32 * GROUPS_IN_CHUNK / 4);
     w.scales[0][0] = w.scales[0][1] = scales.x, w.scales[1][0] = w.scales[1][1] = scales.y;
     return w;
   }

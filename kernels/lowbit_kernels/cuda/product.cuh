@@ -8,7 +8,7 @@
 // A Codec says how weights are stored and multiplied, one tile (16 rows x 128 columns) at a time:
 //   Input, Sum   the activations' type, and the tensor core's accumulator
 //   CODE_BYTES   of `codes` for each tile, stored as [N/16][K/128][CODE_BYTES], in rounds of 16 bytes a lane
-//   Tile, load   a lane's share of a tile, from Operands or from their copy in shared memory
+//   Tile, load   a lane's share of a tile
 //   multiply     adds one step of TILES tiles to the sums
 //   ROUNDED      whether x is 8-bit, with a scale for each row
 //   output_scale what an output's sum is multiplied by
@@ -20,15 +20,6 @@
 #include "rounding.cuh"
 #include "routes.cuh"
 
-// Of each tile's `stride` bytes, the first `length` are fetched into L2 while the kernel before this one ends.
-struct Prefetch {
-  u32 stride, length;
-
-  __device__ void start(const void* array, int tile) const {
-    prefetch(static_cast<const u8*>(array) + size_t(tile) * stride, length);
-  }
-};
-
 struct Operands {
   const uint4* codes;
   const void* scales;
@@ -39,12 +30,10 @@ struct Operands {
   void* y;
   int M, N, K;  // K is a multiple of 16
   Routes routes;
-  Prefetch early_codes, early_scales, early_extra;
+  int early_steps;  // of each tile's codes, which are fetched into L2 while the kernel before this one ends
 
   __device__ int steps() const { return (K + STEP_COLUMNS - 1) / STEP_COLUMNS; }
   __device__ int tiles() const { return (N + TILE_ROWS - 1) / TILE_ROWS; }
-  template <class Vector>
-  static __device__ Vector read(const Vector* weights) { return stream(weights); }
 
   // The rows that this block takes. Without experts, they are the `index`th ROWS of them.
   template <bool EXPERTS, int ROWS>
@@ -72,11 +61,11 @@ struct Factors {
   }
 };
 
-template <int VECTORS, class Source>
-__device__ void load_codes(uint4 (&codes)[VECTORS], const Source& op, int tile, int step) {
+template <int VECTORS>
+__device__ void load_codes(uint4 (&codes)[VECTORS], const Operands& op, int tile, int step) {
   const uint4* first = op.codes + size_t(tile * op.steps() + step) * (VECTORS * 32) + threadIdx.x % 32;
 #pragma unroll
-  for (int v = 0; v < VECTORS; v++) codes[v] = op.read(first + v * 32);
+  for (int v = 0; v < VECTORS; v++) codes[v] = stream(first + v * 32);
 }
 
 // A lane's view of x during one step. Four lanes read one chunk, 64 adjacent bytes of a row, and the
@@ -158,13 +147,11 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands o
                                     RAGGED ? min(step + u, steps - 1) : step + u);
   };
   load_weights(first);
-  if (!EXPERTS && op.early_codes.length && threadIdx.x == 0) {
+  if (Codec::ROUNDED && !ROUND && !EXPERTS && threadIdx.x == 0) {
 #pragma unroll
-    for (int i = 0; i < TILES; i++) {
-      const int tile = blockIdx.x * TILES + i;
-      if (tile > last_tile) break;
-      op.early_scales.start(op.scales, tile), op.early_extra.start(op.extra, tile), op.early_codes.start(op.codes, tile);
-    }
+    for (int i = 0; i < TILES; i++)
+      if (const int tile = blockIdx.x * TILES + i; tile <= last_tile)
+        prefetch(op.codes + size_t(tile) * steps * (Codec::CODE_BYTES / 16), op.early_steps * Codec::CODE_BYTES);
   }
   wait_for_previous_kernel();
 

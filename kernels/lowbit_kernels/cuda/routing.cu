@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(32)
 #pragma unroll
   for (int e = 0; e < EACH; e++) {
     const u32 index = lane + 32 * e, bits = logits[min(index, experts - 1)];
-    keys[e] = index < experts ? (bits ^ (bits & 0x8000 ? 0xffff : 0x8000)) << 16 | (0xffff - index) : 0;
+    keys[e] = index < experts ? in_order(bits) << 16 | (0xffff - index) : 0;
   }
   auto logit_of = [](u32 key) { return T::read(key >> 16 ^ (key >> 31 ? 0x8000 : 0xffff)); };
   u32 own = 0, bound = ~0u;  // lane k keeps choice k

@@ -1,6 +1,5 @@
 // 2:4 sparse weights on the sparse tensor cores, in bf16, fp16, int8 or FP8. Only the kept values and
 // their positions are read. sparse24.py packs them, and defines their layout.
-#include "row.cuh"
 #include "tiled.cuh"
 
 template <class T>
@@ -72,12 +71,11 @@ struct Sparse24 {
     uint2 positions;
   };
 
-  template <class Source>
-  static __device__ Tile load(const Source& op, int tile, int step) {
+  static __device__ Tile load(const Operands& op, int tile, int step) {
     Tile w;
     load_codes(w.codes, op, tile, step);
     w.positions =
-        op.read(static_cast<const uint2*>(op.extra) + size_t(tile * op.steps() + step) * 32 + threadIdx.x % 32);
+        stream(static_cast<const uint2*>(op.extra) + size_t(tile * op.steps() + step) * 32 + threadIdx.x % 32);
     return w;
   }
 

@@ -7,6 +7,9 @@ __device__ float rounded(float value) {
   return T::read(T::write(value));
 }
 
+// A 16-bit float as an integer that orders as the floats do.
+__device__ inline u32 in_order(u32 bits) { return bits ^ (bits & 0x8000 ? 0xffff : 0x8000); }
+
 // A norm's last step. Gemma's gain is offset + weight, and it rounds once where Llama rounds twice.
 template <class T>
 __device__ float apply_gain(float value, float weight, float offset) {

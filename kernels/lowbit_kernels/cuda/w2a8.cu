@@ -1,6 +1,5 @@
 // W1.58A8: 2-bit weights, unpacked in registers, times int8 activations, with exact int32 sums.
 // w2a8.py packs the weights, and defines their layout.
-#include "row.cuh"
 #include "tiled.cuh"
 
 struct W2A8 {
@@ -14,8 +13,7 @@ struct W2A8 {
     uint4 codes[1];
   };
 
-  template <class Source>
-  static __device__ Tile load(const Source& op, int tile, int step) {
+  static __device__ Tile load(const Operands& op, int tile, int step) {
     Tile w;
     load_codes(w.codes, op, tile, step);
     return w;

@@ -1,6 +1,5 @@
 // Integer or FP8 weights, unpacked in registers, times bf16 or fp16 activations.
 // weight_only.py packs the weights, and defines their layout.
-#include "row.cuh"
 #include "unpacking.cuh"
 
 struct INT2 {};
@@ -15,8 +14,7 @@ struct Codes {
   static constexpr int CHUNKS_IN_WORD = BITS == 8 ? 1 : 2;
   uint4 vectors[VECTORS];
 
-  template <class Source>
-  __device__ void load(const Source& op, int tile, int step) { load_codes(vectors, op, tile, step); }
+  __device__ void load(const Operands& op, int tile, int step) { load_codes(vectors, op, tile, step); }
   __device__ void load_half(const Staged& tile, int half) {
 #pragma unroll
     for (int v = half * VECTORS / 2; v <= (half * VECTORS + VECTORS - 1) / 2; v++) vectors[v] = tile.transposed(v);
@@ -34,11 +32,10 @@ struct Codes<INT3> {
   uint4 low;
   u32 high[2];  // each for two words of `low`: two bits of every nibble for each
 
-  template <class Source>
-  __device__ void load(const Source& op, int tile, int step) {
+  __device__ void load(const Operands& op, int tile, int step) {
     const uint4* first = op.codes + size_t(tile * op.steps() + step) * 48;
-    low = op.read(first + threadIdx.x % 32);
-    const uint2 both = op.read((const uint2*)(first + 32) + threadIdx.x % 32);
+    low = stream(first + threadIdx.x % 32);
+    const uint2 both = stream((const uint2*)(first + 32) + threadIdx.x % 32);
     high[0] = both.x, high[1] = both.y;
   }
   // As in `transposed`, word i gets what lane 4g + i holds for its word t.
@@ -91,8 +88,7 @@ struct WeightOnly {
     u16 zeros[SPANS];                    // likewise, a byte each
   };
 
-  template <class Source>
-  static __device__ Tile load(const Source& op, int tile, int step) {
+  static __device__ Tile load(const Operands& op, int tile, int step) {
     Tile w;
     w.codes.load(op, tile, step);
 #pragma unroll
