@@ -11,7 +11,7 @@ run: $(VENV)/installed
 	$(BIN)/lowbit compress $(MODEL) --recipe rtn4.yaml -o out/$(notdir $(MODEL))-rtn4 --overwrite
 
 test: $(VENV)/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # vLLM's real engine and server, on the CPU. vLLM goes into a folder of its own, since it pins older libraries.
 VLLM = $(abspath $(VENV))/vllm
@@ -40,11 +40,12 @@ test-llama-cpp: $(VENV)/installed
 sweep: $(VENV)/installed
 	$(BIN)/python tests/sweep.py
 
-# Needs a GPU, and compute-sanitizer from the CUDA toolkit. cuda-bindings probes for newer driver calls, which is no error.
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit. cuda-bindings probes for newer driver calls, which is no error,
+# and racecheck objects to cuDNN's attention.
 sanitize: $(VENV)/installed
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
-			$(BIN)/python kernels/benchmarks/exercise.py || exit; \
+			--kernel-name-exclude kns=cudnn $(BIN)/python kernels/benchmarks/exercise.py || exit; \
 	done
 
 lint: $(VENV)/installed

@@ -12,8 +12,7 @@ from lowbit_kernels.launcher import CUDA_TYPES, Sides, architecture, launch, mul
 from lowbit_kernels.pointwise import Norm
 
 WIDEST_HEAD = 256
-_WARPS = 4
-_THREADS, _RESIDENT, _IN_FLIGHT = 256, 3, 4
+_WARPS, _THREADS, _RESIDENT = 4, 256, 3
 _SLOTS_PER_SPLIT = 64
 _LARGEST_CLUSTER, _LONGEST_CLUSTERED = 8, 4096  # more slots gain more from further blocks than from a quick merge
 _POINTERS = (
@@ -46,13 +45,7 @@ def store_kernel(dtype: torch.dtype, dim: int) -> Kernel:
 
 
 def attend_kernel(dtype: torch.dtype, dim: int, cluster: bool) -> Kernel:
-    sizes = f"{dim},{_threads(dim)},{_RESIDENT * _THREADS // _threads(dim)},{_IN_FLIGHT}"
-    return Kernel("attention.cu", f"attend<{CUDA_TYPES[dtype]},{sizes},{int(cluster)}>")
-
-
-def _threads(dim: int) -> int:
-    """At least one for each of a head's values."""
-    return _THREADS if dim <= _THREADS else WIDEST_HEAD
+    return Kernel("attention.cu", f"attend<{CUDA_TYPES[dtype]},{dim},{_THREADS},{_RESIDENT},{int(cluster)}>")
 
 
 class Heads(NamedTuple):
@@ -112,7 +105,7 @@ class AttentionCache:
         out = qkv.new_empty(batch, 1, heads.queries * heads.dim)
         partial = qkv.new_empty(blocks * splits * (padded + 2), dtype=torch.float32)
         kernel, grid = attend_kernel(qkv.dtype, heads.dim, cluster > 1), (splits, heads.queries, batch)
-        self._launch(kernel, grid, _threads(heads.dim), cluster, qkv, cos=cos, sin=sin, partial=partial, out=out)
+        self._launch(kernel, grid, _THREADS, cluster, qkv, cos=cos, sin=sin, partial=partial, out=out)
         return out
 
     def _attend_densely(self, queries: Tensor, first: int, end: int, mask: Tensor | None) -> Tensor:

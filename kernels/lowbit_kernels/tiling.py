@@ -15,7 +15,6 @@ BLOCKS = {
 }
 LARGEST_BATCH = 32  # that a block of the other kernel takes
 PREFETCHED_BYTES = 6 << 20  # about what memory delivers while a product waits for a norm or for attention
-TERNARY_ROW = 2, 1, 32
 WIDEST_FUSED_ROW = 29 << 10  # beside the warps' sums, in the 48 KiB that a block gets without asking
 
 
@@ -60,8 +59,6 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
         shared, unroll, room = 1, 1, 32
     elif m > 8:
         shared, unroll, room = 2, 1, 32 if _is_ternary(codec) else 16
-    elif m == 1 and _is_ternary(codec):
-        shared, unroll, room = TERNARY_ROW
     elif codec.activations:
         shared, unroll, room = 2, 1, 32
     elif codec.sparse:

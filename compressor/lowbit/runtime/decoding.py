@@ -1,7 +1,6 @@
 """Decoding: under CUDA graphs with a static cache where the model allows, and else by transformers."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.runtime.fused import FusedSteps, can_fuse
+from lowbit.runtime.graphs import Replayed
 from lowbit.runtime.language import plain_generation
 from lowbit.runtime.sampling import GREEDY, Sampling
 from lowbit.runtime.static import StaticSteps, has_static_cache
@@ -70,7 +70,7 @@ class GraphDecoder:
         self.tokens, self.slot, self.starts, self.written = new(batch, 1), new(1), new(batch), new(1)
         self.draws = sampling.draws(capacity, batch, model.device)
         self.steps = (FusedSteps if can_fuse(model) else StaticSteps)(model, self.slot, self.starts, capacity)
-        self.decode = _Replayed(self._decode_once, model.device)
+        self.decode = Replayed(self._decode_once, model.device)
         self._prefills: dict[tuple[int, bool], tuple[Tensor, Callable[[], None]]] = {}
 
     @property
@@ -102,7 +102,7 @@ class GraphDecoder:
             def work() -> None:
                 self._advance(self.steps.prefill(prompt, padded), prompt.shape[1])
 
-            self._prefills[key] = prompt, _Replayed(work, ids.device) if self.steps.replays_prefill else work
+            self._prefills[key] = prompt, Replayed(work, ids.device) if self.steps.replays_prefill else work
         self._prefills[key][0].copy_(ids)
         self._prefills[key][1]()
 
@@ -131,39 +131,3 @@ def _start_fetching(tensor: Tensor) -> Callable[[], Tensor]:
         return copy
 
     return fetch
-
-
-class _Replayed:
-    """Runs plainly the first time, which compiles the kernels, and from a CUDA graph after that.
-
-    Work in which the host waits for the GPU, as in a loop over the chosen experts, goes on running plainly.
-    """
-
-    def __init__(self, work: Callable[[], None], device: torch.device) -> None:
-        self.work, self.device = work, device
-        self.waits: bool | None = None
-        self.graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self) -> None:
-        if self.device.type != "cuda" or self.waits:
-            self.work()
-        elif self.waits is None:
-            self.waits = _waits_for_gpu(self.work)
-        else:
-            if self.graph is None:
-                self.graph = torch.cuda.CUDAGraph()
-                with torch.cuda.device(self.device), torch.cuda.graph(self.graph):
-                    self.work()
-            self.graph.replay()
-
-
-def _waits_for_gpu(work: Callable[[], None]) -> bool:
-    """Does the work."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True, action="always") as raised:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    return any("called a synchronizing" in str(warning.message) for warning in raised)

@@ -18,7 +18,7 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Distillation
 from lowbit.sources.model import StoredModel
 from lowbit.training.memory import checkpoint_if_large, windows_per_pass
-from lowbit.training.replay import Replayed
+from lowbit.training.replay import ReplayedStep
 from lowbit.training.student import Student
 from lowbit.training.teacher import Teacher, lazy_teacher
 
@@ -51,7 +51,9 @@ class Trainer:
         self.teacher = Teacher(lazy_teacher(lesson.original, device), lesson.tokens, lesson.journal)
         self.student = Student(lesson.written, lesson.source, lesson.treatments, lesson.settings.train == "all", device)
         is_large = checkpoint_if_large(self.student, lesson.tokens.shape[1])
-        self.add_gradients = self._add_gradients if is_large or device.type != "cuda" else Replayed(self._add_gradients)
+        self.add_gradients = (
+            self._add_gradients if is_large or device.type != "cuda" else ReplayedStep(self._add_gradients)
+        )
         self.values, self.gradients = _flatten(self.student.model)
         self.optimizer = torch.optim.Adam([self.values], betas=(0.9, 0.95), eps=1e-15, fused=True)
         self.best = self.values.to("cpu", copy=True)

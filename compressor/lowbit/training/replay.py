@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lowbit.runtime.graphs import recording
 
-class Replayed:
+
+class ReplayedStep:
     """`work`, which leaves its results in place. It runs plainly once for each shape of input, and is then recorded."""
 
     def __init__(self, work: Callable[..., None]) -> None:
@@ -28,7 +30,7 @@ class Replayed:
     def _record(self, inputs: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph | None:
         """None if the host waits for the GPU during the work, as in a loop over the chosen experts."""
         graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"), torch.cuda.device(inputs[0].device), torch.cuda.graph(graph):
+        with warnings.catch_warnings(action="ignore"), recording(graph, inputs[0].device):
             torch.cuda.set_sync_debug_mode("error")  # torch then raises before the wait can spoil the stream
             try:
                 self.work(*inputs)

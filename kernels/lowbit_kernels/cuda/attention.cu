@@ -91,12 +91,11 @@ struct Slots {
 
 // One new token is rotated and stored, and attends to itself and the cache. A block takes one head of one
 // sequence, or a share of its slots when there are too few heads to fill the GPU. LANES lanes take a slot.
-// IN_FLIGHT: slots that each such group loads at once.
 // CLUSTER: the blocks of a head are one cluster, and merge in shared memory, which takes a fraction of the time.
-template <class T, int DIM, int THREADS, int RESIDENT, int IN_FLIGHT, bool CLUSTER>
+template <class T, int DIM, int THREADS, int RESIDENT, bool CLUSTER>
 __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const Heads op) {
   constexpr int VECTORS = (DIM + 7) / 8, PADDED = VECTORS * 8, LANES = VECTORS <= 8 ? 8 : VECTORS <= 16 ? 16 : 32;
-  constexpr int GROUPS = THREADS / LANES;
+  constexpr int GROUPS = THREADS / LANES, IN_FLIGHT = 4;
   constexpr float NOTHING = -1e30f;  // finite, so that differences of it are too
   release_next_kernel();
   const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, vector = min(lane, VECTORS - 1);
