@@ -176,3 +176,25 @@ def test_verify_balances_by_the_recorded_inputs(loud, out):
         tiny.edit_json(out / "lowbit.json", lambda m, x=damaged: m["input_levels"].update({NORM: x}))
         with pytest.raises(lowbit.InputError, match=r"lowbit\.json is damaged"):
             lowbit.verify(out, source=loud)
+
+
+@pytest.mark.parametrize(
+    ("quantize", "is_folded"),
+    [
+        ({"type": "mxfp4"}, True),
+        ({"bits": 4, "activations": "token"}, True),
+        ({"type": "mxfp4", "activations": "group"}, False),
+        ({"type": "mxfp8", "activations": "group"}, False),
+        ({"type": "mxfp4", "activations": "group", "method": "imatrix"}, True),
+    ],
+    ids=str,
+)
+def test_activations_as_narrow_as_the_weights_are_rescaled_only_when_measured(llama, out, quantize, is_folded):
+    lowbit.compress(llama, {"equalize": True, "quantize": quantize, "calibration": {"samples": 2, "length": 16}}, out)
+    before, after = (tiny.tensors(folder)[f"{NORM}.weight"] for folder in (llama, out))
+    assert torch.equal(before, after) != is_folded
+
+
+def test_a_packed_embedding_and_head_give_no_warning(llama, out):
+    recipe = {"equalize": True, "quantize": {"bits": 4}, "head": {"bits": 8}, "embeddings": {"bits": 8}}
+    assert not lowbit.compress(llama, recipe, out).warnings

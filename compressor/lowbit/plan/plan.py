@@ -119,7 +119,8 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
     if any(layer.format == "sparse-24-bitmask" for layer in layers.values()):
         warnings.append(DROPPED_FORMAT)
     if recipe.equalize:
-        warnings += [*measured.found.warnings, *_not_equalized(folds, rounded)]
+        in_blocks = [name for name in rounded if not survey.module(name).section]
+        warnings += [*measured.found.warnings, *_not_equalized(folds, in_blocks)]
 
     target = target_of(list(layers.values()))
     declarations = target.documents(declared, list(layers.values()), survey)
@@ -202,7 +203,7 @@ def _calibrates_layers(recipe: Recipe, layers: Mapping[str, Layer], treatments: 
     return any(t.pruner_needs or t.quantizer_needs or t.refine for t in treatments.values())
 
 
-def _not_equalized(folds: list[Fold], layers: Mapping[str, Layer]) -> list[str]:
+def _not_equalized(folds: list[Fold], layers: list[str]) -> list[str]:
     balanced = {name for fold in folds for name in fold.consumers}
     if not (skipped := [name for name in layers if name not in balanced]):
         return []

@@ -42,8 +42,13 @@ class Scheme:
         return weights.bits == 8 and weights.name == inputs.name and not (weights.block.columns or inputs.block.columns)
 
     def takes_folds(self, calibrated: bool) -> bool:
-        """Whether `equalize` may rescale its columns. That spoils ternary weights, and W8A8 gains only from text."""
-        return self.weights is not None and not self.is_ternary and (calibrated or not self.is_w8a8)
+        """Whether `equalize` may rescale its columns, which spoils ternary weights.
+
+        Without text it moves the weights' outliers into the activations, which must then have more bits to take them.
+        """
+        if self.weights is None or self.is_ternary:
+            return False
+        return calibrated or self.activations is None or self.activations.bits > self.weights.bits
 
     def input_scale(self, largest: torch.Tensor) -> torch.Tensor:
         """For activations of this largest magnitude. A static scale multiplies, and a global one divides."""
