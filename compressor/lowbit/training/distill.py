@@ -51,9 +51,8 @@ class Trainer:
         self.teacher = Teacher(lazy_teacher(lesson.original, device), lesson.tokens, lesson.journal)
         self.student = Student(lesson.written, lesson.source, lesson.treatments, lesson.settings.train == "all", device)
         is_large = checkpoint_if_large(self.student, lesson.tokens.shape[1])
-        self.add_gradients = (
-            self._add_gradients if is_large or device.type != "cuda" else ReplayedStep(self._add_gradients)
-        )
+        replays = device.type == "cuda" and not is_large
+        self.add_gradients = ReplayedStep(self._add_gradients) if replays else self._add_gradients
         self.values, self.gradients = _flatten(self.student.model)
         self.optimizer = torch.optim.Adam([self.values], betas=(0.9, 0.95), eps=1e-15, fused=True)
         self.best = self.values.to("cpu", copy=True)

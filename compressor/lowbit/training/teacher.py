@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from lowbit.calibration.blocks import fast_products
 from lowbit.checkpoint.staging import Journal
 from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
@@ -31,7 +32,7 @@ def record_predictions(lazy: LazyModel, tokens: Tensor, journal: Journal, progre
     if not (waiting := {index: batch for index, batch in batches if not _file(journal, index).exists()}):
         return
     progress.start("Running the source", sum(batch.numel() for batch in waiting.values()), "tokens")
-    with streamed(lazy, gpu_share=0.3) as model:
+    with streamed(lazy, gpu_share=0.3) as model, fast_products():
         for index, batch in waiting.items():
             hidden = _head_input(model, batch.to(lazy.device))
             journal.put_tensors(_file(journal, index).name, {"hidden": hidden.bfloat16().contiguous()})
