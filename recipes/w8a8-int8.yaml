@@ -1,4 +1,4 @@
-# int8 weights and activations, for large batches on any GPU.
+# int8 weights and activations, for large batches on any GPU but Blackwell.
 quantize:
   method: rtn
   type: int

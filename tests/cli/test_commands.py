@@ -42,7 +42,13 @@ def test_usage_errors_are_json_too(cli, arguments):
 
 def test_a_printed_recipe_is_the_file(cli):
     assert cli("recipes", "rtn4.yaml").out == lowbit.recipes("rtn4").recipes[0].text
-    assert "w8a8-fp8" in cli("recipes").out
+
+
+def test_recipes_are_listed_under_the_place_where_they_run(cli):
+    sections = cli("recipes").out.split("\n\n")
+    for recipe in lowbit.recipes().recipes:
+        (section,) = [section for section in sections if f"\n{recipe.name} " in section]
+        assert section.strip().startswith(f"For {recipe.runs_in}\n")
 
 
 def test_names_from_a_checkpoint_stay_text(cli, source):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowbit import InputError
-from lowbit.recipe.bundled import bundled_recipes
+from lowbit.recipe.bundled import GROUPS, bundled_recipes
 from lowbit.recipe.load import load_recipe
 from lowbit.recipe.schema import Recipe
 from lowbit.recipe.syntax import parse_yaml
@@ -118,3 +118,7 @@ def test_any_text_is_parsed_or_refused_in_words(text):
         assert isinstance(parse_yaml(text, "test"), dict | list | str)
     except InputError as error:
         assert str(error).startswith("test")
+
+
+def test_each_bundled_recipe_is_in_one_group():
+    assert sorted(name for names in GROUPS.values() for name in names) == list(bundled_recipes())

@@ -1,7 +1,9 @@
 """`lowbit.recipes`."""
 
+from pathlib import Path
+
 from lowbit.errors import InputError
-from lowbit.recipe.bundled import bundled_recipes, short_name
+from lowbit.recipe.bundled import GROUPS, bundled_recipes, short_name
 from lowbit.reporting.reports import BundledRecipe, RecipesReport
 from lowbit.reporting.wording import suggestion
 
@@ -11,7 +13,10 @@ def recipes(name: str | None = None) -> RecipesReport:
     paths = bundled_recipes()
     if name is not None and short_name(name) not in paths:
         raise InputError(f"No bundled recipe is named '{name}'.{suggestion(name, paths)} Use {', '.join(paths)}.")
-    texts = {n: path.read_text("utf-8") for n, path in paths.items() if name is None or n == short_name(name)}
-    return RecipesReport(
-        recipes=[BundledRecipe(name=n, description=t.partition("\n")[0].lstrip("# "), text=t) for n, t in texts.items()]
-    )
+    return RecipesReport(recipes=[_described(paths[n]) for n in (paths if name is None else [short_name(name)])])
+
+
+def _described(path: Path) -> BundledRecipe:
+    text = path.read_text("utf-8")
+    runs_in = next(place for place, names in GROUPS.items() if path.stem in names)
+    return BundledRecipe(name=path.stem, description=text.partition("\n")[0].lstrip("# "), text=text, runs_in=runs_in)

@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lowbit.cli.terminal import MOST_PROBLEMS, text
+from lowbit.recipe.bundled import GROUPS
 from lowbit.reporting import markdown
 from lowbit.reporting.summary import HEADING
 from lowbit.reporting.wording import condensed, count, size, some
@@ -141,7 +142,13 @@ def push(report: reports.PushReport) -> Page:
 
 
 def recipe_list(report: reports.RecipesReport) -> Page:
-    return Page(text("Bundled recipes", "bold"), ((r.name, [text(r.description)]) for r in report.recipes))
+    def rows() -> Rows:
+        descriptions = {recipe.name: recipe.description for recipe in report.recipes}
+        for place, names in GROUPS.items():
+            yield "", [text(""), text(f"For {place}", "bold")]
+            yield from ((name, [text(descriptions[name])]) for name in names if name in descriptions)
+
+    return Page(text("Bundled recipes. Each group begins with its usual choice.", "bold"), rows())
 
 
 def _pushed(report: reports.PushReport) -> Rows:

@@ -2,6 +2,35 @@
 
 from pathlib import Path
 
+# Where the outputs run. Each group begins with its usual choice.
+GROUPS = {
+    "transformers and vLLM": (
+        "rtn4",
+        "rtn4-hq",
+        "gptq4",
+        "best4",
+        "rtn8",
+        "nvfp4",
+        "mxfp4",
+        "gptq3",
+        "best3",
+        "best2",
+        "best-ternary",
+        "ternary-vllm",
+    ),
+    "vLLM at large batches": ("w8a8-fp8", "w8a8-int8", "fp8-block", "w4a8", "nvfp4-w4a4"),
+    "llama.cpp and Ollama": ("gguf-q4", "gguf-best4", "gguf-q8", "gguf-ternary"),
+    "vLLM with lowbit installed": (
+        "sparse24-fp8",
+        "sparse24-int8",
+        "sparse24",
+        "best-sparse24",
+        "sparse24-magnitude",
+        "ternary",
+        "ternary-bitblas",
+    ),
+}
+
 
 def bundled_recipes() -> dict[str, Path]:
     here = Path(__file__).parent

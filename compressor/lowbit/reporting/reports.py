@@ -222,6 +222,7 @@ class BundledRecipe(BaseModel, frozen=True):
     name: str
     description: str
     text: str
+    runs_in: str
 
 
 class RecipesReport(Report, frozen=True):
