@@ -162,10 +162,17 @@ def test_cache_scales_cover_the_keys_and_values_and_count_in_eval(tmp_path, text
     assert abs(found - perplexity(out)) < 0.2 * abs(perplexity(tmp_path / "dense") - perplexity(out))
 
 
-@pytest.mark.parametrize("case", ["gemma3", "qwen3_5", "phi3", "gemma4"])
+@pytest.mark.parametrize("case", ["gemma3", "qwen3_5", "phi3", "gemma4", "marian"])
 def test_the_verdict_on_cache_scales_is_true(tmp_path, case):
     recipe = {"quantize": {"bits": 8}, "kv_cache": "fp8", "calibration": {"samples": 2, "length": 16}}
     assert not sweep.judge(case, any_family.save(tmp_path / "source", case), tmp_path, recipe).refused
+
+
+def test_cache_scales_where_attention_asks_the_cache_for_its_length(tmp_path, out):
+    source = any_family.save(tmp_path / "source", "llama4_text")
+    lowbit.compress(source, {"quantize": {"bits": 8}, "kv_cache": "fp8", "calibration": SHORT}, out)
+    assert lowbit.evaluate(out, source, windows=2, context=16).kl < 0.01
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(source))) < 0.3
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers import DynamicCache
 
 Change = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -52,4 +53,5 @@ class _Cache:
         return changed if self.real is None else self.real.update(*changed, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
+        """With no real cache, a layer that asks for its length, as Llama 4's do, hears of an empty one."""
+        return getattr(DynamicCache() if self.real is None else self.real, name)
