@@ -1,8 +1,7 @@
-"""Records what a release offers and writes. Run it with that release installed: `python record.py FOLDER`."""
+"""Records what a release offers and writes, in a folder named after it. In tests/: `python -m released.record`."""
 
 import inspect
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch
 import transformers
 import typer
 
+import llama_cpp
 import lowbit
 import lowbit_kernels
 from lowbit.cli.commands import app
@@ -19,7 +19,7 @@ from lowbit.recipe.schema import Recipe
 MAGNITUDE = {"method": "magnitude"}
 CALIBRATION = {"samples": 2, "length": 16}
 FP8_BY_TENSOR = {"type": "fp8", "bits": 8, "group_size": "tensor", "symmetric": True}
-RECIPES = {
+FIRST_FORMATS = {
     "pack-quantized": "rtn4",
     "equalized": "rtn4-hq",
     "mixed": {
@@ -36,6 +36,15 @@ RECIPES = {
     "ternary-vllm": "ternary-vllm",
     "bitblas": "ternary-bitblas",
 }
+SECOND_FORMATS = {
+    "nvfp4": "nvfp4",
+    "mxfp4": "mxfp4",
+    "mxfp8": {"quantize": {"type": "mxfp8", "activations": "group"}},
+    "w4a8": "w4a8",
+    "cache": {"equalize": True, "quantize": {"method": "imatrix"}, "kv_cache": "fp8", "calibration": CALIBRATION},
+    "distilled": {"quantize": {"bits": 4}, "distill": {"steps": 8, "batch": 2}, "calibration": CALIBRATION},
+}
+RELEASES = {"0.1.0": FIRST_FORMATS, "0.2.0": SECOND_FORMATS}  # what each was the first to write
 
 
 def parameters(function):
@@ -107,23 +116,29 @@ def write_checkpoints(folder):
         vocab_size=48, num_hidden_layers=1, max_position_embeddings=128, initializer_range=0.1, **sizes
     )
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "source")
-    for name, recipe in RECIPES.items():
+    for name, recipe in RELEASES[folder.name].items():
         lowbit.compress(folder / "source", recipe, folder / name, max_shard_size="8kB" if name == "mixed" else "2GB")
-    lowbit.decompress(folder / "pack-quantized", folder / "decompressed")
+    lowbit.decompress(folder / next(iter(RELEASES[folder.name])), folder / "decompressed")
+
+
+def write_gguf(folder, scratch):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    lowbit.compress(llama_cpp.save(scratch / "gguf-source", **sizes), "gguf-q4", folder / "gguf")
 
 
 def decompressed_checksums(folder, scratch):
     checksums = {}
-    for name in RECIPES:
+    for name in RELEASES[folder.name]:
         lowbit.decompress(folder / name, scratch / name)
         checksums[name] = json.loads((scratch / name / "lowbit.json").read_text())["files"]["model.safetensors"]
     return checksums
 
 
 if __name__ == "__main__":
-    release = Path(sys.argv[1])
+    release = Path(__file__).parent / lowbit.__version__
     write_checkpoints(release)
     with tempfile.TemporaryDirectory() as temporary:
+        write_gguf(release, Path(temporary))
         checksums = decompressed_checksums(release, Path(temporary))
     (release / "decompressed.json").write_text(json.dumps(checksums, indent=1) + "\n")
     (release / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")

@@ -11,7 +11,10 @@ import lowbit
 import tiny
 from released import record, record_folds
 
-RELEASE = Path(__file__).parent / "0.1.0"
+RELEASES = [Path(__file__).parent / version for version in record.RELEASES]
+CHECKPOINTS = [release / name for release in RELEASES for name in record.RELEASES[release.name]]
+FIRST = RELEASES[0]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 def lost(then, now, path=""):
@@ -28,21 +31,22 @@ def required(entries, path=""):
     return {found for key, child in entries.items() for found in required(child, f"{path}/{key}")}
 
 
-def test_every_name_argument_flag_and_key_is_still_there():
-    assert lost(json.loads((RELEASE / "interface.json").read_text()), record.interface()) == []
+@each_release
+def test_every_name_argument_flag_and_key_is_still_there(release):
+    assert lost(json.loads((release / "interface.json").read_text()), record.interface()) == []
 
 
-def test_no_released_function_needs_a_new_argument():
-    then, now = required(json.loads((RELEASE / "interface.json").read_text())), required(record.interface())
+@each_release
+def test_no_released_function_needs_a_new_argument(release):
+    then, now = required(json.loads((release / "interface.json").read_text())), required(record.interface())
     functions = {path.rpartition("/")[0] for path in then}
     assert {path for path in now if path.rpartition("/")[0] in functions} <= then
 
 
-@pytest.mark.parametrize("name", record.RECIPES)
-def test_a_released_checkpoint_verifies_decompresses_and_loads(name, out, device):
-    report = lowbit.verify(
-        RELEASE / name, source=RELEASE / "source", backend="reference" if device == "cpu" else "cuda"
-    )
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
+def test_a_released_checkpoint_verifies_decompresses_and_loads(folder, out, device):
+    release, name = folder.parent, folder.name
+    report = lowbit.verify(folder, source=release / "source", backend="reference" if device == "cpu" else "cuda")
     assert (report.ok, report.files.status, report.source.status, report.kernels.layers) == (
         True,
         "passed",
@@ -50,39 +54,46 @@ def test_a_released_checkpoint_verifies_decompresses_and_loads(name, out, device
         7,
     )
 
-    recorded = json.loads((RELEASE / name / "lowbit.json").read_text())["layers"]
-    assert {layer.name: layer.format for layer in lowbit.inspect(RELEASE / name).layers} == {
+    recorded = json.loads((folder / "lowbit.json").read_text())["layers"]
+    assert {layer.name: layer.format for layer in lowbit.inspect(folder).layers} == {
         layer: facts["format"] for layer, facts in recorded.items()
     }
 
-    lowbit.decompress(RELEASE / name, out, device=device)
+    lowbit.decompress(folder, out, device=device)
     checksum = hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
-    assert checksum == json.loads((RELEASE / "decompressed.json").read_text())[name]
+    assert checksum == json.loads((release / "decompressed.json").read_text())[name]
 
     with torch.no_grad():
-        found = lowbit.load(RELEASE / name, device=device)(tiny.IDS.to(device)).logits.cpu()
+        found = lowbit.load(folder, device=device)(tiny.IDS.to(device)).logits.cpu()
     assert tiny.distance(found, tiny.logits(tiny.load(out))) < 0.1  # the dense model does not round activations
 
 
-def test_a_released_decompressed_checkpoint_verifies():
-    assert lowbit.verify(RELEASE / "decompressed").files.status == "passed"
+@each_release
+def test_a_released_decompressed_checkpoint_verifies(release):
+    assert lowbit.verify(release / "decompressed").files.status == "passed"
 
 
-@pytest.mark.parametrize("name", [name for name, recipe in record.RECIPES.items() if "calibration" not in recipe])
+@pytest.mark.parametrize("name", [name for name, recipe in record.FIRST_FORMATS.items() if "calibration" not in recipe])
 def test_a_released_recipe_gives_the_same_tensors(name, out):
-    lowbit.compress(RELEASE / "source", RELEASE / name / "recipe.yaml", out, verify=False)
-    then, now = tiny.tensors(RELEASE / name), tiny.tensors(out)
+    lowbit.compress(FIRST / "source", FIRST / name / "recipe.yaml", out, verify=False)
+    then, now = tiny.tensors(FIRST / name), tiny.tensors(out)
     assert then.keys() == now.keys()
     assert all(torch.equal(now[key].view(torch.uint8), tensor.view(torch.uint8)) for key, tensor in then.items())
 
 
 @pytest.mark.parametrize("case", record_folds.CASES)
 def test_a_released_equalized_checkpoint_matches_its_source(case):
-    report = lowbit.verify(RELEASE / "folds" / case / "output", source=RELEASE / "folds" / case / "source")
+    report = lowbit.verify(FIRST / "folds" / case / "output", source=FIRST / "folds" / case / "source")
     assert (report.ok, report.source.status) == (True, "passed")
 
 
 def test_equalizing_qwen2_gives_the_released_bytes(out):
-    case = RELEASE / "folds" / "qwen2"
+    case = FIRST / "folds" / "qwen2"
     lowbit.compress(case / "source", "rtn4-hq", out, verify=False)
     assert (out / "model.safetensors").read_bytes() == (case / "output" / "model.safetensors").read_bytes()
+
+
+def test_a_released_gguf_verifies_and_decompresses(out):
+    assert lowbit.verify(RELEASES[1] / "gguf").files.status == "passed"
+    lowbit.decompress(RELEASES[1] / "gguf", out)
+    assert tiny.logits(tiny.load(out)).isfinite().all()
