@@ -5,7 +5,7 @@ quantize:
   method: gptq
   type: q4_k     # or IQ4_NL, where a width is no multiple of 256
 distill:
-  steps: 256
+  steps: 128     # half of best4's, so that a small model is within reach of a CPU
 calibration:     # from --calibration FILE, or else the model writes its own text
   samples: 128
   length: 512

@@ -1,4 +1,4 @@
-"""Compress models with every bundled recipe, and write a table and a plot of size against quality.
+"""Compress models with bundled recipes, and write a table and a plot of size against quality.
 
 python compressor/benchmarks/quality.py MODEL_DIR... --calibration TEXT --text TEXT --work DIR [--peer PYTHON]
 
@@ -20,12 +20,16 @@ from matplotlib.figure import Figure
 import lowbit
 
 PEER = "llm-compressor"
+# The others have benchmarks of their own: serving_formats.py, distillation.py and gguf_quality.py.
+RECIPES = ("rtn", "gptq", "w8a8", "sparse24", "ternary")
 Row = dict[str, Any]
 
 
 def commands(model: Path, output: Path, options: argparse.Namespace) -> dict[str, list[Any]]:
     found = {}
     for recipe in lowbit.recipes().recipes:
+        if not recipe.name.startswith(tuple(options.recipes)):
+            continue
         settings, path = yaml.safe_load(recipe.text), options.work / f"{recipe.name}.yaml"
         calibrated = ["--calibration", options.calibration] if "calibration" in settings else []
         settings.get("calibration", {})["samples"] = options.samples
@@ -82,6 +86,7 @@ def main() -> None:
     for name in ("calibration", "text", "work"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--samples", type=int, default=32, help="of 512 tokens, for every calibrated method")
+    parser.add_argument("--recipes", nargs="+", default=RECIPES, metavar="PREFIX")
     parser.add_argument("--peer", metavar="PYTHON")
     parser.add_argument("--group", type=int, default=64, help="the peer's group size")
     options = parser.parse_args()
