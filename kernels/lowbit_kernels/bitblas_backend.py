@@ -21,7 +21,7 @@ def load_bitblas() -> Any:
     except Exception as error:  # it fails in many ways: no package, no CUDA 12 libraries, no GPU
         reason = (str(error).strip().splitlines() or [type(error).__name__])[-1]
         raise KernelError(
-            f"BitBLAS cannot be loaded ({reason}). It needs lowbit's `bitblas` extra, nvcc, "
+            f"BitBLAS cannot be loaded ({reason}). It needs `pip install 'lowbit[bitblas]'`, nvcc, "
             "and CUDA 12's libcudart and libnvrtc on the library path"
         ) from error
     return bitblas

@@ -253,7 +253,7 @@ def test_bitblas_takes_our_bytes_and_would_have_made_the_same(master, out):
 def test_a_missing_bitblas_is_explained(cli, master, out, monkeypatch):
     lowbit.compress(master, "ternary-bitblas", out)
     monkeypatch.setitem(sys.modules, "bitblas", None)
-    with pytest.raises(KernelError, match="`bitblas` extra"):
+    with pytest.raises(KernelError, match=r"lowbit\[bitblas\]"):
         bitblas_backend.load_bitblas()
     result = cli("verify", out, "--backend", "bitblas")
     assert result.status == 3 and "--backend bitblas" in result.err

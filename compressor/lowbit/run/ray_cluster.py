@@ -24,7 +24,7 @@ _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED":
 
 def on_ray(address: str, device: str) -> Executor:
     if importlib.util.find_spec("ray") is None:
-        raise ResourceError("--ray needs Ray. Install lowbit's `ray` extra.")
+        raise ResourceError("--ray needs Ray. Run: pip install 'lowbit[ray]'")
 
     def execute(
         jobs: Sequence[ShardJob], source: StoredModel, progress: Progress
