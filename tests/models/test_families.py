@@ -55,7 +55,9 @@ def test_the_report_is_true_and_the_model_right(family, tmp_path, case):
     assert case in re.split(r"[,\s]+", listed), "run 'make sweep'"
 
 
-@pytest.mark.parametrize("case", ["t5", "gemma4_moe", "glm_moe_dsa", "zamba2", "nemotron_h", "llama4", "qwen3_5"])
+@pytest.mark.parametrize(
+    "case", ["t5", "gemma4_moe", "glm_moe_dsa", "zamba2", "nemotron_h", "llama4", "qwen3_5", "xlm"]
+)
 def test_calibration_and_eval_run_wherever_compress_does(family, tmp_path, case):
     assert not sweep.judge(case, family(case), tmp_path, GPTQ).refused
     report = lowbit.evaluate(tmp_path / "output", family(case), windows=2, context=16, device="cpu")

@@ -1,6 +1,7 @@
 """Call a model's blocks one at a time, with the arguments that the model itself would give them."""
 
 import contextlib
+import copy
 from collections import Counter, UserDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from transformers import Cache
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Call:
         args, kwargs = self.args, self.kwargs
         if self.isolated:
             hidden, (args, kwargs) = hidden.clone(), tree_map_only(UserDict, UserDict.copy, (args, kwargs))
+            args, kwargs = tree_map_only(Cache, copy.deepcopy, (args, kwargs))  # XLM makes one whatever it is told
         return hidden_of(self.block(hidden, *args, **kwargs))
 
 
