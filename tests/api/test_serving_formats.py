@@ -27,6 +27,7 @@ SCHEMES = {
     "w4a8": {"bits": 4, "activations": "token"},
     "w4afp8": {"bits": 4, "activations": "token", "activation_type": "fp8"},
 }
+EQUALIZED_ONLY_WITH_TEXT = {"mxfp4-w4a4", "mxfp8-w8a8", "fp8-block"}  # NVFP4's activations always bring text
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,8 @@ def perplexity(folder):
 def test_each_scheme_runs_on_its_kernel_and_in_transformers(wide, text, tmp_path, out, device, name):
     recipe = {"quantize": SCHEMES[name] | {"clip": True}, "equalize": True, "calibration": SHORT}
     report = lowbit.compress(wide, recipe, out, device=device)
-    assert len(report.layers) == 14 and not any("equalized" in warning for warning in report.warnings)
+    assert len(report.layers) == 14
+    assert any("Not equalized" in warning for warning in report.warnings) == (name in EQUALIZED_ONLY_WITH_TEXT)
     assert reader(report, "transformers").loads and reader(report, "vLLM").loads
     checked = lowbit.verify(out, source=wide, backend="cuda" if device == "cuda" else "reference")
     assert checked.ok and checked.kernels.layers == 14
