@@ -9,6 +9,7 @@ import transformers
 
 import lowbit
 from vllm_engine.harness import PROMPTS, Served, gaps, with_decoded_weights
+from vllm_engine.server import complete, serving
 
 pytestmark = pytest.mark.gpu
 
@@ -34,18 +35,30 @@ def in_this_process(monkeypatch, tmp_path):
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
 
 
-def check(folder, prompts):
+def assert_close(served, folder):
     """vLLM in bfloat16 may be twice as far from float32 as transformers in bfloat16 is."""
-    from vllm_engine.engine import serve
-
-    served = Served(**serve({"folder": str(folder), "prompts": prompts, "settings": SETTINGS}))
     exact = with_decoded_weights(folder)
     rounded = with_decoded_weights(folder, dtype=torch.bfloat16)
     ours, theirs = gaps(served, exact), gaps(served.replayed_in(rounded), exact)
     print(f"{folder.name}: mean gap {ours.mean():.4f}, most {ours.max():.3f}; in transformers {theirs.mean():.4f}")
     assert ours.mean() < 2 * theirs.mean()
+
+
+def check(folder, prompts):
+    from vllm_engine.engine import serve
+
+    served = Served(**serve({"folder": str(folder), "prompts": prompts, "settings": SETTINGS}))
+    assert_close(served, folder)
     assert served.compiled and served.cuda_graphs
     return served.kernels
+
+
+def test_the_server(models, monkeypatch):
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+    monkeypatch.delenv("LOWBIT_KERNELS")
+    folder = models.compressed("llama", "sparse-fp8-channel-token")
+    with serving(folder, ["--gpu-memory-utilization=0.02"]) as url:
+        assert_close(complete(url, PROMPTS[2]), folder)
 
 
 @pytest.mark.parametrize(

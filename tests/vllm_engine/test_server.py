@@ -1,59 +1,10 @@
-"""`vllm serve` in its own processes, as a user starts it."""
+from vllm_engine.harness import PROMPTS, assert_agrees, environment, with_decoded_weights
+from vllm_engine.server import complete, serving
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-
-import pytest
-import requests
-
-from vllm_engine.harness import PATIENCE, PROMPTS, Served, assert_agrees, environment, with_decoded_weights
-
-FLAGS = [
-    *("--host=127.0.0.1", "--served-model-name=tiny", "--dtype=float32", "--enforce-eager", "--max-model-len=64"),
-    *("--max-num-seqs=4", f"--kv-cache-memory-bytes={2**24}", '--kernel-config={"enable_jit_warmup": false}'),
-    "--distributed-executor-backend=uni",
-]
+FLAGS = ["--dtype=float32", "--enforce-eager", "--distributed-executor-backend=uni"]
 
 
-@pytest.fixture
-def folder(models):
-    return models.compressed("llama", "sparse-fp8-channel-token")
-
-
-@pytest.fixture
-def url(folder, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, f"--port={port}", *FLAGS]
-    with subprocess.Popen(command, env=environment(tmp_path), start_new_session=True) as server:
-        try:
-            deadline = time.monotonic() + PATIENCE
-            while not is_healthy(port):
-                assert server.poll() is None and time.monotonic() < deadline, "the server did not start"
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            if server.poll() is None:
-                os.killpg(server.pid, signal.SIGKILL)
-
-
-def is_healthy(port):
-    try:
-        return requests.get(f"http://127.0.0.1:{port}/health", timeout=5).ok
-    except requests.RequestException:
-        return False
-
-
-def test_a_request(folder, url):
-    prompt = PROMPTS[0]
-    request = {"prompt": " ".join(f"w{i}" for i in prompt), "max_tokens": 24, "temperature": 0, "ignore_eos": True}
-    request |= {"logprobs": 0, "prompt_logprobs": 0, "return_token_ids": True}
-    (choice,) = requests.post(f"{url}/v1/completions", json=request, timeout=PATIENCE).json()["choices"]
-    assert choice["prompt_token_ids"] == prompt and len(choice["token_ids"]) == 24 and choice["text"]
-    logprobs = [at[str(i)]["logprob"] for i, at in zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)]
-    served = Served([prompt + choice["token_ids"]], logprobs + choice["logprobs"]["token_logprobs"])
-    assert_agrees(served, with_decoded_weights(folder))
+def test_a_request(models, tmp_path):
+    folder = models.compressed("llama", "sparse-fp8-channel-token")
+    with serving(folder, FLAGS, environment(tmp_path)) as url:
+        assert_agrees(complete(url, PROMPTS[0]), with_decoded_weights(folder))
