@@ -3,6 +3,7 @@
 Each thread takes a whole task: it reads, computes and writes, and so overlaps with the others.
 """
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -66,7 +67,7 @@ def _pool(task_memory: int, device: torch.device, cores: int) -> Iterator[Thread
     if device == CPU:
         workers = min(max(cores, 2), HOST_BUDGET // max(task_memory, 1))
     else:
-        torch.cuda.empty_cache()  # what earlier threads' streams still hold
+        torch.cuda.empty_cache()  # what the threads' streams still hold
         free, _ = torch.cuda.mem_get_info(device)
         workers = min(cores + 1, MOST_GPU_THREADS, free // 2 // (task_memory + _GPU_TEMPORARIES))
     workers = max(workers, 1)
@@ -74,7 +75,8 @@ def _pool(task_memory: int, device: torch.device, cores: int) -> Iterator[Thread
     def prepare_thread() -> None:
         torch.set_num_threads(max(1, cores // workers) if device == CPU else 1)
         if device != CPU:
-            torch.cuda.set_stream(torch.cuda.Stream(device))
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(_stream(device, torch.cuda.current_blas_handle()))
 
     threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(workers, initializer=prepare_thread)
@@ -83,3 +85,9 @@ def _pool(task_memory: int, device: torch.device, cores: int) -> Iterator[Thread
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
+
+
+@functools.cache
+def _stream(device: torch.device, blas_handle: int) -> torch.cuda.Stream:
+    """Always the same for a handle, since torch keeps up to 32 MiB for each pair of them that it has seen."""
+    return torch.cuda.Stream(device)
