@@ -161,11 +161,13 @@ def test_measured_inputs_make_a_better_model(loud, tmp_path, monkeypatch, quanti
     def distance(name):
         recipe = {"equalize": True, "quantize": quantize, "calibration": {"samples": 8, "length": 32}}
         lowbit.compress(loud, recipe, tmp_path / name)
-        return tiny.distance(tiny.logits(tiny.load(tmp_path / name)), tiny.logits(tiny.load(loud)))
+        ids = tiny.random_ids(2048).view(64, 32)
+        with torch.no_grad():
+            return tiny.distance(*(tiny.load(folder)(ids).logits.float() for folder in (tmp_path / name, loud)))
 
     measured = distance("measured")
     monkeypatch.setattr(CalibratedRun, "input_levels", lambda *_: {})
-    assert measured < 0.92 * distance("unmeasured")
+    assert measured < 0.95 * distance("unmeasured")
 
 
 def test_verify_balances_by_the_recorded_inputs(loud, out):

@@ -26,6 +26,8 @@ def test_tokens_come_as_often_as_transformers_would_draw_them(device, temperatur
 
 def test_a_seed_draws_the_same_on_both_paths(talker, device):
     model, sampling = lowbit.load(talker, device=device), Sampling(1e3, top_k=2, seed=3)
+    if device == "cpu":
+        model.float()  # in bfloat16, a tie may fall either way
     ids, found = tiny.IDS[:1].to(device), []
     for build in (lambda: PlainDecoder(model, sampling), lambda: GraphDecoder(model, 1, 32, sampling)):
         build().run(ids, torch.ones_like(ids), 5, lambda step: bool(found.append(int(step))))
