@@ -12,7 +12,7 @@ from lowbit_kernels.launcher import CUDA_TYPES, Sides, architecture, launch, mul
 from lowbit_kernels.pointwise import Norm
 
 WIDEST_HEAD = 256
-_WARPS, _THREADS, _RESIDENT = 4, 256, 3
+_WARPS, _THREADS = 4, 256
 _SLOTS_PER_SPLIT = 64
 _LARGEST_CLUSTER, _LONGEST_CLUSTERED = 8, 4096  # more slots gain more from further blocks than from a quick merge
 _POINTERS = (
@@ -44,8 +44,19 @@ def store_kernel(dtype: torch.dtype, dim: int) -> Kernel:
     return Kernel("attention.cu", f"rotate_and_store<{CUDA_TYPES[dtype]},{dim},{_WARPS}>")
 
 
-def attend_kernel(dtype: torch.dtype, dim: int, cluster: bool) -> Kernel:
-    return Kernel("attention.cu", f"attend<{CUDA_TYPES[dtype]},{dim},{_THREADS},{_RESIDENT},{int(cluster)}>")
+def attend_kernel(dtype: torch.dtype, dim: int, cluster: bool, resident: int) -> Kernel:
+    return Kernel("attention.cu", f"attend<{CUDA_TYPES[dtype]},{dim},{_THREADS},{resident},{int(cluster)}>")
+
+
+def _divide(heads: int, slots: int, device: torch.device) -> tuple[int, int, int]:
+    """The blocks that share a head's slots, those in a cluster, and those that must fit on a multiprocessor."""
+    units = multiprocessors(device)
+    splits = max(1, min(2 * units // heads, -(-slots // _SLOTS_PER_SPLIT)))
+    if architecture(device) != HOPPER or splits == 1 or (splits > _LARGEST_CLUSTER and slots > _LONGEST_CLUSTERED):
+        return splits, 1, 3
+    # Clusters that fill the GPU could not all start while the product before them runs.
+    cluster = min(splits, _LARGEST_CLUSTER, max(3 * units // (2 * heads), 2))
+    return cluster, cluster, 2
 
 
 class Heads(NamedTuple):
@@ -97,14 +108,11 @@ class AttentionCache:
             first = max(end - self.window, 0)
             mask = (torch.arange(first, end) >= self.starts[:, None])[:, None, None]
             return self._attend_densely(self._store_twin(qkv, cos, sin), first, end, mask)
-        blocks, longest = batch * heads.queries, min(capacity, self.window)
-        splits = max(1, min(2 * multiprocessors(qkv.device) // blocks, -(-longest // _SLOTS_PER_SPLIT)))
-        cluster = 1
-        if architecture(qkv.device) == HOPPER and (splits <= _LARGEST_CLUSTER or longest <= _LONGEST_CLUSTERED):
-            splits = cluster = min(splits, _LARGEST_CLUSTER)
+        blocks = batch * heads.queries
+        splits, cluster, resident = _divide(blocks, min(capacity, self.window), qkv.device)
         out = qkv.new_empty(batch, 1, heads.queries * heads.dim)
         partial = qkv.new_empty(blocks * splits * (padded + 2), dtype=torch.float32)
-        kernel, grid = attend_kernel(qkv.dtype, heads.dim, cluster > 1), (splits, heads.queries, batch)
+        kernel, grid = attend_kernel(qkv.dtype, heads.dim, cluster > 1, resident), (splits, heads.queries, batch)
         self._launch(kernel, grid, _THREADS, cluster, qkv, cos=cos, sin=sin, partial=partial, out=out)
         return out
 

@@ -13,7 +13,7 @@ from lowbit_kernels.ops import define
 from lowbit_kernels.rounding import rounding_twin
 
 ACTIVATIONS = ("silu", "relu2", "gelu_pytorch_tanh")
-_NORM_THREADS, _GATE_THREADS = 512, 256
+_GATE_THREADS = 256
 
 
 class Norm(NamedTuple):
@@ -47,10 +47,16 @@ class RowOperands(ctypes.Structure):
     )
 
 
+def _norm_threads(width: int) -> int:
+    """Few enough to start beside the product before it, and enough that each holds about two vectors."""
+    return 256 if width <= 4096 else 512
+
+
 def norm_kernel(
     dtype: torch.dtype, out: torch.dtype, width: int, gate: str | None, branch_norm: bool, residual: bool
 ) -> Kernel:
-    sizes = f"{CUDA_TYPES[dtype]},{CUDA_TYPES[out]},{_NORM_THREADS},{-(-width // (8 * _NORM_THREADS))}"
+    threads = _norm_threads(width)
+    sizes = f"{CUDA_TYPES[dtype]},{CUDA_TYPES[out]},{threads},{-(-width // (8 * threads))}"
     return Kernel("pointwise.cu", f"rms_norm<{sizes},Activation::{gate or 'none'},{int(branch_norm)},{int(residual)}>")
 
 
@@ -80,7 +86,7 @@ def rms_norm(
     tensors = x, residual, branch_gain, norm.weight, total
     kernel = norm_kernel(x.dtype, y.dtype, shape[1], gate, branch_gain is not None, residual is not None)
     operands = RowOperands(*map(pointer, tensors), shape[1] // 8, norm.eps, norm.offset)
-    launch(kernel, x.device, (len(x), 1), _NORM_THREADS, [operands, pointer(y), pointer(scales)])
+    launch(kernel, x.device, (len(x), 1), _norm_threads(shape[1]), [operands, pointer(y), pointer(scales)])
     return Normalised(y, scales, total)
 
 

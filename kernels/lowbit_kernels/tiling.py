@@ -70,6 +70,18 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     return Tiling(shared, -(-m // 8), warps, resident, unroll)
 
 
+def choose_dense_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors: int, rounds: bool) -> Tiling:
+    """For one matrix. A ternary product with one rounded row is so short that each trip to memory shows in its time."""
+    if m > 1 or rounds or not _is_ternary(codec):
+        return choose_tiling(codec, m, tiles, steps, multiprocessors)
+    shared = 2 if tiles > 2 * multiprocessors else 1
+    unroll = 4 if shared == 1 and steps > 32 else 2
+    resident, shares = min(-(-tiles // (shared * multiprocessors)), 16), -(-steps // unroll)
+    trips = -(-shares // min(32 // resident, 16))
+    warps = -(-shares // trips)  # the fewest that need no more trips, which leaves room for the next kernel to start
+    return Tiling(shared, 1, warps, 32 // warps, unroll)
+
+
 def prefetched_steps(codec: Codec, m: int, tiles: int, steps: int) -> int:
     """How much of each tile a product asks L2 for, before its input is ready. Only the shortest products gain."""
     return min(steps, -(-PREFETCHED_BYTES // (tiles * codec.code_bytes))) if m == 1 and _is_ternary(codec) else 0

@@ -24,7 +24,14 @@ from lowbit_kernels import (
     w2a8,
     weight_only,
 )
-from lowbit_kernels.tiling import choose_block, choose_expert_block, choose_expert_tiling, choose_tiling, prefers_tiled
+from lowbit_kernels.tiling import (
+    choose_block,
+    choose_dense_tiling,
+    choose_expert_block,
+    choose_expert_tiling,
+    choose_tiling,
+    prefers_tiled,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 
@@ -63,6 +70,10 @@ def kernels(arch):
         yield product.kernel(codec, dtype, choose_expert_tiling(codec, 8, 4096, 16, 132), False, False, experts=True)
         if prefers_tiled(codec, 32, arch):
             yield tiled.kernel(codec, dtype, choose_expert_block(codec, 32), experts=True)
+    for tiles, steps in ((200, 68), (1080, 25)):
+        yield product.kernel(
+            w2a8.CODEC, BF16, choose_dense_tiling(w2a8.CODEC, 1, tiles, steps, 132, False), True, False
+        )
     yield from (routing.DISPATCH_KERNEL, routing.combine_kernel(BF16, FP32, 8))
     yield from (unpacking.expand_kernel(codec) for codec, _ in WEIGHT_ONLY)
     yield from (SMALL, feedback.KERNEL)
@@ -75,7 +86,7 @@ def kernels(arch):
         argmax.KERNEL,
         attention.store_kernel(BF16, 100),
     )
-    yield attention.attend_kernel(BF16, 100, cluster=arch == 90)
+    yield attention.attend_kernel(BF16, 100, cluster=arch == 90, resident=2)
     yield from (activations.kernel(BF16, "fp4", 16, "e4m3"), activations.kernel(FP16, "fp8", 32, "e8m0"))
     yield from (activations.kernel(BF16, "int8", 0, "input"), activations.kernel(FP16, "fp8", 0, "fixed"))
     if arch >= 89:

@@ -98,6 +98,15 @@ def test_other_families_decode_on_their_own_code(tmp_path, kind, device):
         assert decoder.name == "graph"
 
 
+def test_a_head_of_an_odd_size_is_padded_once_and_stays_tied(tmp_path, device):
+    source = tiny.save(tmp_path, vocab_size=99, tie_word_embeddings=True, initializer_range=0.1)
+    model, reference = lowbit.load(source, device=device), tiny.load(source, dtype=torch.float32)
+    for decoder in (GraphDecoder(model, 3, 32), GraphDecoder(model, 3, 32)):
+        expected = assert_greedy(decode(decoder, PADDED), PADDED, reference, 0.15)
+        assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.04
+        assert decoder.steps.head.padded.data_ptr() == model.get_input_embeddings().weight.data_ptr()
+
+
 def test_gemma_3_with_its_vision_tower_decodes_text_fused(tmp_path, device):
     model = lowbit.load(any_family.save(tmp_path, "gemma3", sliding_window=8), device=device)
     decoder, reference = GraphDecoder(model, 3, 32), any_family.stock("gemma3", tmp_path, dtype=torch.float32)

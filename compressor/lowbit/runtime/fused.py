@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear, pad
 
 from lowbit.models.families import FAMILIES, DecoderBlock, Family
 from lowbit_kernels import PackedLinear, attention, pointwise, routing
@@ -49,6 +50,8 @@ class FusedSteps:
             if not isinstance(body.layers[index], Block):
                 body.layers[index] = Block(body.layers[index], body.config, description)
         self.slot, self.starts, self.blocks = slot, starts, list(body.layers)
+        if type(head := model.get_output_embeddings()) is nn.Linear and head.bias is None and head.out_features % 8:
+            model.set_output_embeddings(_PaddedHead(head))
         self.embed, self.head = model.get_input_embeddings(), model.get_output_embeddings()
         self.norm = Norm(body.norm.weight, body.config.rms_norm_eps, description.norm_offset)
         self.caches = [attention.AttentionCache(b.heads, slot, starts, capacity, model.dtype) for b in self.blocks]
@@ -159,6 +162,18 @@ class _Mixture(nn.Module):
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         x, logits, residual = routing.score(x, residual, self.norm, self.router)
         return self.experts(x, *routing.choose(logits, self.top_k, self.renormalise)), residual
+
+
+class _PaddedHead(nn.Module):
+    """cuBLAS's fast kernels need outputs in multiples of 8. The weight, which may be tied, becomes a view of this."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.padded = head.weight, pad(head.weight.detach(), (0, 0, 0, -head.out_features % 8))
+        self.weight.data = self.padded[: head.out_features]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.padded)[:, : len(self.weight)]
 
 
 class _SideBySide(nn.ModuleList):
