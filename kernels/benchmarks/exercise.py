@@ -53,8 +53,9 @@ def products() -> None:
 
 def decoding() -> None:
     norm, rows = pointwise.Norm(random(BF16, 8640), 1e-5), random(BF16, 3, 8640)
-    ternary = CONTENDERS["ternary"].build(330, 8640)
-    ternary.from_rounded(*pointwise.rms_norm(random(BF16, 1, 8640), norm, codes=torch.int8)[:2], BF16)
+    for outputs, width in ((330, 8640), (17290, 3200)):
+        x = pointwise.rms_norm(random(BF16, 1, width), pointwise.Norm(random(BF16, width), 1e-5), codes=torch.int8)
+        CONTENDERS["ternary"].build(outputs, width).from_rounded(x.values, x.scales, BF16)
     argmax(random(BF16, 3, 32002))
     routing.score(*random(BF16, 2, 3, 1160), pointwise.Norm(random(BF16, 1160), 1e-5), random(BF16, 70, 1160))
     pointwise.gated(pointwise.rms_norm(rows, norm, branch_gain=norm.weight, residual=rows).values, "silu")

@@ -74,12 +74,11 @@ def choose_dense_tiling(codec: Codec, m: int, tiles: int, steps: int, multiproce
     """For one matrix. A ternary product with one rounded row is so short that each trip to memory shows in its time."""
     if m > 1 or rounds or not _is_ternary(codec):
         return choose_tiling(codec, m, tiles, steps, multiprocessors)
-    shared = 2 if tiles > 2 * multiprocessors else 1
-    unroll = 4 if shared == 1 and steps > 32 else 2
+    shared, unroll = (2, 2) if tiles > 2 * multiprocessors else (1, 4)
     resident, shares = min(-(-tiles // (shared * multiprocessors)), 16), -(-steps // unroll)
-    trips = -(-shares // min(32 // resident, 16))
+    trips = -(-shares // min(40 // resident, 16 // shared))  # 40 warps get 48 registers each
     warps = -(-shares // trips)  # the fewest that need no more trips, which leaves room for the next kernel to start
-    return Tiling(shared, 1, warps, 32 // warps, unroll)
+    return Tiling(shared, 1, warps, max(resident, 32 // warps), unroll)
 
 
 def prefetched_steps(codec: Codec, m: int, tiles: int, steps: int) -> int:
