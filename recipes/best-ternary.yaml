@@ -3,7 +3,7 @@ quantize:
   method: ternary
   group_size: 64    # with groups, the weights are stored as ordinary 2-bit integers
 distill:
-  steps: 256
+  steps: 1024
   rate: 8           # far more must change than at 4 bits
 calibration:        # from --calibration FILE, or else the model writes its own text
   length: 512

@@ -32,7 +32,7 @@ from lowbit.training.student import Student
 from lowbit.training.teacher import lazy_teacher, record_predictions
 
 HELD_OUT = 16  # windows, or a quarter of a text that has fewer than four times as many
-PASSES = 4  # over a window, at most; the source writes whatever more text the steps need
+PASSES = 4  # over the user's text, at most; the source writes whatever more text the steps need
 _BYTES_PER_CODE = 20  # the value behind it, its gradient, Adam's two moments, and the best value so far
 _TOKENS = "tokens.safetensors"
 
@@ -65,7 +65,8 @@ class DistilledRun:
             if len(found) >= 4:
                 self.held_out = min(HELD_OUT, len(found) // 4)
                 self.given = found.roll(self.held_out, 0)  # its end is held out, since calibration takes its start
-        self.to_write = max(0, math.ceil(wanted / PASSES) + self.held_out - len(self.given))
+        passes = PASSES if len(self.given) else 1  # its own text never runs out, and new windows teach more
+        self.to_write = max(0, math.ceil(wanted / passes) + self.held_out - len(self.given))
         self.warnings = []
         if text and self.to_write:
             self.warnings.append(
