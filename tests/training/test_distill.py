@@ -142,3 +142,15 @@ def test_a_model_too_large_to_train_whole_trains_its_scales_block_by_block(talke
 def test_a_model_that_predicts_no_text_is_refused(tmp_path, out):
     with pytest.raises(lowbit.InputError, match="does not predict text"):
         lowbit.compress(tiny.save_family(tmp_path / "bert", "bert"), recipe(), out)
+
+
+def test_with_no_text_the_source_writes_a_window_for_each_use(talker, out):
+    stages = {}
+
+    class Noting(lowbit.Progress):
+        def start(self, stage, total=None, unit="bytes"):
+            stages[stage] = total
+
+    recipe = {"quantize": {"bits": 4}, "distill": {"steps": 6, "batch": 2}, "calibration": {"length": 16}}
+    lowbit.compress(talker, recipe, out, verify=False, progress=Noting())
+    assert stages["Running the source"] == (6 * 2 + 16) * 16  # 16 windows are held out
