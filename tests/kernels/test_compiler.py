@@ -86,7 +86,7 @@ def kernels(arch):
         argmax.KERNEL,
         attention.store_kernel(BF16, 100),
     )
-    yield attention.attend_kernel(BF16, 100, cluster=arch == 90, resident=2)
+    yield attention.attend_kernel(BF16, 100, cluster=arch == 90, resident=2 if arch == 90 else 3)
     yield from (activations.kernel(BF16, "fp4", 16, "e4m3"), activations.kernel(FP16, "fp8", 32, "e8m0"))
     yield from (activations.kernel(BF16, "int8", 0, "input"), activations.kernel(FP16, "fp8", 0, "fixed"))
     if arch >= 89:

@@ -167,7 +167,7 @@ def test_measured_inputs_make_a_better_model(loud, tmp_path, monkeypatch, quanti
 
     measured = distance("measured")
     monkeypatch.setattr(CalibratedRun, "input_levels", lambda *_: {})
-    assert measured < 0.95 * distance("unmeasured")
+    assert measured < 0.92 * distance("unmeasured")
 
 
 def test_verify_balances_by_the_recorded_inputs(loud, out):

@@ -151,6 +151,6 @@ def test_with_no_text_the_source_writes_a_window_for_each_use(talker, out):
         def start(self, stage, total=None, unit="bytes"):
             stages[stage] = total
 
-    recipe = {"quantize": {"bits": 4}, "distill": {"steps": 6, "batch": 2}, "calibration": {"length": 16}}
-    lowbit.compress(talker, recipe, out, verify=False, progress=Noting())
+    keys = INT3 | {"calibration": {"length": 16}}
+    lowbit.compress(talker, recipe(keys, steps=6, batch=2), out, verify=False, progress=Noting())
     assert stages["Running the source"] == (6 * 2 + 16) * 16  # 16 windows are held out
