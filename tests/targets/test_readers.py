@@ -1,6 +1,8 @@
 """What the report says of each reader, and the config that each is given."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -165,3 +167,17 @@ def test_an_override_of_shared_experts_does_not_take_the_routed_ones(tmp_path, o
     lowbit.compress(source, {"quantize": {}, "overrides": [override]}, out)
     lowbit.decompress(out, tmp_path / "dense")
     assert torch.equal(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(tmp_path / "dense")))
+
+
+@pytest.mark.parametrize("imports", ["lowbit", "loguru, lowbit"])
+def test_a_rehearsal_prints_nothing_and_leaves_the_callers_log_working(tmp_path, out, imports):
+    source = any_family.save(tmp_path / "source", "falcon")
+    program = f"""
+import sys, {imports}
+recipe = {{"quantize": {{"group_size": "channel"}}}}  # which compressed-tensors warns of
+assert lowbit.compress(sys.argv[1], recipe, sys.argv[2], dry_run=True).readers[0].evidence == "checked"
+import loguru
+loguru.logger.info("the caller's own")
+"""
+    done = subprocess.run([sys.executable, "-c", program, source, out], capture_output=True, text=True, check=True)
+    assert [line.rpartition(" - ")[2] for line in done.stderr.splitlines()] == ["the caller's own"]

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,7 +42,7 @@ def rehearse(config: Mapping[str, Any], tensors: Mapping[str, Spec], layers: Ite
         else:
             state[name] = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
     try:
-        with quietly(), contextlib.redirect_stderr(io.StringIO()):  # its progress bars
+        with _silently():
             _, info = model_class(parsed).from_pretrained(
                 None,
                 config=parsed,
@@ -59,6 +59,20 @@ def rehearse(config: Mapping[str, Any], tensors: Mapping[str, Spec], layers: Ite
         return Rehearsal(error=f"{misshapen[0]} has another shape than it expects")
     left_out = tuple(f"{path}." for path in repeated.values())
     return Rehearsal(random=sorted((n for n in info["missing_keys"] if not n.startswith(left_out)), key=natural))
+
+
+@contextlib.contextmanager
+def _silently() -> Iterator[None]:
+    """Hides the loader's progress bars, and compressed-tensors' remarks on tensors that have no values."""
+    # The caller shares this logger, which keeps the stream that it finds when it is imported: so import it first.
+    from compressed_tensors import logger
+
+    logger.disable("compressed_tensors")
+    try:
+        with quietly(), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logger.enable("compressed_tensors")
 
 
 def _repeated_experts(config: Mapping[str, Any], tensors: Mapping[str, Spec]) -> dict[str, str]:
