@@ -120,9 +120,9 @@ def stock(case, folder, loader=None, **options):
 
 
 @torch.no_grad()
-def logits(model):
+def logits(model, use_cache=False):
     more = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
-    return model(input_ids=IDS, use_cache=False, **more).logits.float().flatten(0, -2)
+    return model(input_ids=IDS, use_cache=use_cache, **more).logits.float().flatten(0, -2)
 
 
 def drift(found, expected):

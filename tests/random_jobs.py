@@ -129,7 +129,7 @@ def run(job, scratch):
         return None
     assert drift(logits(lowbit.load(output, device="cpu")), expected) < limit
     if any(reader.name == "transformers" and reader.loads for reader in report.readers):
-        assert drift(logits(stock(job.family, output)), expected) < limit
+        assert drift(logits(stock(job.family, output), use_cache="kv_cache" in job.recipe), expected) < limit
     return None
 
 
