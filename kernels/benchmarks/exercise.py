@@ -1,7 +1,7 @@
 """Launch every kind of kernel on ragged shapes, for compute-sanitizer to watch. `make sanitize` runs it."""
 
 import torch
-from contenders import BF16, CONTENDERS, random, weight_only
+from contenders import BF16, CONTENDERS, INT8, random, ternary, weight_only
 
 from lowbit_kernels import (
     ActivationFormat,
@@ -12,6 +12,7 @@ from lowbit_kernels import (
     feedback,
     pointwise,
     routing,
+    staged,
 )
 from lowbit_kernels.argmax import argmax
 
@@ -53,9 +54,11 @@ def products() -> None:
 
 def decoding() -> None:
     norm, rows = pointwise.Norm(random(BF16, 8640), 1e-5), random(BF16, 3, 8640)
-    for outputs, width in ((330, 8640), (17290, 3200)):
-        x = pointwise.rms_norm(random(BF16, 1, width), pointwise.Norm(random(BF16, width), 1e-5), codes=torch.int8)
-        CONTENDERS["ternary"].build(outputs, width).from_rounded(x.values, x.scales, BF16)
+    for outputs, width, gate in ((2330, 8640, None), (17312, 3200, "silu")):
+        layer, x = ternary(outputs, width), random(BF16, 1, width)
+        layer.from_rounded(random(INT8, 1, width), random(torch.float32, 1), BF16)
+        if staged.takes(layer, BF16):
+            staged.product(layer, x, pointwise.Norm(random(BF16, width), 1e-5), residual=x, gate=gate)
     argmax(random(BF16, 3, 32002))
     routing.score(*random(BF16, 2, 3, 1160), pointwise.Norm(random(BF16, 1160), 1e-5), random(BF16, 70, 1160))
     pointwise.gated(pointwise.rms_norm(rows, norm, branch_gain=norm.weight, residual=rows).values, "silu")

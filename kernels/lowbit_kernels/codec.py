@@ -22,7 +22,6 @@ class Operands(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("codes", "scales", "extra", "x", "x_scales", "bias", "y")),
         *((name, ctypes.c_int) for name in "MNK"),
         ("routes", RouteOperands),
-        ("early_steps", ctypes.c_int),
     )
 
 

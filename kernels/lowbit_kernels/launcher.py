@@ -21,7 +21,7 @@ CUDA_TYPES = {
 OLDEST_ARCH = 80
 FP8_ARCH = 89
 DEPENDENT_LAUNCH_ARCH = 90
-_SHARED_WITHOUT_ASKING = 48 << 10
+_SHARED_WITHOUT_ASKING = 29 << 10  # dynamic shared memory that fits in 48 KiB beside any kernel's static
 
 Sides = tuple[int, int, int]
 

@@ -49,8 +49,7 @@ def product(
     if tiling.prefers_tiled(codec, m, architecture(x.device)):
         launch_tiled(codec, *tiling.choose_block(m, n, k, units), operands, (codes, scales, extra, x), y.dtype)
         return y
-    shape = tiling.choose_dense_tiling(codec, m, tiles, steps, units, rounds)
-    operands.early_steps = tiling.prefetched_steps(codec, m, tiles, steps)
+    shape = tiling.choose_tiling(codec, m, tiles, steps, units)
     launch(
         kernel(codec, y.dtype, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds),
         x.device,

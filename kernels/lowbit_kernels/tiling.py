@@ -14,7 +14,6 @@ BLOCKS = {
     128: [(1, 1, 2), (2, 1, 1), (3, 1, 1), (2, 2, 1)],
 }
 LARGEST_BATCH = 32  # that a block of the other kernel takes
-PREFETCHED_BYTES = 6 << 20  # about what memory delivers while a product waits for a norm or for attention
 WIDEST_FUSED_ROW = 29 << 10  # beside the warps' sums, in the 48 KiB that a block gets without asking
 
 
@@ -58,7 +57,7 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     if codec.slow_to_unpack:
         shared, unroll, room = 1, 1, 32
     elif m > 8:
-        shared, unroll, room = 2, 1, 32 if _is_ternary(codec) else 16
+        shared, unroll, room = 2, 1, 32 if codec.activations and codec.code_bytes == 512 else 16
     elif codec.activations:
         shared, unroll, room = 2, 1, 32
     elif codec.sparse:
@@ -68,26 +67,6 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     resident = min(-(-tiles // (shared * multiprocessors)), room // 2)
     warps = max(count for count in (2, 4, 8, 16) if count == 2 or count <= min(room // resident, steps // unroll))
     return Tiling(shared, -(-m // 8), warps, resident, unroll)
-
-
-def choose_dense_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors: int, rounds: bool) -> Tiling:
-    """For one matrix. A ternary product with one rounded row is so short that each trip to memory shows in its time."""
-    if m > 1 or rounds or not _is_ternary(codec):
-        return choose_tiling(codec, m, tiles, steps, multiprocessors)
-    shared, unroll = (2, 2) if tiles > 2 * multiprocessors else (1, 4)
-    resident, shares = min(-(-tiles // (shared * multiprocessors)), 16), -(-steps // unroll)
-    trips = -(-shares // min(40 // resident, 16 // shared))  # 40 warps get 48 registers each
-    warps = -(-shares // trips)  # the fewest that need no more trips, which leaves room for the next kernel to start
-    return Tiling(shared, 1, warps, max(resident, 32 // warps), unroll)
-
-
-def prefetched_steps(codec: Codec, m: int, tiles: int, steps: int) -> int:
-    """How much of each tile a product asks L2 for, before its input is ready. Only the shortest products gain."""
-    return min(steps, -(-PREFETCHED_BYTES // (tiles * codec.code_bytes))) if m == 1 and _is_ternary(codec) else 0
-
-
-def _is_ternary(codec: Codec) -> bool:
-    return codec.activations is not None and codec.code_bytes == 512
 
 
 def fuses_rounding(m: int, k: int) -> bool:

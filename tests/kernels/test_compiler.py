@@ -19,6 +19,7 @@ from lowbit_kernels import (
     rounding,
     routing,
     sparse24,
+    staged,
     tiled,
     unpacking,
     w2a8,
@@ -26,7 +27,6 @@ from lowbit_kernels import (
 )
 from lowbit_kernels.tiling import (
     choose_block,
-    choose_dense_tiling,
     choose_expert_block,
     choose_expert_tiling,
     choose_tiling,
@@ -70,10 +70,6 @@ def kernels(arch):
         yield product.kernel(codec, dtype, choose_expert_tiling(codec, 8, 4096, 16, 132), False, False, experts=True)
         if prefers_tiled(codec, 32, arch):
             yield tiled.kernel(codec, dtype, choose_expert_block(codec, 32), experts=True)
-    for tiles, steps in ((200, 68), (1080, 25)):
-        yield product.kernel(
-            w2a8.CODEC, BF16, choose_dense_tiling(w2a8.CODEC, 1, tiles, steps, 132, False), True, False
-        )
     yield from (routing.DISPATCH_KERNEL, routing.combine_kernel(BF16, FP32, 8))
     yield from (unpacking.expand_kernel(codec) for codec, _ in WEIGHT_ONLY)
     yield from (SMALL, feedback.KERNEL)
@@ -89,6 +85,9 @@ def kernels(arch):
     yield attention.attend_kernel(BF16, 100, cluster=arch == 90, resident=2 if arch == 90 else 3)
     yield from (activations.kernel(BF16, "fp4", 16, "e4m3"), activations.kernel(FP16, "fp8", 32, "e8m0"))
     yield from (activations.kernel(BF16, "int8", 0, "input"), activations.kernel(FP16, "fp8", 0, "fixed"))
+    if arch == 90:
+        yield staged.kernel(BF16, 5, 25, branch_norm=True, residual=True, norm=True, gate="silu")
+        yield staged.kernel(FP16, 2, 68, branch_norm=False, residual=False, norm=False, gate=None)
     if arch >= 89:
         yield rounding.rounding_kernel(FP16, FP8)
 

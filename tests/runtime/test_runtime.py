@@ -1,5 +1,7 @@
 """`load`, `generate` and `bench`, judged by stock transformers on the decompressed model."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from lowbit.models.families import FAMILIES, Family
 from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, decoder_for
 from lowbit.runtime.fused import FusedSteps, can_fuse
 from lowbit.runtime.static import has_static_cache
-from lowbit_kernels import PackedLinear
+from lowbit_kernels import PackedLinear, staged
 
 STACK = {"prune": {"method": "magnitude"}, "calibration": {"samples": 8, "length": 32}}
 RECIPES = {
@@ -32,7 +34,7 @@ def compressed(source, recipe, folder):
 
 def decode(decoder, mask, steps=12):
     tokens, device = [], decoder.model.device
-    decoder.run(IDS.to(device), mask.to(device), steps, lambda step: bool(tokens.append(step.cpu())))
+    decoder.run(IDS[: len(mask)].to(device), mask.to(device), steps, lambda step: bool(tokens.append(step.cpu())))
     return torch.stack(tokens, 1)
 
 
@@ -41,9 +43,8 @@ def assert_greedy(tokens, mask, reference, slack):
     """Each token is the reference's best, or within a near-tie of it."""
     mask = torch.cat([mask, torch.ones_like(tokens)], 1)
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    logits = (
-        reference(torch.cat([IDS, tokens], 1), attention_mask=mask, position_ids=positions).logits[:, 19:-1].float()
-    )
+    ids = torch.cat([IDS[: len(mask)], tokens], 1)
+    logits = reference(ids, attention_mask=mask, position_ids=positions).logits[:, 19:-1].float()
     assert (logits.amax(2) - logits.gather(2, tokens[..., None])[..., 0]).max() <= slack * logits.std()
     return logits
 
@@ -80,6 +81,26 @@ def test_the_fused_modules_compute_what_each_family_does(tmp_path, kind, dtype, 
             assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2])
             expected = assert_greedy(runs[2], mask, reference, 0.15)
             assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.04
+
+
+@pytest.mark.parametrize("kind", ["bitnet", "llama", "qwen2", "gemma3_text"])
+def test_one_ternary_sequence_decodes_on_staged_products(tmp_path, kind, device, monkeypatch):
+    source = tiny.save(tmp_path / "source", kind, **tiny.FAMILIES.get(kind, {}) | {"initializer_range": 0.1})
+    packed, dense = compressed(source, "ternary", tmp_path)
+    monkeypatch.setattr(staged, "product", spy := Mock(wraps=staged.product))
+    decoder, mask = GraphDecoder(lowbit.load(packed, device=device), 1, 32), PADDED[:1]
+    runs = [decode(decoder, mask) for _ in range(3)]
+    assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2])
+    expected = assert_greedy(runs[2], mask, tiny.load(dense, dtype=torch.float32), 0.2)
+    assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.05
+    assert spy.called or (device != "cpu" and torch.cuda.get_device_capability() != (9, 0))
+
+
+def test_a_block_is_staged_whole_or_not_at_all(tmp_path, monkeypatch):
+    packed, _ = compressed(tiny.save(tmp_path / "source", intermediate_size=200), "ternary", tmp_path)
+    monkeypatch.setattr(staged, "product", spy := Mock(wraps=staged.product))
+    decode(GraphDecoder(lowbit.load(packed, device="cpu"), 1, 32), PADDED[:1])
+    assert not spy.called
 
 
 @pytest.mark.parametrize("kind", [kind for kind in tiny.FAMILIES if not FAMILIES.get(kind, Family()).block])

@@ -1,6 +1,6 @@
 """A decoder whose blocks take few launches, for the families whose `Family.block` describes them.
 
-One kernel does all that lies between two products. Inside the products it is slower, since every block repeats it.
+One kernel does all that lies between two products. For one token, a small ternary layer does that in its own launch.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from lowbit.models.families import FAMILIES, DecoderBlock, Family
-from lowbit_kernels import PackedLinear, attention, pointwise, routing
+from lowbit_kernels import PackedLinear, attention, pointwise, routing, staged
 from lowbit_kernels.pointwise import Norm
 
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others depend on the length so far
@@ -122,6 +122,10 @@ class Block(nn.Module):
         else:
             activation, inner_norm = getattr(config, description.activation_key), norm(original.mlp, "ffn_sub_norm")
             self.mlp = _GatedMLP(original.mlp, attention_gain, before_mlp, activation, inner_norm)
+            steps = self.qkv, self.out, self.mlp.up, self.mlp.down
+            if all(staged.takes(step.layer, before_mlp.weight.dtype) for step in steps):  # a mix is slower than none
+                for step in steps:
+                    step.is_staged = True
 
 
 class _Step(nn.Module):
@@ -129,10 +133,12 @@ class _Step(nn.Module):
 
     def __init__(self, norm: Norm | None, layer: Any) -> None:
         super().__init__()
-        self.norm, self.layer = norm, layer
+        self.norm, self.layer, self.is_staged = norm, layer, False
 
     def forward(self, x: Tensor, gate: str | None = None, **earlier: Any) -> tuple[Tensor, Tensor]:
         layer = self.layer
+        if self.is_staged and len(x) == 1:
+            return staged.product(layer, x, self.norm, **earlier)
         if self.norm is None:
             return layer(pointwise.gated(x, gate) if gate else x), x
         codes = layer.rounds_to if isinstance(layer, PackedLinear) else None
@@ -147,7 +153,11 @@ class _GatedMLP(nn.Module):
         self.down, self.branch_gain, self.gate = _Step(inner, original.down_proj), branch_gain, gate
 
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        joined, residual = self.up(x, branch_gain=self.branch_gain, residual=residual)
+        up, gain = self.up, self.branch_gain
+        if up.is_staged and len(x) == 1:
+            gated, residual = staged.product(up.layer, x, up.norm, branch_gain=gain, residual=residual, gate=self.gate)
+            return self.down(gated)[0], residual
+        joined, residual = up(x, branch_gain=gain, residual=residual)
         return self.down(joined, self.gate)[0], residual
 
 

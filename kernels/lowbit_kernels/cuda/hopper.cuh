@@ -36,6 +36,13 @@ __device__ inline void copy_box(void* to, const TensorMap& from, int a, int b, i
                : "memory");
 }
 
+// Both addresses and the size are multiples of 16.
+__device__ inline void copy_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1],%2,[%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done))
+               : "memory");
+}
+
 __device__ inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Where a swizzled copy puts a byte: it permutes each row's 16-byte vectors, so that columns span all banks.

@@ -30,7 +30,6 @@ struct Operands {
   void* y;
   int M, N, K;  // K is a multiple of 16
   Routes routes;
-  int early_steps;  // of each tile's codes, which are fetched into L2 while the kernel before this one ends
 
   __device__ int steps() const { return (K + STEP_COLUMNS - 1) / STEP_COLUMNS; }
   __device__ int tiles() const { return (N + TILE_ROWS - 1) / TILE_ROWS; }
@@ -147,12 +146,6 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands o
                                     RAGGED ? min(step + u, steps - 1) : step + u);
   };
   load_weights(first);
-  if (Codec::ROUNDED && !ROUND && !EXPERTS && threadIdx.x == 0) {
-#pragma unroll
-    for (int i = 0; i < TILES; i++)
-      if (const int tile = blockIdx.x * TILES + i; tile <= last_tile)
-        prefetch(op.codes + size_t(tile) * steps * (Codec::CODE_BYTES / 16), op.early_steps * Codec::CODE_BYTES);
-  }
   wait_for_previous_kernel();
 
   Activations<BATCH8, 2 * INPUT_BYTES, RAGGED, Codec::SPARSE && BATCH8 <= 2> x;
