@@ -15,7 +15,7 @@ _MOST_TILES, _MOST_STEPS = 16, 128  # a thread writes one output, and the block'
 
 
 def _threads(steps: int) -> int:
-    return 256 if steps <= 32 else 512
+    return 512 if steps <= 32 else 1024
 
 
 def kernel(
