@@ -57,7 +57,7 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     if codec.slow_to_unpack:
         shared, unroll, room = 1, 1, 32
     elif m > 8:
-        shared, unroll, room = 2, 1, 32 if codec.activations and codec.code_bytes == 512 else 16
+        shared, unroll, room = 2, 1, 32 if _is_ternary(codec) else 16
     elif codec.activations:
         shared, unroll, room = 2, 1, 32
     elif codec.sparse:
@@ -67,6 +67,10 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     resident = min(-(-tiles // (shared * multiprocessors)), room // 2)
     warps = max(count for count in (2, 4, 8, 16) if count == 2 or count <= min(room // resident, steps // unroll))
     return Tiling(shared, -(-m // 8), warps, resident, unroll)
+
+
+def _is_ternary(codec: Codec) -> bool:
+    return codec.activations is not None and codec.code_bytes == 512
 
 
 def fuses_rounding(m: int, k: int) -> bool:

@@ -135,9 +135,12 @@ class _Step(nn.Module):
         super().__init__()
         self.norm, self.layer, self.is_staged = norm, layer, False
 
+    def stages(self, x: Tensor) -> bool:
+        return self.is_staged and len(x) == 1
+
     def forward(self, x: Tensor, gate: str | None = None, **earlier: Any) -> tuple[Tensor, Tensor]:
         layer = self.layer
-        if self.is_staged and len(x) == 1:
+        if self.stages(x):
             return staged.product(layer, x, self.norm, **earlier)
         if self.norm is None:
             return layer(pointwise.gated(x, gate) if gate else x), x
@@ -154,7 +157,7 @@ class _GatedMLP(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         up, gain = self.up, self.branch_gain
-        if up.is_staged and len(x) == 1:
+        if up.stages(x):
             gated, residual = staged.product(up.layer, x, up.norm, branch_gain=gain, residual=residual, gate=self.gate)
             return self.down(gated)[0], residual
         joined, residual = up(x, branch_gain=gain, residual=residual)
