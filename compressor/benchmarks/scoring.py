@@ -41,9 +41,10 @@ class Scorer:
 
 @torch.no_grad()
 def load(output: Path) -> Any:
+    options = {"dtype": torch.float32, "use_kernels": False}  # which would be fetched from the hub
     if file := output if output.is_file() else next(output.glob("*.gguf"), None):
-        return AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32).to(DEVICE)
-    model = AutoModelForCausalLM.from_pretrained(output, dtype=torch.float32, device_map=DEVICE)
+        return AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, **options).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(output, device_map=DEVICE, **options)
     with contextlib.suppress(RuntimeError):  # the first call unpacks the weights, FP4 and MX ones to bfloat16 alone
         model(torch.arange(4, device=DEVICE)[None])
     remove_dispatch(model)

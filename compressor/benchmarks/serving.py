@@ -81,7 +81,8 @@ def ladder(packed: Path) -> None:
         print(f"{name:28}", *(f"{speed:8.0f}" for speed in speeds), flush=True)
 
     print("generated tokens/s for (batch, in, out) =", *BITNET_REQUESTS)
-    row("transformers, eager", transformers.AutoModelForCausalLM.from_pretrained(packed, device_map="cuda"), False)
+    load_stock = transformers.AutoModelForCausalLM.from_pretrained
+    row("transformers, eager", load_stock(packed, device_map="cuda", use_kernels=False), False)  # none from the hub
     model = lowbit.load(packed)
     row("our kernels, eager", model, False)
     row("our kernels, under a graph", model, True)
