@@ -43,6 +43,8 @@ EAGER_TOKENS = 16  # the eager paths are slow, and every step costs them the sam
 
 
 def checkpoint(shape: str, weights: str, work: Path) -> Path:
+    """bf16 is the int4 model, which is expanded as it loads."""
+    weights = "int4" if weights == "bf16" else weights
     if not (folder := work / f"{shape}-{weights}").exists():
         work.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=work) as source:
@@ -52,8 +54,7 @@ def checkpoint(shape: str, weights: str, work: Path) -> Path:
 
 
 def whole_model(shape: str, weights: str, work: Path) -> Any:
-    """bf16 is the int4 model, expanded."""
-    stored = open_model(open_checkpoint(checkpoint(shape, "int4" if weights == "bf16" else weights, work)))
+    stored = open_model(open_checkpoint(checkpoint(shape, weights, work)))
     model = load_model(stored, choose_device("cuda"), Progress(), packed=weights != "bf16")
     blocks, count = model.get_decoder().layers, STORED_BLOCKS.get(shape, 1)
     shared = [module._decode for module in model.modules() if isinstance(module, PackedLinear)]
@@ -63,6 +64,7 @@ def whole_model(shape: str, weights: str, work: Path) -> Any:
 
 
 def latencies(shape: str, weights: str, work: Path, batches: list[int]) -> None:
+    checkpoint(shape, weights, work)  # first, so that the memory it takes to make is not counted
     gc.collect()
     before = torch.cuda.memory_allocated()
     model = whole_model(shape, weights, work)
