@@ -18,6 +18,7 @@ class Report(BaseModel, frozen=True):
 class Reader(BaseModel, frozen=True):
     name: str
     loads: bool
+    silently_wrong: bool = False  # it raises no error, and computes something else; `loads` is false
     note: str = ""
     # checked: this checkpoint went through the reader's own loader. tested: our tests put its family and scheme there.
     evidence: Literal["checked", "tested", "untested"] = "untested"
