@@ -52,6 +52,18 @@ def read_rows(location: PathLike, subset: str | None, split: str | None) -> Rows
     return _file_rows(Path(os.path.expanduser(location)))  # noqa: PTH111 - a link's own name tells the format
 
 
+def data_files(location: PathLike) -> list[Path]:
+    """Every local file that could be read for `location`, whatever the subset and split. A hub data set has none."""
+    if hub_id_of(location):
+        return []
+    path = absolute(location)
+    return [*_folder_files(path).values()] if path.is_dir() else [path]
+
+
+def _folder_files(folder: Path) -> dict[str, Path]:
+    return {n: p for n, p in list_files(folder).items() if "/." not in f"/{n}" and not _METADATA.fullmatch(p.name)}
+
+
 def _choose(option: str, wanted: str | None, choices: Sequence[str], owner: object) -> str:
     if wanted in choices or (wanted is None and len(choices) == 1):
         return wanted or choices[0]
@@ -62,7 +74,7 @@ def _choose(option: str, wanted: str | None, choices: Sequence[str], owner: obje
 
 def _folder_rows(folder: Path, split: str | None) -> Rows:
     """The data files in the order of their names. A folder with none, as of source code, is all plain text."""
-    files = {n: p for n, p in list_files(folder).items() if "/." not in f"/{n}" and not _METADATA.fullmatch(p.name)}
+    files = _folder_files(folder)
     names = sorted([name for name in files if _suffix(name) in _DATA] or files, key=natural)
     splits = {word: [name for name in names if _is_in_split(name, word)] for word in (*_USUAL_SPLITS, split) if word}
     found = [word for word, members in splits.items() if members]

@@ -17,7 +17,8 @@ from lowbit.calibration.sampling import hidden_size, longest_context, sample_win
 from lowbit.calibration.text import Text
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
-from lowbit.checkpoint.staging import Journal, Staging
+from lowbit.checkpoint.journal import Journal
+from lowbit.checkpoint.staging import Staging
 from lowbit.errors import InputError
 from lowbit.methods import equalize
 from lowbit.quant.fold import Fold

@@ -14,7 +14,8 @@ from lowbit.calibration.blocks import fast_products
 from lowbit.calibration.sampling import hidden_size, longest_context, sample_windows
 from lowbit.calibration.text import Text
 from lowbit.checkpoint import data
-from lowbit.checkpoint.staging import Journal, Staging
+from lowbit.checkpoint.journal import Journal
+from lowbit.checkpoint.staging import Staging
 from lowbit.plan.plan import Plan
 from lowbit.recipe.schema import Calibration, Distill
 from lowbit.reporting.progress import Progress

@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 from torch.nn.utils import parameters_to_vector
 
 from lowbit.calibration.blocks import fast_products
-from lowbit.checkpoint.staging import Journal
+from lowbit.checkpoint.journal import Journal
 from lowbit.methods import Treatment
 from lowbit.recipe.schema import Distill
 from lowbit.reporting.progress import Progress

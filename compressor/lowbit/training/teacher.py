@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from lowbit.calibration.blocks import fast_products
-from lowbit.checkpoint.staging import Journal
+from lowbit.checkpoint.journal import Journal
 from lowbit.errors import InputError
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.language import text_inputs
