@@ -6,10 +6,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import lowbit
 import tiny
 from lowbit.checkpoint import data
+from lowbit.checkpoint.journal import Journal
 from lowbit.checkpoint.shards import Shard
 
 # For each of `points` moments at which a run opens, renames or removes one of its files, a forked child is
@@ -75,6 +79,13 @@ def test_kills_at_twenty_points(tmp_path, environment, recipe, replacing):
         assert all(contents in whole for contents in loadable) and (loadable or not replacing)
 
 
+def zero_half(path):
+    """As a power cut does, which keeps the file's size and times."""
+    content, before = path.read_bytes(), path.stat()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 @pytest.fixture
 def interrupted(source, out, monkeypatch):
     """Leaves a run that has finished two of its shards."""
@@ -107,9 +118,39 @@ def test_whatever_changed_is_done_afresh(source, tmp_path, out, interrupted, cha
         tiny.edit_tensors(source, lambda tensors: tensors["lm_head.weight"].neg_())
         os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     if change == "shard":
-        first = min(interrupted.glob("*.safetensors"))
-        first.write_bytes(first.read_bytes()[:-4] + b"oops")
+        zero_half(min(interrupted.glob("*.safetensors")))
     resumed = lowbit.compress(source, recipe, out, max_shard_size="20kB").resumed
     assert resumed == ("1 finished shard" if change == "shard" else None)
     lowbit.compress(source, recipe, tmp_path / "whole", max_shard_size="20kB")
+    assert tiny.contents(out) == tiny.contents(tmp_path / "whole")
+
+
+@given(st.floats(0, 1, exclude_max=True), st.sampled_from(["cut", "zeroed", "changed"]))
+def test_a_damaged_entry_counts_as_absent(tmp_path_factory, share, damage):
+    journal = Journal(tmp_path_factory.getbasetemp() / "journal")
+    journal.put("a", {"steps": [1, 2]})
+    journal.put_tensors("b", {"x": torch.arange(1, 99, dtype=torch.uint8), "step": torch.tensor(-1)}, [3])
+    assert journal.get("a") == {"steps": [1, 2]} and journal.get_tensors("b")[1] == [3]
+    for path in journal.folder.iterdir():
+        content = path.read_bytes()
+        at = int(share * len(content))
+        rest = {"cut": b"", "zeroed": bytes(len(content) - at), "changed": bytes([content[at] ^ 1]) + content[at + 1 :]}
+        path.write_bytes(content[:at] + rest[damage])
+    assert journal.get("a") is None and journal.get_tensors("b") is None
+
+
+@pytest.mark.parametrize("damaged", [None, "journal/calibration.safetensors", "new/model.safetensors"])
+def test_a_calibration_trusts_no_damaged_work(talker, text, tmp_path, out, monkeypatch, damaged):
+    def stop(shard, folder):
+        raise KeyboardInterrupt
+
+    recipe = {"quantize": {"method": "gptq"}, "kv_cache": "fp8", "calibration": {"samples": 4, "length": 16}}
+    options = {"calibration": text, "device": "cpu", "verify": False}
+    lowbit.compress(talker, recipe, tmp_path / "whole", **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Shard, "seal", stop)
+        lowbit.compress(talker, recipe, out, **options)
+    if damaged:
+        zero_half(out.with_name(".out.lowbit-partial") / damaged)
+    assert bool(lowbit.compress(talker, recipe, out, **options).resumed) == (damaged is None)
     assert tiny.contents(out) == tiny.contents(tmp_path / "whole")

@@ -1,6 +1,9 @@
 import json
 import math
+import os
+import shutil
 
+import psutil
 import pytest
 import torch
 
@@ -117,10 +120,50 @@ def test_a_stopped_run_resumes_to_the_same_bytes(talker, text, whole, out, stage
     assert tiny.contents(out) == tiny.contents(whole)
 
 
-def test_two_processes_train_as_one_does(talker, text, whole, out, monkeypatch):
-    monkeypatch.setattr("lowbit.api.compress.choose_devices", lambda name: [CPU, CPU])
+@pytest.mark.parametrize(("stage", "after"), [("Distilling", 4), ("Verifying", 1)])
+def test_damaged_work_is_done_again(talker, text, whole, tmp_path, out, stage, after):
+    options = {"calibration": text, "device": "cpu"}
+    with pytest.raises(KeyboardInterrupt):
+        lowbit.compress(talker, SIX_STEPS, out, progress=Stop(stage, after), **options)
+    work = out.with_name(".out.lowbit-partial")
+    kept = shutil.copytree(work, tmp_path / "kept")
+    names = ["tokens.safetensors", "predictions-0.safetensors", "training.safetensors", "compressed.json"]
+    files = [f"journal/{name}" for name in (names if stage == "Distilling" else ["distilled.json"])]
+    for name in [*files, "new/model.safetensors"]:
+        shutil.copytree(kept, work, dirs_exist_ok=True)
+        content = (work / name).read_bytes()
+        (work / name).write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+        lowbit.compress(talker, SIX_STEPS, out, **options)
+        assert tiny.contents(out) == tiny.contents(whole), name
+        shutil.rmtree(out)
+
+
+def listening():
+    processes = [psutil.Process(), *psutil.Process().children()]
+    return {c.laddr for process in processes for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
+
+
+@pytest.fixture
+def callers_group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    outcome = lowbit.compress(talker, SIX_STEPS, out, calibration=text, device="cpu").distillation
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield torch.distributed.group.WORLD
+    torch.distributed.destroy_process_group()
+
+
+def test_two_processes_train_as_one_does_on_loopback(talker, text, whole, out, monkeypatch, callers_group):
+    monkeypatch.setattr("lowbit.api.compress.choose_devices", lambda name: [CPU, CPU])
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")  # a group that obeyed it would fail
+    before, during, environment = listening(), set(), dict(os.environ)
+
+    class Watching(lowbit.Progress):
+        def start(self, stage, total=None, unit="bytes"):
+            during.update(listening() - before)
+
+    outcome = lowbit.compress(talker, SIX_STEPS, out, calibration=text, device="cpu", progress=Watching()).distillation
+    assert [address.ip for address in during] == ["127.0.0.1"] * 2 and not listening() - before
+    assert torch.distributed.group.WORLD is callers_group and os.environ == environment
+    torch.distributed.barrier()
     alone = json.loads((whole / "lowbit.json").read_text())["distillation"]
     assert outcome.kl_before == pytest.approx(alone["kl_before"], rel=1e-3)
     assert math.isclose(outcome.kl_before - outcome.kl_after, alone["kl_before"] - alone["kl_after"], rel_tol=0.1)

@@ -2,17 +2,29 @@
 
 import json
 import shutil
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lowbit.checkpoint.data import CHUNK_BYTES
+from lowbit.checkpoint.header import Location
+
+_PIECE = 1 << 18  # bytes, which stay in the processor's cache
+_THREADS = 8
+
 
 class Journal:
-    """Records finished work, for resuming. Each entry is written by a rename, so a kill leaves it whole or absent."""
+    """Each entry is written by a rename, so a kill leaves it whole or absent.
+
+    A power cut can still leave it empty or partly zeroed. So it holds a checksum, and a damaged one counts as absent.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -22,24 +34,70 @@ class Journal:
 
     def get(self, name: str) -> Any:
         try:
-            return json.loads((self.folder / f"{name}.json").read_bytes())
-        except (OSError, ValueError):
+            text, checksum = json.loads((self.folder / f"{name}.json").read_bytes())
+            return json.loads(text) if _checksum(text, {}) == checksum else None
+        except (OSError, TypeError, ValueError):
             return None
 
     def put(self, name: str, value: Any) -> None:
-        self.put_file(f"{name}.json", lambda path: path.write_text(json.dumps(value)))
+        text = json.dumps(value)
+        self._put_file(f"{name}.json", lambda path: path.write_text(json.dumps([text, _checksum(text, {})])))
 
-    def put_file(self, name: str, write: Callable[[Path], object]) -> None:
+    def get_tensors(self, name: str) -> tuple[dict[str, Tensor], Any] | None:
+        """The tensors, which are mapped from the file, and the value that was saved with them."""
+        try:
+            with safe_open(self.folder / name, "pt") as file:
+                stated, names = file.metadata(), file.keys()
+                tensors = {key: file.get_tensor(key) for key in names}
+            is_whole = _checksum(stated["value"], tensors) == stated["checksum"]
+        except (OSError, SafetensorError, KeyError, TypeError):
+            return None
+        return (tensors, json.loads(stated["value"])) if is_whole else None
+
+    def put_tensors(self, name: str, tensors: Mapping[str, Tensor], value: Any = None) -> None:
+        text = json.dumps(value)
+        metadata = {"value": text, "checksum": _checksum(text, tensors)}
+        try:
+            self._put_file(name, lambda path: save_file(dict(tensors), path, metadata))
+        except SafetensorError as error:  # a full disk, which the caller reports
+            raise OSError(str(error)) from error
+
+    def _put_file(self, name: str, write: Callable[[Path], object]) -> None:
         self.folder.mkdir(exist_ok=True)
         write(draft := self.folder / f"{name}.new")
         draft.replace(self.folder / name)
 
-    def put_tensors(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-        try:
-            self.put_file(name, lambda path: save_file(tensors, path, metadata))
-        except SafetensorError as error:  # a full disk, which the caller reports
-            raise OSError(str(error)) from error
+    def discard(self, *patterns: str) -> None:
+        """Remove the entries whose file names match, since the work that they rest on is done again."""
+        for path in [path for pattern in patterns for path in self.folder.glob(pattern)]:
+            path.unlink()
 
     def clear(self) -> None:
         (self.folder / "job.json").unlink(missing_ok=True)  # first, in case the removal is cut short
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = zlib.crc32(bytes(text, "utf-8"))
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {[*tensor.shape]}".encode(), checksum)
+        for part in tensor.detach().reshape(-1).view(torch.uint8).split(CHUNK_BYTES):
+            checksum = zlib.crc32(part.cpu().numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def stored_checksum(places: Iterable[Location]) -> int:
+    """A CRC of tensors in an unfinished output, by which an entry vouches for them."""
+
+    def of_spans(spans: list[tuple[Path, int, int]]) -> int:
+        checksum = 0
+        for path, start, length in spans:
+            with path.open("rb") as file:
+                file.seek(start)
+                for done in range(0, length, _PIECE):
+                    checksum = zlib.crc32(file.read(min(_PIECE, length - done)), checksum)
+        return checksum
+
+    spans = [(place.path, place.offset, place.spec.nbytes) for place in places]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return zlib.crc32(str([*pool.map(of_spans, (spans[i::_THREADS] for i in range(_THREADS)))]).encode())

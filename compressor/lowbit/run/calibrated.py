@@ -2,14 +2,11 @@
 
 import contextlib
 import ctypes
-import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lowbit.calibration.calibrator import Calibrator
@@ -17,7 +14,8 @@ from lowbit.calibration.sampling import hidden_size, longest_context, sample_win
 from lowbit.calibration.text import Text
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
-from lowbit.checkpoint.journal import Journal
+from lowbit.checkpoint.header import Location
+from lowbit.checkpoint.journal import Journal, stored_checksum
 from lowbit.checkpoint.staging import Staging
 from lowbit.errors import InputError
 from lowbit.methods import equalize
@@ -28,7 +26,7 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.run.executors import Records, run_steps
 from lowbit.run.output import Output, records_from_json, records_to_json
-from lowbit.run.steps import Compress, read_back, require_finite, store
+from lowbit.run.steps import CacheScale, Compress, read_back, require_finite, store
 from lowbit.runtime.language import reads_text, writes_text
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.sources.model import StoredModel
@@ -48,24 +46,34 @@ class _State:
     streams: Streams | None = None
     records: Records = field(default_factory=dict)
     unreached: list[str] = field(default_factory=list)
+    written: list[tuple[list[str], int]] = field(default_factory=list)  # sets of the output's tensors, with checksums
+
+    def note_written(self, names: list[str], places: Mapping[str, Location]) -> None:
+        self.written.append((names, stored_checksum(places[name] for name in names)))
 
     def save(self, journal: Journal) -> None:
         tensors = {"tokens": self.tokens}
         if self.streams:
             for name, stream in vars(self.streams).items():
                 tensors |= {f"{name}.{i}": hidden.contiguous() for i, hidden in enumerate(stream)}
-        progress = json.dumps([self.blocks_done, records_to_json(self.records), self.unreached])
-        journal.put_tensors(_STATE, tensors, {"progress": progress})
+        progress = [self.blocks_done, records_to_json(self.records), self.unreached, self.written]
+        journal.put_tensors(_STATE, tensors, progress)
 
     @classmethod
-    def load(cls, path: Path, device: torch.device) -> "_State":
-        with safe_open(path, "pt") as file:
-            done, records, unreached = json.loads(file.metadata()["progress"])
-            tokens, stored, streams = file.get_tensor("tokens").clone(), set(file.keys()), Streams([])
-            for name, stream in vars(streams).items():
-                keys = (f"{name}.{i}" for i in range(len(tokens)))
-                stream += [file.get_tensor(key).to(device, copy=True) for key in keys if key in stored]
-        return cls(tokens, done, streams if streams.compressed else None, records_from_json(records), unreached)
+    def load(cls, journal: Journal, places: Mapping[str, Location], device: torch.device) -> "_State | None":
+        """None if the state is absent or damaged, or if what it says was written is."""
+        if not (saved := journal.get_tensors(_STATE)):
+            return None
+        tensors, (done, records, unreached, written) = saved
+        if any(stored_checksum(places[name] for name in names) != checksum for names, checksum in written):
+            return None
+        tokens, streams = tensors["tokens"].clone(), Streams([])
+        for name, stream in vars(streams).items():
+            keys = (f"{name}.{i}" for i in range(len(tokens)))
+            stream += [tensors[key].to(device, copy=True) for key in keys if key in tensors]
+        return cls(
+            tokens, done, streams if streams.compressed else None, records_from_json(records), unreached, written
+        )
 
 
 class CalibratedRun:
@@ -136,6 +144,8 @@ class CalibratedRun:
             for name, largest in result.cache_ranges.items():
                 grid = FP8Grid(8, TENSOR, places[name].spec.dtype)
                 data.write(places[name], grid.stored_scales(largest.reshape(1) * CACHE_HEADROOM / grid.limits[1]))
+            packed = [tensor for name in result.weights for tensor in steps[name].specs()]
+            state.note_written([*packed, *result.cache_ranges], places)
             state.unreached += result.unreached
             state.blocks_done += 1
             if (now := time.monotonic()) >= due:  # on a GPU, saving can take as long as a block
@@ -144,8 +154,7 @@ class CalibratedRun:
             progress.advance(sum(steps[name].dense_spec().nbytes for name in result.weights))
             result.weights.clear()
             _return_free_memory()
-        for shard in output.shards:
-            shard.seal(staging.folder)
+        output.seal(staging.folder)
         if state.unreached:
             names = f"{count(len(state.unreached), 'layer')} ({some(condensed(state.unreached), 2)})"
             self.warnings.append(
@@ -155,24 +164,25 @@ class CalibratedRun:
         return state.records, reused
 
     def _resume(self, output: Output, staging: Staging) -> _State | None:
-        with contextlib.suppress(OSError, SafetensorError):
-            if all(shard.exists(staging.folder) for shard in output.shards):
-                return _State.load(staging.journal.folder / _STATE, self.lazy.device)
-        return None
+        if not all(shard.exists(staging.folder) for shard in output.shards):
+            return None
+        return _State.load(staging.journal, output.places(staging.folder), self.lazy.device)
 
     def _begin(self, output: Output, staging: Staging, progress: Progress) -> _State:
-        source, device = output.source, self.lazy.device
-        (staging.journal.folder / _STATE).unlink(missing_ok=True)
+        source, device, places = output.source, self.lazy.device, output.places(staging.folder)
+        staging.journal.discard(_STATE)
         for shard in output.shards:
             shard.create(staging.folder)
         progress.start("Copying and checking", sum(step.dense_spec().nbytes for step in output.steps))
         dense = [step for step in output.steps if not isinstance(step, Compress)]
-        run_steps(dense, source, output.places(staging.folder), device, progress)
+        run_steps(dense, source, places, device, progress)
         for step in output.steps:
             if isinstance(step, Compress):  # a NaN is reported now, and not after hours of work
                 require_finite(f"{step.name}.weight", source.matrix(step.name, device))
                 progress.advance(step.dense_spec().nbytes)
         state = _State(self._windows(staging, progress))
+        final = [name for step in dense if not isinstance(step, CacheScale) for name in step.specs()]
+        state.note_written(final, places)
         state.save(staging.journal)
         return state
 

@@ -5,9 +5,9 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from lowbit.calibration.blocks import fast_products
@@ -26,11 +26,11 @@ from lowbit.run.output import Output, records_from_json, records_to_json
 from lowbit.run.steps import store
 from lowbit.runtime.language import require_language_model
 from lowbit.sources.model import StoredModel
-from lowbit.training.distill import CHECKS, Lesson
+from lowbit.training.distill import CHECKS, STATE, Lesson
 from lowbit.training.memory import total_memory
 from lowbit.training.ranks import trainer_on
 from lowbit.training.student import Student
-from lowbit.training.teacher import lazy_teacher, record_predictions
+from lowbit.training.teacher import PREDICTIONS, lazy_teacher, record_predictions
 
 HELD_OUT = 16  # windows, or a quarter of a text that has fewer than four times as many
 PASSES = 4  # over the user's text, at most; the source writes whatever more text the steps need
@@ -97,12 +97,17 @@ class DistilledRun:
         """
         journal, reused = staging.journal, self.settings.steps
         drafts = journal.folder / "distilled"
-        if not journal.get("distilled"):
+        if journal.get("distilled"):
+            _move_files(drafts, staging.folder)
+        if not _is_intact(journal.get("distilled"), output, staging.folder):
+            journal.discard("distilled.json", "distilled/*")
             tokens = self._tokens(journal, progress)
             record_predictions(self.teacher, tokens, journal, progress)
-            if not journal.get("compressed"):
-                journal.put("compressed", records_to_json(compress()))
-            records = records_from_json(journal.get("compressed"))
+            if not _is_intact(journal.get("compressed"), output, staging.folder):
+                journal.discard(STATE)
+                records = compress()
+                journal.put("compressed", [output.checksums(staging.folder), records_to_json(records)])
+            records = records_from_json(journal.get("compressed")[1])
             lesson = Lesson(
                 written=read_back(records),
                 original=self.teacher.stored,
@@ -120,21 +125,24 @@ class DistilledRun:
             if outcome.best_step:
                 records |= _write_student(trainer.student, output, staging.folder, drafts, progress)
                 outcome = outcome.model_copy(update={"norms": list(trainer.student.norms)})
-            journal.put("distilled", [records_to_json(records), outcome.model_dump()])
-        for draft in drafts.glob("*"):
-            draft.replace(staging.folder / draft.name)
-        stored, fields = journal.get("distilled")
+            checksums = output.checksums(drafts if outcome.best_step else staging.folder)
+            journal.put("distilled", [checksums, records_to_json(records), outcome.model_dump()])
+            _move_files(drafts, staging.folder)
+        _, stored, fields = journal.get("distilled")
         return records_from_json(stored), Distillation(**fields), reused
 
     def _tokens(self, journal: Journal, progress: Progress) -> Tensor:
-        if not (journal.folder / _TOKENS).exists():
-            parts = [self.given]
-            if self.to_write:
-                seed = self.seed + 2**31 + 1  # neither a calibration's nor the one that quality is measured with
-                room = total_memory(self.teacher.device) // 5
-                parts.append(sample_windows(self.teacher, None, self.to_write, self.length, seed, progress, room))
-            journal.put_tensors(_TOKENS, {"tokens": torch.cat([part for part in parts if len(part)])})
-        return load_file(journal.folder / _TOKENS)["tokens"].clone()
+        if saved := journal.get_tensors(_TOKENS):
+            return saved[0]["tokens"].clone()
+        journal.discard(STATE, PREDICTIONS.format("*"))
+        parts = [self.given]
+        if self.to_write:
+            seed = self.seed + 2**31 + 1  # neither a calibration's nor the one that quality is measured with
+            room = total_memory(self.teacher.device) // 5
+            parts.append(sample_windows(self.teacher, None, self.to_write, self.length, seed, progress, room))
+        tokens = torch.cat([part for part in parts if len(part)])
+        journal.put_tensors(_TOKENS, {"tokens": tokens})
+        return tokens
 
     def _duration(self) -> str:
         """From the speed of one large product. A forward pass takes 2 operations a weight, and a step 6."""
@@ -143,6 +151,19 @@ class DistilledRun:
         operations = windows * self.length * sum(spec.size for spec in self.teacher.specs.values())
         minutes = math.ceil(operations / (0.5 * _operations_per_second()) / 60)
         return count(minutes, "minute") if minutes < 120 else count(round(minutes / 60), "hour")
+
+
+def _is_intact(entry: Any, output: Output, folder: Path) -> bool:
+    """Whether the shards are as they were when a journal's entry, which opens with their checksums, was made."""
+    if not entry or entry[0] != output.checksums(folder):
+        return False
+    output.seal(folder)
+    return True
+
+
+def _move_files(drafts: Path, folder: Path) -> None:
+    for draft in drafts.glob("*"):
+        draft.replace(folder / draft.name)
 
 
 def _operations_per_second(side: int = 1024) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lowbit.checkpoint.header import Location, Rewrite, Spec
+from lowbit.checkpoint.journal import stored_checksum
 from lowbit.checkpoint.manifest import LayerRecord
 from lowbit.checkpoint.shards import Layout, Shard
 from lowbit.checkpoint.side_files import side_files
@@ -45,6 +46,13 @@ class Output:
 
     def stored_specs(self) -> dict[str, Spec]:
         return {name: place.spec for shard in self.shards for name, place in shard.locations(Path()).items()}
+
+    def checksums(self, folder: Path) -> list[int | None]:
+        return [_checksum(shard, folder) for shard in self.shards]
+
+    def seal(self, folder: Path) -> None:
+        for shard in self.shards:
+            shard.seal(folder)
 
     def jobs(self, folder: Path) -> list[ShardJob]:
         places = self.places(folder)
@@ -97,7 +105,8 @@ def write_shards(
     jobs = []
     for job in output.jobs(staging.folder):
         receipt = staging.journal.get(job.shard.key)
-        if receipt and receipt["file"] == job.shard.identity(job.folder):
+        if receipt and receipt["checksum"] == _checksum(job.shard, job.folder):
+            job.shard.seal(job.folder)
             records |= records_from_json(receipt["records"])
         else:
             jobs.append(job)
@@ -105,10 +114,15 @@ def write_shards(
     if not jobs:
         return records, len(output.shards)
     for job, written in executor(jobs, output.source, progress):
-        receipt = {"file": job.shard.identity(job.folder), "records": records_to_json(written)}
+        receipt = {"checksum": _checksum(job.shard, job.folder), "records": records_to_json(written)}
         staging.journal.put(job.shard.key, receipt)
         records |= written
     return records, len(output.shards) - len(jobs)
+
+
+def _checksum(shard: Shard, folder: Path) -> int | None:
+    """It leaves out the header, which is simply written again."""
+    return stored_checksum(shard.locations(folder).values()) if shard.exists(folder) else None
 
 
 def records_to_json(records: Mapping[str, LayerRecord]) -> dict[str, Any]:

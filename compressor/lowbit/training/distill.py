@@ -4,10 +4,10 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from safetensors.torch import load_file
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from lowbit.calibration.blocks import fast_products
@@ -24,7 +24,7 @@ from lowbit.training.teacher import Teacher, lazy_teacher
 
 WARM_UP = 10  # steps
 CHECKS = 16  # times that the held-out KL is measured
-_STATE = "training.safetensors"
+STATE = "training.safetensors"
 _WORK_PER_SAVE = 20  # the state is saved again after this many times as long as the last saving took
 
 
@@ -48,6 +48,7 @@ class Trainer:
 
     def __init__(self, lesson: Lesson, device: torch.device, rank: int = 0, ranks: int = 1) -> None:
         self.lesson, self.rank, self.ranks = lesson, rank, ranks
+        self.group: Any = None  # the process group, once several ranks have met
         self.teacher = Teacher(lazy_teacher(lesson.original, device), lesson.tokens, lesson.journal)
         self.student = Student(lesson.written, lesson.source, lesson.treatments, lesson.settings.train == "all", device)
         is_large = checkpoint_if_large(self.student, lesson.tokens.shape[1])
@@ -57,8 +58,8 @@ class Trainer:
         self.optimizer = torch.optim.Adam([self.values], betas=(0.9, 0.95), eps=1e-15, fused=True)
         self.best = self.values.to("cpu", copy=True)
         self.history: dict[int, float] = {}  # the held-out KL, by the number of steps taken
-        if (path := lesson.journal.folder / _STATE).exists():
-            self._restore(load_file(path))
+        if saved := lesson.journal.get_tensors(STATE):
+            self._restore(saved[0])
         self.resumed_steps = max(self.history, default=0)
 
     def train(self, progress: Progress) -> Distillation:
@@ -74,7 +75,7 @@ class Trainer:
                 progress.advance(1)
             self._check(end)
             if self.rank == 0 and (now := time.monotonic()) >= due:
-                self.lesson.journal.put_tensors(_STATE, self._state())
+                self.lesson.journal.put_tensors(STATE, self._state())
                 due = now + _WORK_PER_SAVE * (time.monotonic() - now) - 1
         self.values.copy_(self.best)
         best = min(self.history, key=self.history.__getitem__)
@@ -122,7 +123,7 @@ class Trainer:
 
     def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.ranks > 1:
-            distributed.all_reduce(tensor)
+            self.group.allreduce([tensor]).wait()
         return tensor
 
     def _state(self) -> dict[str, Tensor]:

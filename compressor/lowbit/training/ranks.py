@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
@@ -33,8 +34,8 @@ def trainer_on(devices: Sequence[torch.device], lesson: Lesson) -> Iterator[Trai
         trainer = Trainer(lesson, devices[0], 0, ranks)
         if not all(worker.stdout and _READY in worker.stdout for worker in workers):
             raise _lost_worker()
-        _join(devices[0], 0, ranks, meeting)
-        stack.callback(distributed.destroy_process_group)
+        trainer.group = _process_group(0, ranks, meeting)
+        stack.callback(delattr, trainer, "group")  # which closes its sockets
         try:
             yield trainer
         except RuntimeError as error:
@@ -72,9 +73,15 @@ def _lost_worker() -> ResourceError:
     )
 
 
-def _join(device: torch.device, rank: int, ranks: int, meeting: Path) -> None:
-    backend = distributed.get_default_backend_for_device(device)
-    distributed.init_process_group(backend, meeting.as_uri(), timedelta(minutes=10), ranks, rank)
+def _process_group(rank: int, ranks: int, meeting: Path) -> Any:
+    """A Gloo group that meets in a file and listens on loopback alone. torch's default group is left to the caller.
+
+    NCCL takes its address only from the environment, once for the whole process, so it cannot be held to loopback.
+    """
+    gloo: Any = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timedelta(minutes=10)
+    return gloo(distributed.FileStore(str(meeting), ranks), rank, ranks, options)
 
 
 def _exit_with_parent() -> None:
@@ -89,9 +96,8 @@ def _work() -> None:
         torch.cuda.set_device(device)
     trainer = Trainer(lesson, device, rank, ranks)
     os.write(sys.stdout.fileno(), _READY)
-    _join(device, rank, ranks, meeting)
+    trainer.group = _process_group(rank, ranks, meeting)
     trainer.train(Progress())
-    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

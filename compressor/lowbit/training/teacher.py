@@ -4,7 +4,6 @@ What is kept is the input of the source's head. That gives the whole distributio
 """
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel, streamed
 from lowbit.sources.model import StoredModel
 
+PREDICTIONS = "predictions-{}.safetensors"
 _TOKENS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 15}  # many, since a large model is read anew for each batch
 
 
@@ -27,15 +27,15 @@ def lazy_teacher(source: StoredModel, device: torch.device) -> LazyModel:
 
 
 def record_predictions(lazy: LazyModel, tokens: Tensor, journal: Journal, progress: Progress) -> None:
-    """Saves a file for each batch, unless an earlier run has."""
+    """Saves a file for each batch, unless an earlier run has left a whole one."""
     batches = enumerate(tokens.split(_batch_size(tokens, lazy.device)))
-    if not (waiting := {index: batch for index, batch in batches if not _file(journal, index).exists()}):
+    if not (waiting := {i: batch for i, batch in batches if not journal.get_tensors(PREDICTIONS.format(i))}):
         return
     progress.start("Running the source", sum(batch.numel() for batch in waiting.values()), "tokens")
     with streamed(lazy, gpu_share=0.3) as model, fast_products():
         for index, batch in waiting.items():
             hidden = _head_input(model, batch.to(lazy.device))
-            journal.put_tensors(_file(journal, index).name, {"hidden": hidden.bfloat16().contiguous()})
+            journal.put_tensors(PREDICTIONS.format(index), {"hidden": hidden.bfloat16().contiguous()})
             progress.advance(batch.numel())
 
 
@@ -67,7 +67,7 @@ class Teacher:
         return divergence
 
     def _hidden(self, index: int) -> Tensor:
-        with safe_open(_file(self.journal, index // self.per_file), "pt") as file:
+        with safe_open(self.journal.folder / PREDICTIONS.format(index // self.per_file), "pt") as file:
             hidden: Tensor = file.get_slice("hidden")[index % self.per_file]
             return hidden.clone()
 
@@ -92,7 +92,3 @@ def _keep_input(seen: list[Tensor], head: Any, arguments: tuple[Tensor, ...]) ->
 
 def _batch_size(tokens: Tensor, device: torch.device) -> int:
     return max(1, _TOKENS_AT_ONCE[device.type] // tokens.shape[1])
-
-
-def _file(journal: Journal, index: int) -> Path:
-    return journal.folder / f"predictions-{index}.safetensors"
