@@ -16,7 +16,7 @@ FRENCH = "L\u2019été dernier, à Noël, nous étions près de la forêt.\n"
 ENGLISH = "The committee met on Tuesday and agreed.\n" * 100 + "In a café.\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("text", [FRENCH, ENGLISH, "café", "„groß“ und schön für Bären", "5 € “½”"], ids=range(5))
 def test_text_in_each_encoding(text, encoding):
     assert decode(text.replace("\n", "\r\n").encode(encoding), "a.txt") == text
@@ -36,9 +36,27 @@ def test_utf8_cut_anywhere_is_read_or_refused_but_never_garbled(start, end):
         assert "Save it as UTF-8" in str(error)
 
 
-def test_a_stray_byte_in_utf8_is_refused():
-    with pytest.raises(InputError, match="UTF-8 with stray bytes"):
-        decode(FRENCH.encode() + b"\xe9 " + FRENCH.encode(), "a.txt")
+@pytest.mark.parametrize("text", ["Use ~{name~} +AGE-", "\x1b[31mred", '<meta charset="koi8-r">é', "%PDF é", "Ã©"])
+def test_valid_utf8_is_never_taken_for_anything_else(text):
+    assert decode(text.encode(), "a.txt") == text
+    assert decode((ENGLISH[:41] * 9000 + text).encode(), "a.txt").endswith(text)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Это обычное предложение".encode("cp1251"),
+        "这是一个普通的句子".encode("gbk"),
+        "평범한 문장입니다".encode("euc-kr"),
+        "これは普通の文章です".encode("shift_jis"),
+        FRENCH.encode("cp1252"),
+        FRENCH.strip().encode() + b"\xe9 ",
+    ],
+    ids=range(6),
+)
+def test_older_encodings_and_stray_bytes_are_refused_by_line(line):
+    with pytest.raises(InputError, match=r"a\.txt, line 102 has the byte 0x.*Save it as UTF-8"):
+        decode(ENGLISH.encode() + line, "a.txt")
 
 
 @pytest.fixture

@@ -102,9 +102,44 @@ def test_other_modifiers_get_the_nearest_recipe(file, nearest):
             staged(scheme="FP8") | {"next_stage": staged(scheme="W4A16", ignore=["x"])["quant_stage"]},
             "ignore different",
         ),
+        (staged(), "neither 'scheme' nor"),
+        (staged(scheme="FP8", config_groups={"g": preset("W4A16")}), "'scheme' is not what"),
+        (staged(targets=["re:.*mlp"], config_groups={"g": preset("W4A16")}), "'targets' beside"),
+        (staged(config_groups={"g": preset("W4A16") | {"format": "gguf"}}), "format is 'gguf'"),
+        (staged(config_groups={"g": {"weights": {"strategy": "channel", "group_size": 32}}}), "'group_size'"),
         ({"empty_stage": None}, "compresses nothing"),
     ],
 )
 def test_what_cannot_be_followed(recipe, message):
     with pytest.raises(lowbit.InputError, match=message):
         load_recipe(recipe)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key"),
+    [
+        (staged(config_groups={"g": {"weights": {"bits": 4}}}), "bits"),
+        (staged(config_groups={"g": {"weights": {"sym": False}}}), "sym"),
+        (staged(config_groups={"g": preset("W4A16") | {"ignore": ["x"]}}), "ignore"),
+        (staged(config_groups={"g": preset("W4A16") | {"input_activation": {}}}), "input_activation"),
+        (staged(scheme="W4A16", block_size=32), "block_size"),
+        (staged(scheme="W4A16", ignores=["x"]), "ignores"),
+        (staged(scheme="W4A16", group_size=32), "group_size"),
+        (staged(scheme="FP8", kv_cache_scheme={"type": "float", "bits": 4}), "bits"),
+        (staged(scheme="W4A16") | {"format": "gguf"}, "format"),
+        (staged(scheme="W4A16") | {"ignore": ["x"]}, "ignore"),
+        (staged(scheme="W4A16") | {"next_stage": {"equalize": True}}, "equalize"),
+        (staged(scheme="W4A16") | {"next_stage": {"GPTQModifier": {}}}, "GPTQModifier"),
+        (staged(scheme="W4A16") | {"next_stage": {"a_modifiers": {"ignore": ["x"]}}}, "ignore"),
+    ],
+)
+def test_an_unknown_or_misplaced_key_is_refused_by_name(recipe, key):
+    with pytest.raises(lowbit.InputError, match=f"unknown key '{key}'"):
+        load_recipe(recipe)
+
+
+@pytest.mark.parametrize("name", [name for name in _PRESETS if name in PRESET_SCHEMES])
+def test_a_numbered_stage_with_a_preset_beside_its_group_and_an_observer(name):
+    stage = staged(scheme=name, config_groups={"g": preset(name)}, weight_observer="mse")["quant_stage"]
+    expected = load_recipe(staged(scheme=name))[1].quantize.model_copy(update={"clip": True})
+    assert load_recipe({"quant_stage_0": stage})[1].quantize == expected

@@ -29,6 +29,8 @@ def read(tmp_path):
         f"# größe\n{CLEAN}".encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("  ", "\t"),
+        CLEAN.replace("  bits", "\tbits"),
+        CLEAN.replace("  ", " " * 12).replace(" " * 12 + "bits", "\tbits"),
         CLEAN.replace("  ", "\u00a0\u00a0"),
         CLEAN.replace('"*.mlp.*"', "\u201c*.mlp.*\u201d"),
         CLEAN.replace("3\n", '"3"\n').replace("32", "'32'").replace("false", "No"),
@@ -72,6 +74,7 @@ def test_a_recipe_as_people_save_it(read, variant):
         pytest.param("a: " + "[" * 50_000, "limit of 16 levels", id="deep"),
         pytest.param("#" * 300_000, "limit of 256.0 kB", id="large"),
         ("a: &a [*a]", "expands past the limit"),
+        ("quantize: {}\nignore: [“a”]".encode("cp1252"), "line 2 is not UTF-8"),
         (b"\x00\x01\x02", "Save it as UTF-8"),
     ],
 )
@@ -80,6 +83,12 @@ def test_a_bad_recipe_is_explained(read, content, message):
         read(content)
     assert message in str(caught.value)
     assert "r.yaml" in str(caught.value)
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_list_of_mappings_may_be_indented_with_tabs(read, width):
+    text = "quantize:\n  bits: 4\noverrides:\n  - match: a\n    quantize:\n        bits: 8\n        clip: true\n"
+    assert read(text.replace(" " * width, "\t")) == read(text)
 
 
 def test_aliases_cannot_multiply_without_end(read):

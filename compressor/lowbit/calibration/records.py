@@ -1,21 +1,30 @@
-"""What a data set's row says: plain text, or a chat in the shape of `messages`, ShareGPT or Alpaca."""
+"""What a data set's rows say: which column holds the text, and whether it is plain text or a chat."""
 
-import ast
-import contextlib
-import json
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lowbit.calibration.rows import Rows
+from lowbit.calibration.tables import parsed_cell
 from lowbit.errors import InputError
 from lowbit.reporting.wording import some
 
-_CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
-_NUMBER = re.compile(r"\s*[-+]?[0-9][0-9.,]*\s*")
+ROWS_JUDGED = 100  # to choose a file's column
 _DEEPEST = 32
+_CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
+_ANSWERS = ("output", "response", "answer", "completion")
+_SPEAKER_KEYS = ("role", "from", "speaker")
+_CONTENT_KEYS = ("content", "parts", "value", "message", "text")
+_KEYS_OF_A_BLANK_TURN = {"reasoning_content", "reasoning", "thinking", "refusal", "tool_call_id", "name", "weight"}
+_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
+_LABEL_NAME = re.compile(r"(.*[._ -])?(id|idx|index|uuid|label|class|category|tag|url|path|file_?name|date|role)s?")
+_MEDIA_NAME = re.compile(r"(.*\.)?(image|audio|video)s?(_url|_path|_\d+)?(\..*)?")
+# Chinese, Japanese, Thai and their neighbours put no spaces between words, so two characters count as one.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\W\d_][^\s{_UNSPACED}]*")
+_NO_TEXT = "images, audio or other content that is not text"
 
 Record = Mapping[str, Any]
 
@@ -31,145 +40,242 @@ class Chat:
 Document = str | Chat
 
 
-def documents(rows: Rows, column: str | None) -> Iterator[Document]:
-    """Empty rows are skipped. Without `column`, the first row settles which one holds the text."""
-    column, is_first = column and column.strip().lower(), True
-    for where, row in rows:
-        if isinstance(row, Mapping):
-            record = _with_plain_keys(row)
-            if is_first and column is None and not _has_known_shape(record):
-                column = _only_column(record, where)
-            is_first = False
-            document = _from_record(record, column, where)
-        elif isinstance(row, str):
-            document = row
-        else:
-            document = _chat(row, {}, where)
-        if document:
-            yield document
+def documents(rows: Rows, column: str | None, left_out: set[str]) -> Iterator[Document]:
+    """Those of one file. Empty rows are skipped, and `left_out` learns what else is."""
+    first = [(where, _plain(row)) for where, row in itertools.islice(rows, ROWS_JUDGED)]
+    records = [(where, row) for where, row in first if isinstance(row, dict)]
+    if column and first and not records:
+        raise InputError(f"{first[0][0]} has no columns. Leave out --column, or give a .csv or .jsonl file.")
+    column = _stated_column(column.strip().lower(), records) if column else _text_column(records)
+    for where, row in itertools.chain(first, ((where, _plain(row)) for where, row in rows)):
+        reader = _Reader(where, left_out)
+        if isinstance(row, dict):
+            yield from filter(None, reader.record(row, column))
+        elif row:
+            yield row if isinstance(row, str) else reader.chat(row, {})
 
 
-def _with_plain_keys(record: Record) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in record.items()}
+def _plain(value: Any) -> Any:
+    return {str(key).strip().lower(): child for key, child in value.items()} if isinstance(value, Mapping) else value
 
 
-def _has_known_shape(record: Record) -> bool:
-    return any(key in record for key in ("text", *_CHAT_COLUMNS)) or _is_alpaca(record)
+def _shape(record: Record) -> str | None:
+    """The usual column that a record fills, if it has one."""
+    if isinstance(text := record.get("text"), str | list | bytes) and text:
+        return "text"
+    if name := next((name for name in _CHAT_COLUMNS if _holds_turns(record, name)), None):
+        return name
+    if record.get("instruction") and any(record.get(name) not in (None, "") for name in _ANSWERS):
+        return "instruction"
+    return "prompt" if record.get("prompt") and record.get("completion") else None
 
 
-def _is_alpaca(record: Record) -> bool:
-    return "instruction" in record and ("output" in record or "response" in record)
+def _holds_turns(record: Record, name: str) -> bool:
+    """Gemini keeps its turns in `contents`, where other data sets keep plain text."""
+    return _is_chat(parsed_cell(record.get(name))) if name == "contents" else bool(parsed_cell(record.get(name)))
 
 
-def _text_columns(record: Record) -> list[str]:
-    """Those that may hold text. In a CSV file, numbers are strings too."""
-    named = {key: value for key, value in record.items() if key and isinstance(value, str | list | None)}
-    return [key for key, value in named.items() if not (isinstance(value, str) and _NUMBER.fullmatch(value))]
+def _is_chat(value: Any) -> bool:
+    turn = _plain(parsed_cell(value[0])) if isinstance(value, list) and value else None
+    return isinstance(turn, dict) and any(key in turn for key in _SPEAKER_KEYS)
 
 
-def _only_column(record: Record, where: str) -> str:
-    choices = _text_columns(record)
-    if len(choices) != 1:
-        raise _no_column(record, where, "has no column named 'text' or 'messages'")
-    return choices[0]
+def _fields(record: Record, where: str, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any, Record]]:
+    """Each value, at any depth, with its dotted name and the record that holds it. A chat counts as one value."""
+    _check_depth(depth, where)
+    for key, cell in record.items():
+        name, value = prefix + key, cell if key == "text" else parsed_cell(cell)
+        for item in value if isinstance(value, list) and not _is_chat(value) else [value]:
+            if isinstance(item := _plain(item), dict) and _shape(item) not in ("instruction", "prompt"):
+                yield from _fields(item, where, f"{name}.", depth + 1)
+            elif key:
+                yield name, _decoded(item), record
 
 
-def _no_column(record: Record, where: str, fault: str) -> InputError:
-    choices = some((f"{name:.60}" for name in _text_columns(record)), 30)
-    return InputError(f"{where} {fault}. " + (f"Choose one with --column: {choices}." if choices else "Add the text."))
+def _decoded(value: Any) -> Any:
+    """Some writers of Parquet store text as binary."""
+    try:
+        return value.decode() if isinstance(value, bytes) and b"\0" not in value else value
+    except UnicodeError:
+        return value
 
 
-def _from_record(record: Record, column: str | None, where: str) -> Document:
-    if column is not None:
-        if column not in record:
-            raise _no_column(record, where, f"has no column '{column}'")
-        return _from_column(record, column, where)
-    if not _has_known_shape(record):
-        raise _no_column(record, where, "has neither 'text' nor 'messages'")
-    for name in ("text", *_CHAT_COLUMNS):
-        if record.get(name):
-            return _from_column(record, name, where)
-    return _alpaca(record, where) if record.get("instruction") else ""
-
-
-def _from_column(record: Record, column: str, where: str) -> Document:
-    value = record[column]
-    if isinstance(value, str) and (column in _CHAT_COLUMNS or (column != "text" and value.startswith("[{"))):
-        value = _parsed(value)
-    if not value:
-        return ""
-    if isinstance(value, list) or column in _CHAT_COLUMNS:
-        return _chat(value, record, where)
-    if not isinstance(value, str):
-        raise _no_column(record, where, f"has no text in '{column}'")
-    return value
-
-
-def _parsed(value: Any) -> Any:
-    """A table's cell holds a list or mapping as JSON, or as Python where pandas wrote it. Other values stay."""
-    if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                if isinstance(parsed := parse(value), list | dict):
-                    return parsed
-    return value
-
-
-def _without_nulls(value: Any, where: str, depth: int = 0) -> Any:
-    """Parquet and Arrow give each mapping the keys of all the others, as nulls."""
+def _check_depth(depth: int, where: str) -> None:
     if depth > _DEEPEST:
         raise InputError(f"{where} nests deeper than the limit of {_DEEPEST} levels. Flatten it.")
-    if isinstance(value, dict):
-        return {key: _without_nulls(child, where, depth + 1) for key, child in value.items() if child is not None}
-    return [_without_nulls(child, where, depth + 1) for child in value] if isinstance(value, list) else value
 
 
-def _alpaca(record: Record, where: str) -> Chat:
-    prompt = (record["instruction"], record.get("input") or record.get("context"))
-    answer = record.get("output", record.get("response"))
-    history = _parsed(record.get("history"))  # earlier pairs of a prompt and its answer
-    pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
-    pairs.append(["\n\n".join(str(part) for part in prompt if part), "" if answer is None else str(answer)])
-    turns = [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=False)]
-    return _chat([{"role": role, "content": content} for role, content in turns], record, where)
+def _stated_column(name: str, records: Sequence[tuple[str, Record]]) -> str:
+    names = {found for where, record in records for found, _, _ in _fields(record, where)}
+    if records and name not in names and not any(isinstance(record.get(name), str) for _, record in records):
+        raise _no_column(records[0][0], f"has no column '{name}' with text in it", [*_columns(records)])
+    return name
 
 
-def _chat(turns: Any, record: Record, where: str) -> Chat:
-    if not isinstance(turns, list) or not turns:
-        raise InputError(f"{where} has no list of messages. Write them as JSON, each with 'role' and 'content'.")
-    messages = [_message(_without_nulls(_parsed(turn), where), where) for turn in turns]
-    if (system := record.get("system")) and isinstance(system, str) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    tools = _parsed(record.get("tools"))
-    if not tools or not isinstance(tools, list):
-        return Chat(messages)
-    return Chat(messages, _without_nulls([*map(_parsed, tools)], where))
+def _text_column(records: Sequence[tuple[str, Record]]) -> str | None:
+    """The only column that holds text, or None for records of the usual shapes."""
+    shaped = sum(_shape(record) is not None for _, record in records)
+    if 2 * shaped >= len(records):
+        return None
+    columns = _columns(records)
+    choices = [name for name, values in columns.items() if not _is_label(name, values)]
+    where, first = records[0]
+    if len(choices) == 1 and len(choices[0].split()) > 4:
+        raise InputError(f"{where} follows a row that seems to be text. Name the columns in the first row, briefly.")
+    if len(choices) == 1 and _mean_words(columns[choices[0]]) >= 3:
+        return choices[0]
+    if choices:
+        raise _no_column(where, "has no column named 'text' or 'messages'", choices)
+    if shaped or not columns:
+        return None
+    if any(map(_MEDIA_NAME.fullmatch, first)):
+        raise InputError(f"{where} has images or audio, and no text. lowbit takes only text, so give some.")
+    raise _no_column(where, "seems to have only ids, labels and numbers, and no text", [*columns])
 
 
-def _message(turn: Any, where: str) -> dict[str, Any]:
-    """Every key is kept, since templates read `tool_calls`, `reasoning_content` and others of their own."""
-    message = _with_plain_keys(turn) if isinstance(turn, dict) else {}
-    if "role" not in message and message.keys() >= {"from", "value"}:
-        speaker, said = str(message.pop("from")).strip().lower(), message.pop("value")
-        if speaker == "function_call":
-            calls = parsed if isinstance(parsed := _parsed(said), list) else [parsed]
-            message |= {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
-        else:
-            message |= {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": said}
-    role, content = message.get("role"), message.get("content", "")
-    if isinstance(content, list):  # parts, of which only the text can be calibrated on
-        content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
-    is_misnamed = not content and (message.get("value") or message.get("text"))
-    if not isinstance(role, str) or not isinstance(content, str) or is_misnamed:
-        raise InputError(f"{where} has a message without 'role' or 'content'. Give each both, or 'from' and 'value'.")
-    if isinstance(calls := _parsed(message.pop("tool_calls", None)), list) and calls:
-        message["tool_calls"] = [_tool_call(_parsed(call), where) for call in calls]
-    return message | {"role": role.strip().lower(), "content": content}
+def _columns(records: Sequence[tuple[str, Record]]) -> dict[str, list[Any]]:
+    """The values of those that hold words or chats."""
+    columns: dict[str, list[Any]] = {}
+    for where, record in records:
+        for name, value, _ in _fields(record, where):
+            if _is_chat(value) or isinstance(value, dict) or (isinstance(value, str) and _WORD.search(value)):
+                columns.setdefault(name, []).append(value)
+    return columns
 
 
-def _tool_call(call: Any, where: str) -> Any:
-    """OpenAI's records hold the arguments as JSON text, and templates expect a mapping."""
-    match call:
-        case {"function": {"arguments": arguments} as function}:
-            return call | {"function": function | {"arguments": _without_nulls(_parsed(arguments), where)}}
-    return call
+def _mean_words(values: Sequence[Any]) -> float:
+    return sum(len(_WORD.findall(str(value)[:1000])) for value in values) / len(values)
+
+
+def _is_label(name: str, values: Sequence[Any]) -> bool:
+    """Whether a column holds ids, labels or the like: it is short, and named so, or of single words, or repetitive."""
+    if not all(isinstance(value, str) for value in values) or (words := _mean_words(values)) >= 8:
+        return False
+    is_named_so = bool(_LABEL_NAME.fullmatch(name) or _MEDIA_NAME.fullmatch(name))
+    return is_named_so or (len(values) > 1 and (words <= 1 or len(set(values)) <= len(values) / 2))
+
+
+def _no_column(where: str, fault: str, choices: Sequence[str]) -> InputError:
+    listed = some((f"{name:.60}" for name in choices), 30)
+    return InputError(f"{where} {fault}. " + (f"Choose one with --column: {listed}." if choices else "Add the text."))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads the row at `where`."""
+
+    where: str
+    left_out: set[str]
+
+    def record(self, record: Record, column: str | None) -> Iterator[Document]:
+        fields = [*_fields(record, self.where)]
+        if any(isinstance(value, bytes) or (value and _MEDIA_NAME.fullmatch(name)) for name, value, _ in fields):
+            self.left_out.add(_NO_TEXT)
+        shape = None if column else _shape(record)
+        if shape == "prompt":
+            yield self._prompt_and_completion(record)
+        elif shape == "instruction" or (not (column or shape) and record.get("instruction")):
+            yield self._alpaca(record)
+        elif name := column or shape:
+            yield from self._column(record, name, [(value, owner) for key, value, owner in fields if key == name])
+        elif not record.keys() & {"text", "instruction", "completion", *_CHAT_COLUMNS}:
+            raise _no_column(self.where, "has neither 'text' nor 'messages'", [*_columns([(self.where, record)])])
+
+    def _column(self, record: Record, name: str, found: Sequence[tuple[Any, Record]]) -> Iterator[Document]:
+        cell = record.get(name)
+        if name in _CHAT_COLUMNS[:3] and parsed_cell(cell):
+            yield self.chat(parsed_cell(cell), record)
+            return
+        if not found and isinstance(cell, str) and parsed_cell(cell):  # JSON, which was asked for as it is
+            yield cell
+        for value, owner in found:
+            if isinstance(value, dict):
+                yield from self.record(value, None)
+            elif isinstance(value, list):
+                yield self.chat(value, owner)
+            elif isinstance(value, str):
+                yield value
+            elif isinstance(value, bytes):
+                raise InputError(f"{self.where} has bytes in '{name}' that are no UTF-8 text. Save it as UTF-8.")
+
+    def _prompt_and_completion(self, record: Record) -> Chat:
+        """TRL's pair, each half of which is a string or a list of turns."""
+        turns = []
+        for name, role in (("prompt", "user"), ("completion", "assistant")):
+            half = parsed_cell(record[name])
+            turns += half if _is_chat(half) else [{"role": role, "content": record[name]}]
+        return self.chat(turns, record)
+
+    def _alpaca(self, record: Record) -> Chat:
+        prompt = (record["instruction"], record.get("input") or record.get("context"))
+        answer = next((record[name] for name in _ANSWERS if record.get(name) not in (None, "")), "")
+        history = parsed_cell(record.get("history"))  # earlier pairs of a prompt and its answer
+        pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
+        pairs.append(["\n\n".join(str(part) for part in prompt if part), str(answer)])
+        turns = [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=False)]
+        return self.chat([{"role": role, "content": content} for role, content in turns], record)
+
+    def chat(self, turns: Any, record: Record) -> Chat:
+        if not isinstance(turns, list) or not turns:
+            raise InputError(
+                f"{self.where} has no list of messages. Write them as JSON, each with 'role' and 'content'."
+            )
+        messages = [self._message(self._without_nulls(parsed_cell(turn))) for turn in turns]
+        if not any(message["content"].strip() or "tool_calls" in message for message in messages):
+            raise InputError(f"{self.where} has a chat with no text in any turn. Put it in 'content', or drop the row.")
+        system = record.get("system") or record.get("systeminstruction") or record.get("system_instruction")
+        if system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._words(self._without_nulls(system))})
+        tools = parsed_cell(record.get("tools"))
+        if not tools or not isinstance(tools, list):
+            return Chat(messages)
+        return Chat(messages, self._without_nulls([*map(parsed_cell, tools)]))
+
+    def _message(self, turn: Any) -> dict[str, Any]:
+        """Other keys are kept, since templates read `tool_calls`, `reasoning_content` and others of their own."""
+        given = _plain(turn) if isinstance(turn, dict) else {}
+        role = next((given[key] for key in _SPEAKER_KEYS if key in given), None)
+        said = next((given[key] for key in _CONTENT_KEYS if given.get(key) not in (None, "")), "")
+        message = {key: value for key, value in given.items() if key not in (*_SPEAKER_KEYS, *_CONTENT_KEYS)}
+        role, calls = role and str(role).strip().lower(), parsed_cell(message.pop("tool_calls", None))
+        if role == "function_call":  # in ShareGPT
+            calls = parsed if isinstance(parsed := parsed_cell(said), list) else [parsed]
+            role, said, calls = "assistant", "", [{"type": "function", "function": call} for call in calls]
+        elif not calls and "function_call" in message:  # in OpenAI's older records
+            calls = [{"type": "function", "function": message.pop("function_call")}]
+        if isinstance(calls, list) and calls:
+            message["tool_calls"] = [self._tool_call(parsed_cell(call)) for call in calls]
+        others = [value for key, value in message.items() if key not in _KEYS_OF_A_BLANK_TURN]
+        has_content = given.keys() & _CONTENT_KEYS or ("role" in given and not others)  # a null one was dropped
+        if not role or not (said or calls or (has_content and not any(" " in str(value) for value in others))):
+            raise InputError(
+                f"{self.where} has a message without 'role' or 'content'. Give each both, or 'from' and 'value'."
+            )
+        if any(value and _MEDIA_NAME.fullmatch(key) for key, value in message.items()):
+            self.left_out.add(_NO_TEXT)
+        return message | {"role": _ROLES.get(role, role), "content": self._words(said)}
+
+    def _words(self, content: Any) -> str:
+        """The text of a turn, which may be a list of parts."""
+        if isinstance(content, list):
+            return "".join(map(self._words, content))
+        if isinstance(content, dict) and (keys := [key for key in _CONTENT_KEYS if key in content]):
+            return self._words(next((content[key] for key in keys if content[key]), ""))
+        if isinstance(content := _decoded(content), dict | bytes):
+            self.left_out.add(_NO_TEXT)
+            return ""
+        return str(content)
+
+    def _tool_call(self, call: Any) -> Any:
+        """OpenAI's records hold the arguments as JSON text, and templates expect a mapping."""
+        match call:
+            case {"function": {"arguments": arguments} as function}:
+                return call | {"function": function | {"arguments": self._without_nulls(parsed_cell(arguments))}}
+        return call
+
+    def _without_nulls(self, value: Any, depth: int = 0) -> Any:
+        """Parquet and Arrow give each mapping the keys of all the others, as nulls."""
+        _check_depth(depth, self.where)
+        if isinstance(value, dict):
+            return {key: self._without_nulls(child, depth + 1) for key, child in value.items() if child is not None}
+        return [self._without_nulls(child, depth + 1) for child in value] if isinstance(value, list) else value

@@ -3,30 +3,33 @@
 Rows are read as they are asked for, since a job needs only the start of a large data set.
 """
 
-import csv
 import io
 import json
+import mimetypes
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from lowbit.calibration.tables import csv_rows
 from lowbit.checkpoint.files import decode, parse_json
 from lowbit.checkpoint.folder import list_files
 from lowbit.checkpoint.locate import PathLike, absolute
 from lowbit.errors import InputError, LowbitError, ResourceError
-from lowbit.reporting.wording import first_line, natural, size, some, without_tokens
+from lowbit.reporting.wording import count, first_line, natural, size, some, without_tokens
 
 LARGEST_TEXT = 500_000_000  # once decompressed
 _START_OF_LARGE = 100_000_000  # what is read of JSON Lines that are larger
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _JSON, _CSV, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow", ".feather")
-_DATA = (*_JSON, *_CSV, *_ARROW, ".txt", ".md")
-_METADATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(state|dataset_infos?|dataset_dict)\.json", re.IGNORECASE)
-_USUAL_HEADER = re.compile(r"(.*[,;\t|])?\W*(text|messages|conversations?|instruction)\W*([,;\t|].*)?", re.IGNORECASE)
+_TABLES, _PROSE = (*_JSON, *_CSV, *_ARROW), (".txt", ".md")
+_METADATA = re.compile(
+    r"(readme|licen[cs]e|changelog|contributing|notice|citation)(\.\w+)?|requirements[\w-]*\.txt"
+    r"|(state|dataset_infos?|dataset_dict|package|package-lock|tsconfig)\.json",
+    re.IGNORECASE,
+)
 _USUAL_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 
 Rows = Iterator[tuple[str, Any]]  # where each row is, for messages, and the row: a string or a mapping
@@ -37,19 +40,20 @@ def hub_id_of(location: PathLike) -> str | None:
     if not isinstance(location, str) or absolute(location).exists():
         return None
     name = re.sub(r"^(https://huggingface\.co/|hf://)datasets/", "", location)
-    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and _suffix(name) not in _DATA
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and _suffix(name) not in (*_TABLES, *_PROSE)
     return name if is_id else None
 
 
-def read_rows(location: PathLike, subset: str | None, split: str | None) -> Rows:
+def read_rows(location: PathLike, subset: str | None, split: str | None, left_out: set[str]) -> Iterable[Rows]:
+    """The rows of each file. `left_out` learns of files that are passed over."""
     if hub_id := hub_id_of(location):
-        return _streamed_rows(hub_id, subset, split)
+        return [_streamed_rows(hub_id, subset, split)]
     path = absolute(location)
     if path.is_dir():
-        return _streamed_rows(str(path), subset, split) if subset else _folder_rows(path, split)
+        return [_streamed_rows(str(path), subset, split)] if subset else map(_file_rows, _chosen(path, split, left_out))
     if subset or split:
         raise InputError(f"{location} is no folder or hub data set. Leave out --subset and --split.")
-    return _file_rows(Path(os.path.expanduser(location)))  # noqa: PTH111 - a link's own name tells the format
+    return [_file_rows(Path(os.path.expanduser(location)))]  # noqa: PTH111 - a link's own name tells the format
 
 
 def data_files(location: PathLike) -> list[Path]:
@@ -72,17 +76,41 @@ def _choose(option: str, wanted: str | None, choices: Sequence[str], owner: obje
     raise InputError(f"{owner} {fault}. {remedy}")
 
 
-def _folder_rows(folder: Path, split: str | None) -> Rows:
-    """The data files in the order of their names. A folder with none, as of source code, is all plain text."""
+def _chosen(folder: Path, split: str | None, left_out: set[str]) -> list[Path]:
+    """A folder's data files in the order of their names, or all its text files if it is a folder of code."""
     files = _folder_files(folder)
-    names = sorted([name for name in files if _suffix(name) in _DATA] or files, key=natural)
-    splits = {word: [name for name in names if _is_in_split(name, word)] for word in (*_USUAL_SPLITS, split) if word}
+    names = sorted(files, key=natural)
+    tables = [name for name in names if _suffix(name) in _TABLES]
+    data = [name for name in names if _suffix(name) in ((*_TABLES, ".txt") if tables else _PROSE)]
+    others = {name: _is_binary(files[name]) for name in names if _suffix(name) not in (*_TABLES, *_PROSE)}
+    code, binary = ([name for name in others if others[name] == kind] for kind in (False, True))
+    if binary and not (data or code):
+        raise InputError(
+            f"{folder} has only images, audio or other binary files. lowbit takes only text, so give some."
+        )
+    if binary:
+        left_out.add(count(len(binary), "binary file") + " (such as images or audio)")
+    if not split and 4 * _total_size(files[name] for name in code) > _total_size(files[name] for name in data):
+        if tables:
+            raise InputError(
+                f"{folder} holds both tables ({some(tables)}) and other text ({some(code)}). "
+                "Give one of its files, or a folder that has only one kind."
+            )
+        return [files[name] for name in names if not others.get(name)]
+    splits = {word: [name for name in data if _is_in_split(name, word)] for word in (*_USUAL_SPLITS, split) if word}
     found = [word for word, members in splits.items() if members]
-    divided = len(found) > 1 and set(names) == {name for members in splits.values() for name in members}
-    if split or divided:
-        names = splits[_choose("split", split, found, folder)]
-    for name in names:
-        yield from _file_rows(files[name])
+    in_splits = {name for members in splits.values() for name in members}
+    if split or (len(found) > 1 and (in_splits & {*tables} or 2 * len(in_splits) >= len(data))):
+        data = splits[_choose("split", split, found, folder)]
+    return [files[name] for name in data]
+
+
+def _is_binary(path: Path) -> bool:
+    return b"\0" in _read_bytes(path, 8000)
+
+
+def _total_size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.exists())
 
 
 def _is_in_split(name: str, split: str) -> bool:
@@ -101,32 +129,46 @@ def _file_rows(path: Path) -> Rows:
         return _arrow_rows(path)
     content = _read_text(path)
     if suffix in _CSV:
-        return _csv_rows(content, path)
-    if suffix in _JSON or _starts_with_record(content):
+        return csv_rows(content, path)
+    if suffix in _JSON or _starts_with_record(content) or re.match(r'\s*\[\s*\{\s*"', content):
         return _json_rows(content, path)
     return iter([(str(path), content)])
 
 
-def _read_text(path: Path) -> str:
-    import pyarrow
-
+def _read_bytes(path: Path, most: int) -> bytes:
     try:
         with path.open("rb") as file:
-            codec = _CODECS.get(path.suffix.lower())
-            stream = io.BufferedReader(pyarrow.CompressedInputStream(file, codec)) if codec else file
-            data = stream.read(LARGEST_TEXT + 1)
+            if codec := _CODECS.get(path.suffix.lower()):
+                import pyarrow
+
+                return io.BufferedReader(pyarrow.CompressedInputStream(file, codec)).read(most)
+            return file.read(most)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path and the file.") from error
-    if len(data) > LARGEST_TEXT:
-        data = data[: data.rfind(b"\n", 0, _START_OF_LARGE) + 1]
-        if not data.startswith(b'{"'):
-            raise InputError(f"{path} is larger than the limit of {size(LARGEST_TEXT)}. Give the start of it.")
-    return decode(data, str(path))
+
+
+def _read_text(path: Path) -> str:
+    data = _read_bytes(path, LARGEST_TEXT + 1)
+    if data.startswith(b"version https://git-lfs"):
+        raise _lfs_pointer(path)
+    if _suffix(path.name) not in (*_TABLES, *_PROSE) and b"\0" in data[:8000] and mimetypes.guess_type(path)[0]:
+        raise InputError(f"{path} is an image, audio or other binary file. lowbit takes only text, so give some.")
+    if len(data) <= LARGEST_TEXT:
+        return decode(data, str(path))
+    start = decode(data[:_START_OF_LARGE], str(path)).rpartition("\n")[0]
+    if not _starts_with_record(start):
+        raise InputError(f"{path} is larger than the limit of {size(LARGEST_TEXT)}. Give the start of it.")
+    return start
+
+
+def _lfs_pointer(path: Path) -> InputError:
+    return InputError(f"{path} is a Git LFS pointer, not the data. Run 'git lfs pull' in its folder.")
 
 
 def _starts_with_record(content: str) -> bool:
+    line = re.match(r"\s*(\{.*)", content)
     try:
-        return isinstance(json.loads(content.lstrip().partition("\n")[0]), dict)
+        return line is not None and isinstance(json.loads(line[1]), dict)
     except (ValueError, RecursionError):
         return False
 
@@ -142,42 +184,6 @@ def _json_rows(content: str, path: Path) -> Rows:
             yield f"{path}, line {i}", parse_json(line, f"{path}, line {i}", "Give one record a line, or an array.")
 
 
-def _csv_rows(content: str, path: Path) -> Rows:
-    """The first row names the columns, and shows what separates them."""
-    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_TEXT))
-    stated = re.match(r'"?sep=(.)"?\n', content)  # Excel's hint
-    content = content[stated.end() if stated else 0 :]
-    first = content.lstrip("\n").partition("\n")[0]
-    delimiter = stated[1] if stated else max("\x1f,;\t|", key=first.count)  # a lone column has none
-    is_padded = f"{delimiter} " in first
-    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
-    rows = (cells for cells in reader if any(cell.strip() for cell in cells))
-    try:
-        header = [name.strip() for name in next(rows, [])]
-        _check_header(header, content)
-        for cells in rows:
-            if any(cells[len(header) :]):
-                raise csv.Error(f"{len(cells)} cells under {len(header)} names")
-            if cells != header:  # joined files repeat it
-                yield f"{path}, line {reader.line_num + bool(stated)}", dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {reader.line_num + bool(stated)} is not valid CSV ({error}). "
-            "Name the columns in the first row, and put cells that hold separators in quotes."
-        ) from None
-
-
-def _check_header(header: list[str], content: str) -> None:
-    """A title above a table, or a first row of text, would pass for the name of a lone column."""
-    names = [name for name in header if name]
-    if repeated := [name for name, times in Counter(names).items() if times > 1]:
-        raise csv.Error(f"two columns are named '{repeated[0]}'")
-    if len(names) == 1 and not _USUAL_HEADER.fullmatch(names[0]):
-        is_name = re.fullmatch(r"[\w-]+( [\w-]+)?", names[0]) and header[-1]
-        if not is_name or any(map(_USUAL_HEADER.fullmatch, content[:2000].split("\n")[:6])):
-            raise csv.Error(f"'{names[0]:.40}' seems to be no column's name")
-
-
 def _arrow_rows(path: Path) -> Rows:
     import pyarrow
     import pyarrow.parquet
@@ -187,7 +193,7 @@ def _arrow_rows(path: Path) -> Rows:
             magic = file.read(6)
             file.seek(0)
             if magic == b"versio":
-                raise InputError(f"{path} is a Git LFS pointer, not the data. Run 'git lfs pull' in its folder.")
+                raise _lfs_pointer(path)
             if magic == b"ARROW1":
                 reader = pyarrow.ipc.open_file(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches))

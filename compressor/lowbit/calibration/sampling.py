@@ -1,5 +1,6 @@
 """Windows of tokens to run a model on: from a data set, or else written by the model itself."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -26,6 +27,24 @@ def hidden_size(lazy: LazyModel) -> int:
     """The narrower side of the largest embedding, where the config has no key for it."""
     stated = getattr(lazy.model.config.get_text_config(), "hidden_size", None)
     return stated or min(max(lazy.specs.values(), key=lambda spec: spec.size).shape)
+
+
+def check_own_code(lazy: LazyModel) -> list[str]:
+    """Refuse a model whose `auto_map` names another class than the one that runs here. One of the same name warns."""
+
+    def plain(name: object) -> str:
+        return str(name).rpartition(".")[2].replace("_", "").lower()
+
+    stated, running = lazy.stored.config.get("auto_map"), type(lazy.model)
+    own = [str(code) for key, code in stated.items() if key.startswith("AutoModel")] if isinstance(stated, dict) else []
+    names = set(map(plain, own))
+    runs = f"lowbit never runs a checkpoint's code, so text goes through transformers' {running.__name__}"
+    if plain(running.__name__) not in names and names - set(map(plain, vars(inspect.getmodule(running)))):
+        raise InputError(
+            f"config.json's auto_map names {own[0]:.80}. {runs}, which is another model. Compress with no "
+            "calibration, as rtn4 does. If the two compute the same, remove auto_map from config.json."
+        )
+    return [f"{runs}, and not the class that auto_map names. That is right if they compute the same."] if own else []
 
 
 def sample_windows(

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -17,18 +17,27 @@ from lowbit.reporting.wording import count, first_line
 
 FEWEST_TOKENS = 32
 _CHARACTERS_PER_TOKEN = 8  # a first guess at how much text to tokenize
+_OPTIONAL_ROLES = ("system", "developer", "tool")  # a model that has no use for these is served without them too
 _PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
 class Text:
     """A data set's documents. Each is read when it is first needed, and kept for later passes."""
 
-    def __init__(self, name: str, found: Iterator[Document]) -> None:
+    def __init__(self, name: str, found: Iterator[Document], left_out: Collection[str] = ()) -> None:
         self.name = name  # without a folder, so that it can be published
         (self._documents,) = itertools.tee(found, 1)
+        self._left_out = left_out  # it grows as documents are read
 
     def __iter__(self) -> Iterator[Document]:
         return copy.copy(self._documents)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of the documents that have been read so far."""
+        return [
+            f"The data set has {kind}, which lowbit leaves out. Only text is used." for kind in sorted(self._left_out)
+        ]
 
 
 def read_documents(
@@ -36,7 +45,9 @@ def read_documents(
 ) -> Text:
     """Open a file, a folder or a hub data set. What is wrong with its start is raised now."""
     name = ", ".join(filter(None, [hub_id_of(location) or model_name(location), subset, split, column]))
-    text = Text(name, documents(read_rows(location, subset, split), column))
+    left_out: set[str] = set()
+    files = read_rows(location, subset, split, left_out)
+    text = Text(name, (document for rows in files for document in documents(rows, column, left_out)), left_out)
     if not any(isinstance(document, Chat) or document.strip() for document in text):
         raise InputError(f"{location} is empty. Give a few thousand words or more.")
     return text
@@ -99,9 +110,42 @@ def _as_text(document: Document, tokenizer: Any, name: str) -> str:
     elif not tokenizer.chat_template:
         text = "\n\n".join(f"{message['role']}: {message['content']}" for message in document.messages)
     else:
-        try:
-            text = tokenizer.apply_chat_template(document.messages, tools=document.tools, tokenize=False)
-        except Exception as error:  # templates raise what they like
-            raise InputError(f"The chat template refuses {name} ({first_line(error)}). Mend its messages.") from error
+        text = _rendered(document, tokenizer, name)
     text = text.replace("\r\n", "\n").replace("\r", "\n")  # as text and CSV files are read
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+
+
+def _rendered(chat: Chat, tokenizer: Any, name: str) -> str:
+    """Some templates read a turn's content only as a string, and others only as a list of parts.
+
+    Templates also trim and escape it. So a trial with a marker in each turn shows which form gets the text through.
+    """
+
+    def render(contents: list[str], as_parts: bool) -> str:
+        forms = [[{"type": "text", "text": content}] if as_parts else content for content in contents]
+        messages = [message | {"content": form} for message, form in zip(chat.messages, forms, strict=True)]
+        return str(tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False))
+
+    contents = [message["content"] for message in chat.messages]
+    markers = [content and f"turn{i}marker" for i, content in enumerate(contents)]
+    losses, refusals = {}, []
+    for as_parts in (False, True):
+        try:
+            trial, text = render(markers, as_parts), render(contents, as_parts)
+        except Exception as error:  # templates raise what they like
+            refusals.append(first_line(error))
+            continue
+        lost = [message for message, marker in zip(chat.messages, markers, strict=True) if marker not in trial]
+        if not lost:
+            return text
+        losses[text] = lost
+    if not losses:
+        raise InputError(f"The chat template refuses {name} ({refusals[0]}). Mend its messages.")
+    text, lost = min(losses.items(), key=lambda item: len(item[1]))
+    needed = [turn for turn in lost if turn["role"] not in _OPTIONAL_ROLES and "tool_calls" not in turn]
+    if needed or len(lost) == sum(map(bool, contents)):
+        raise InputError(
+            f"The chat template leaves out the text of '{(needed or lost)[0]['role']:.40}' turns in {name}. "
+            "Give turns roles that it knows, such as user and assistant, or give plain text."
+        )
+    return text

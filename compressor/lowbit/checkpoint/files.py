@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,9 @@ from lowbit.reporting.wording import size
 
 LARGEST_JSON = 100_000_000
 DEEPEST_NESTING = 32
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
-_MOJIBAKE = re.compile("[a-z ]Ã[\xa0-\xbf]|â€[™œ]")  # accents and quotes of UTF-8, as Windows-1252 shows them
 
 
-def read_text(path: Path, largest: int) -> str:
+def read_text(path: Path, largest: int, errors: str = "strict") -> str:
     try:
         with path.open("rb") as file:
             data = file.read(largest + 1)
@@ -25,27 +22,26 @@ def read_text(path: Path, largest: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     if len(data) > largest:
         raise InputError(f"{path} is larger than the limit of {size(largest)}. Check that it is the right file.")
-    return decode(data, str(path))
+    return decode(data, str(path), errors)
 
 
-def decode(data: bytes, where: str) -> str:
-    """Lines end in \\n, and a last character that was cut in half is dropped."""
-    encoding = "ascii" if data.isascii() else _encoding(data)
+def decode(data: bytes, where: str, errors: str = "strict") -> str:
+    """Unicode text, with lines that end in \\n. A last character that was cut in half is dropped.
+
+    Older encodings are not guessed at, since the same bytes are valid text in most of them.
+    """
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data)
-    except UnicodeError as error:
-        raise InputError(f"{where} is damaged, or is not text ({error}). Save it as UTF-8.") from error
-    if encoding == "Windows-1252" and _MOJIBAKE.search(text):
-        raise InputError(f"{where} is UTF-8 with stray bytes in it, so it would be garbled. Save it as UTF-8 again.")
+        text = codecs.getincrementaldecoder(json.detect_encoding(data))(errors).decode(data)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{where}, line {line} has the byte 0x{error.object[error.start]:02X}, which is not UTF-8. The file is "
+            "damaged, or in an older encoding. Save it as UTF-8: in Excel as 'CSV UTF-8', or with its encoding's name "
+            "in 'iconv -f WINDOWS-1252 -t UTF-8 OLD > NEW'."
+        ) from error
     if "\0" in text:
         raise InputError(f"{where} is not text: it holds zero bytes. Save it as UTF-8.")
     return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    import chardet  # it takes 0.2 s to load, which the usual ASCII config and recipe need not wait for
-
-    return chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data))["encoding"] or "utf-8"
 
 
 def read_json(path: Path, largest: int = LARGEST_JSON) -> dict[str, Any]:

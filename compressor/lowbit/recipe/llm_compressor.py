@@ -3,13 +3,14 @@
 import glob
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from lowbit.errors import InputError
 from lowbit.recipe.patterns import matcher
 from lowbit.recipe.schema import Patterns, Recipe
+from lowbit.reporting.wording import suggestion
 
 Keys = dict[str, Any]  # of a `quantize` section
 
@@ -23,6 +24,8 @@ _NEAREST = {
     "pruning": "sparse24",
     "": "gptq4",
 }
+_STAGE = re.compile(r".*_stage(_\d+)?")  # a recipe that was added to another numbers its stages
+_FORMAT = r"^((nvfp4-|mxfp4-)?pack|int|float|naive|mxfp8)-quantized$"
 _W8A8 = {"bits": 8, "group_size": "channel", "activations": "token"}
 _PRESETS: dict[str, Keys] = {
     **{f"W{bits}A16": {"bits": bits, "group_size": 128} for bits in range(2, 9)},
@@ -58,13 +61,38 @@ def _word(value: Any) -> Any:
 Word = BeforeValidator(_word)
 
 
-class _Arguments(BaseModel):
+class _Section(BaseModel):
+    """`unused` names the keys that llm-compressor writes here, and that only steer its own methods."""
+
+    unused: ClassVar[str] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields and key not in cls.unused.split():
+                raise _UnknownKey(key, [*cls.model_fields])
+        return data
+
+
+class _UnknownKey(Exception):
+    def __init__(self, key: object, known: list[str]) -> None:
+        homes = {"a modifier": _Modifier, "a group of config_groups": _Group, "a group's weights": _Arguments}
+        home = next((name for name, section in homes.items() if key in section.model_fields), None)
+        advice = f" It belongs in {home}; check the indentation." if home else suggestion(str(key), known)
+        advice = advice or f" The keys here are {', '.join(known)}."
+        super().__init__(f"unknown key '{key!s:.60}' in an llm-compressor recipe.{advice}")
+
+
+class _Arguments(_Section):
+    unused = "actorder observer_kwargs scale_dtype zp_dtype"
     num_bits: int = 8
     type: Annotated[Literal["int", "float"], Word] = "int"
     symmetric: bool = True
     strategy: Annotated[Literal["tensor", "channel", "group", "block", "token", "tensor_group"] | None, Word] = None
     group_size: int | None = None
     block_structure: tuple[int, int] | str | None = None
+    sub_block_structure: None = None
     dynamic: Annotated[bool | Literal["local"] | None, Word] = False
     observer: str | None = None
 
@@ -86,28 +114,50 @@ class _Arguments(BaseModel):
         return "mxfp8" if self.span == 32 else "fp8"
 
 
-class _Group(BaseModel):
-    targets: Patterns = ("Linear",)
+class _Group(_Section):
+    targets: Patterns | None = None
     weights: _Arguments
     input_activations: _Arguments | None = None
     output_activations: None = None
+    format: Annotated[Annotated[str, Field(pattern=_FORMAT)] | None, Word] = None  # it follows from the scheme
 
 
-class _Modifier(BaseModel):
+class _Modifier(_Section):
+    unused = (
+        "bypass_divisibility_checks disable_quantization_observer_epoch end group index input_observer "
+        "num_calibration_steps output_observer requires_calibration_data start update"
+    )
     targets: Patterns | None = None
     ignore: Patterns | None = None
     scheme: str | dict[str, Patterns] | None = None
     config_groups: dict[str, Any] | None = None
     kv_cache_scheme: _Arguments | None = None
+    weight_observer: str | None = None
+    observer: dict[Literal["weights", "input", "output"], str] | None = None
+
+
+class _GPTQModifier(_Modifier):
+    unused = (
+        f"{_Modifier.unused} actorder batched_quantization block_size dampening_frac offload_hessians "
+        "sequential_targets sequential_update"
+    )
+    quantize: Annotated[Literal[True, "true"], Word] = True  # in older releases
 
 
 def is_llm_compressor(data: Any) -> bool:
-    return isinstance(data, Mapping) and any(str(key).lower().endswith(("_stage", "_modifiers")) for key in data)
+    keys = (str(key).lower() for key in data) if isinstance(data, Mapping) else ()
+    return any(_STAGE.fullmatch(key) or key.endswith("_modifiers") for key in keys)
 
 
 def translate(data: Mapping[str, Any], where: str) -> dict[str, Any]:
     """The keys of a `TranslatedRecipe`."""
-    found = list(_modifiers(data))
+    try:
+        return _translate(list(_modifiers(data)), where)
+    except _UnknownKey as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _translate(found: list[tuple[str, Any]], where: str) -> dict[str, Any]:
     if others := [name for name, _ in found if name not in _METHODS]:
         nearest = next(recipe for word, recipe in _NEAREST.items() if word in others[0])
         rest = " Or remove that modifier, and the others are used." if len(others) < len(found) else ""
@@ -116,13 +166,16 @@ def translate(data: Mapping[str, Any], where: str) -> dict[str, Any]:
             f"GPTQModifier. The nearest recipe is {nearest}.{rest}"
         )
     try:
-        modifiers = [(_METHODS[name], _Modifier.model_validate(settings or {})) for name, settings in found]
+        sections = {"quantizationmodifier": _Modifier, "gptqmodifier": _GPTQModifier}
+        modifiers = [(_METHODS[name], sections[name].model_validate(settings or {})) for name, settings in found]
+        if not all(m.scheme or m.config_groups or m.kv_cache_scheme for _, m in modifiers):
+            raise ValueError("a modifier has neither 'scheme' nor 'config_groups'")
         groups = [(targets, keys | {"method": method}) for method, m in modifiers for targets, keys in _groups(m)]
         ignores = {frozenset(m.ignore or ()): m.ignore or () for _, m in modifiers if m.scheme or m.config_groups}
         if len(ignores) > 1:
             raise ValueError("its modifiers ignore different layers")
         caches = [m.kv_cache_scheme for _, m in modifiers if m.kv_cache_scheme]
-        if any((c.kind, c.num_bits, c.span, bool(c.dynamic)) != ("fp8", 8, "tensor", False) for c in caches):
+        if any((c.kind, c.num_bits, c.span) != ("fp8", 8, "tensor") or c.dynamic or not c.symmetric for c in caches):
             raise ValueError("its kv_cache_scheme is not FP8 with one static scale")
     except ValidationError as error:
         fault = error.errors()[0]
@@ -141,28 +194,49 @@ def _untranslatable(where: str, reason: str) -> InputError:
 
 def _modifiers(section: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
-        if isinstance(value, Mapping) and str(key).lower().endswith("_stage"):
-            yield from _modifiers(value)
-        elif isinstance(value, Mapping) and str(key).lower().endswith("_modifiers"):
-            yield from ((str(name).lower(), settings) for name, settings in value.items())
+        word, is_section = str(key).lower(), isinstance(value, Mapping | None)
+        if is_section and _STAGE.fullmatch(word):
+            yield from _modifiers(value or {})
+        elif is_section and word.endswith("_modifiers"):
+            for name, settings in (value or {}).items():
+                if not str(name).lower().endswith("modifier"):
+                    raise _UnknownKey(name, ["QuantizationModifier", "GPTQModifier"])
+                yield str(name).lower(), settings
+        elif word != "version" and (word, value) not in (("run_type", "oneshot"), ("args", {}), ("args", None)):
+            raise _UnknownKey(key, ["NAME_stage", "NAME_modifiers in a stage"])
 
 
-def _groups(modifier: _Modifier) -> Iterator[tuple[tuple[str, ...], Keys]]:
-    """Each scheme with its targets. A saved recipe may hold a preset beside the groups that it stands for."""
-    stated = modifier.config_groups or modifier.scheme or {}
-    if isinstance(stated, str):
-        stated = {stated: modifier.targets or ("Linear",)}
-    for name, value in stated.items():
-        if isinstance(value, Mapping):
-            group = _Group.model_validate(value)
-            yield group.targets, _DEFAULTS | _keys(group.weights, group.input_activations)
-        elif name.upper() in _PRESETS:
-            yield _Modifier(targets=value).targets or (), _DEFAULTS | _PRESETS[name.upper()]
-        else:
-            raise ValueError(f"it has the scheme {name.upper():.40}, which is none of {', '.join(_PRESETS)}")
+def _groups(modifier: _Modifier) -> list[tuple[tuple[str, ...], Keys]]:
+    """Each scheme with its targets. A saved recipe may repeat its groups as a preset and targets."""
+    targets = modifier.targets or ("Linear",)
+    presets = {modifier.scheme: targets} if isinstance(modifier.scheme, str) else modifier.scheme or {}
+    stated, groups = ([_group(*item, targets) for item in of.items()] for of in (presets, modifier.config_groups or {}))
+    if groups:
+        schemes = [
+            {key: value for key, value in keys.items() if value is not None and key != "clip"} for _, keys in groups
+        ]
+        if any(keys not in schemes for _, keys in stated):
+            raise ValueError("its 'scheme' is not what its 'config_groups' say")
+        if {*targets} - {"Linear", *(target for own, _ in groups for target in own)}:
+            raise ValueError("its 'targets' beside 'config_groups' are in none of the groups")
+    observer = modifier.weight_observer or (modifier.observer or {}).get("weights")
+    return [(own, keys | ({"clip": "mse" in observer or None} if observer else {})) for own, keys in groups or stated]
+
+
+def _group(name: str, value: Any, targets: tuple[str, ...]) -> tuple[tuple[str, ...], Keys]:
+    if isinstance(value, Mapping):
+        group = _Group.model_validate(value)
+        return group.targets or targets, _DEFAULTS | _keys(group.weights, group.input_activations)
+    if name.upper() not in _PRESETS:
+        raise ValueError(f"it has the scheme {name.upper():.40}, which is none of {', '.join(_PRESETS)}")
+    return _Modifier(targets=value).targets or (), _DEFAULTS | _PRESETS[name.upper()]
 
 
 def _keys(weights: _Arguments, inputs: _Arguments | None) -> Keys:
+    if weights.strategy in ("tensor", "channel", "block") and (weights.group_size or 0) > 0:
+        raise ValueError(f"its weights have a 'group_size', and the strategy {weights.strategy}")
+    if weights.block_structure and weights.strategy != "block":
+        raise ValueError("its weights have a 'block_structure' without the strategy block")
     keys: Keys = {"type": weights.kind, "bits": weights.num_bits, "group_size": weights.span}
     keys |= {"symmetric": weights.symmetric, "clip": "mse" in (weights.observer or "") or None}
     if inputs is None:

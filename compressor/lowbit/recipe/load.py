@@ -41,7 +41,7 @@ def load_recipe(source: RecipeSource) -> tuple[str, Recipe]:
     if isinstance(source, Mapping):
         return "lowbit", _validate(source, "the recipe")
     path = find_recipe(source)
-    recipe = _validate(parse_yaml(read_text(path, LARGEST_RECIPE), str(source)), str(source))
+    recipe = _validate(parse_yaml(read_text(path, LARGEST_RECIPE, "replace"), str(source)), str(source))
     if recipe.calibration and recipe.calibration.text and (beside := path.parent / recipe.calibration.text).exists():
         recipe = recipe.model_copy(update={"calibration": recipe.calibration.model_copy(update={"text": str(beside)})})
     return path.stem, recipe

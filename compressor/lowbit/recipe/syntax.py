@@ -19,15 +19,26 @@ _AS_PASTED = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b\
 
 
 def parse_yaml(text: str, where: str) -> Any:
-    roots = compose_yaml(without_tabs(text.translate(_AS_PASTED)), where)
+    roots = _compose_with_tabs(text.translate(_AS_PASTED), where)
     documents = [document for root in roots if (document := _Reader(where).read(root)) is not None]
     if len(documents) > 1:
         raise InputError(f"{where} holds {len(documents)} YAML documents. Keep one recipe in a file.")
     return documents[0] if documents else {}
 
 
-def without_tabs(text: str) -> str:
-    return re.sub(r"(?m)^ *\t[ \t]*", lambda indent: indent[0].expandtabs(4), text).replace("\t", " ")
+def _compose_with_tabs(text: str, where: str) -> list[yaml.Node]:
+    """Beside spaces or a list's dashes, keys line up only at the width that a tab had in the author's editor."""
+    errors = []
+    for expanded in dict.fromkeys(without_tabs(text, width) for width in (4, *range(2, DEEPEST_NESTING + 1, 2))):
+        try:
+            return compose_yaml(expanded, where)
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def without_tabs(text: str, width: int = 4) -> str:
+    return re.sub(r"(?m)^ *\t[ \t]*", lambda indent: indent[0].expandtabs(width), text).replace("\t", " ")
 
 
 def compose_yaml(text: str, where: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> list[yaml.Node]:
@@ -68,6 +79,8 @@ class _Reader:
             return self._mapping(node, depth)
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, depth + 1) for item in node.value]
+        if "\ufffd" in node.value:  # a comment may be in any encoding
+            raise InputError(f"{self.where}, line {node.start_mark.line + 1} is not UTF-8. Save it as UTF-8.")
         return None if node.tag.endswith(":null") else node.value.strip()
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowbit.calibration.calibrator import Calibrator
-from lowbit.calibration.sampling import hidden_size, longest_context, sample_windows
+from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context, sample_windows
 from lowbit.calibration.text import Text
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
@@ -94,8 +94,9 @@ class CalibratedRun:
             raise InputError(f"{name} does not run on text alone. Use a recipe with no calibration, such as rtn4-hq.")
         self.attentions = {name: self.lazy.attention(name) for name in {s.rpartition(".")[0] for s in cache_scales}}
         self.length = min(settings.length, longest_context(self.lazy) or settings.length)
-        self.warnings: list[str] = []
+        self.warnings = check_own_code(self.lazy)
         self.tokens = None if text is None else self._sample(Progress())
+        self.warnings += text.warnings if text else []
         if text is None and not writes_text(self.lazy.model):
             name = type(self.lazy.model).__name__
             raise InputError(f"{name} cannot write its own calibration text. Give a file with --calibration.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lowbit.calibration.blocks import fast_products
-from lowbit.calibration.sampling import hidden_size, longest_context, sample_windows
+from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context, sample_windows
 from lowbit.calibration.text import Text
 from lowbit.checkpoint import data
 from lowbit.checkpoint.journal import Journal
@@ -53,6 +53,7 @@ class DistilledRun:
         self.teacher, self.plan, self.devices = lazy_teacher(source, devices[0]), plan, devices[: settings.batch]
         require_language_model(self.teacher.model)
         self.teacher.check_blocks()
+        self.warnings = check_own_code(self.teacher)
         self.codes = sum(layer.size for layer in plan.layers.values())
         if settings.train == "auto":
             fits = self.codes * _BYTES_PER_CODE <= min(map(total_memory, self.devices)) / 2
@@ -68,7 +69,7 @@ class DistilledRun:
                 self.given = found.roll(self.held_out, 0)  # its end is held out, since calibration takes its start
         passes = PASSES if len(self.given) else 1  # its own text never runs out, and new windows teach more
         self.to_write = max(0, math.ceil(wanted / passes) + self.held_out - len(self.given))
-        self.warnings = []
+        self.warnings += text.warnings if text else []
         if text and self.to_write:
             self.warnings.append(
                 f"{text.name} is too short for {count(settings.steps, 'step')} of distillation, so the source writes "
