@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import datasets
+import numpy
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -21,6 +22,7 @@ import lowbit
 import tiny
 from lowbit.calibration import rows
 from lowbit.calibration.records import Chat
+from lowbit.calibration.tables import parsed_cell
 from lowbit.calibration.text import read_documents, start_tokens, windows
 
 WORDS = tiny.as_words(tiny.random_ids(40))
@@ -182,6 +184,13 @@ def test_any_text_comes_back_from_a_csv_file(tmp_path_factory, texts, delimiter,
     records = [{"text": text} if alone else {"id": "x", "text": text} for text in texts]
     path = write_csv(tmp_path_factory.getbasetemp() / "any.csv", records, delimiter=delimiter)
     assert list(read_documents(path)) == texts
+
+
+@given(st.lists(st.lists(st.sampled_from([*"'\"\\\n]}{ é", "array(", ", dtype=object"])).map("".join), min_size=1))
+def test_any_list_comes_back_from_what_numpy_prints(texts):
+    parts = numpy.array(texts, dtype=object)
+    assert parsed_cell(str(parts)) == texts
+    assert parsed_cell(str(numpy.array([{"content": parts}] * 2))) == [{"content": texts}] * 2
 
 
 def test_an_ambiguous_column_is_asked_for(cli, talker, tmp_path):

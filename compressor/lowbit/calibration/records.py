@@ -42,17 +42,25 @@ Document = str | Chat
 
 def documents(rows: Rows, column: str | None, left_out: set[str]) -> Iterator[Document]:
     """Those of one file. Empty rows are skipped, and `left_out` learns what else is."""
-    first = [(where, _plain(row)) for where, row in itertools.islice(rows, ROWS_JUDGED)]
+    rows, column = ((where, _plain(row)) for where, row in rows), column and column.strip().lower()
+    first = [*itertools.islice(rows, 1)]
+    if not all(_is_evident(row, column) for _, row in first):
+        first += itertools.islice(rows, ROWS_JUDGED - 1)
     records = [(where, row) for where, row in first if isinstance(row, dict)]
     if column and first and not records:
         raise InputError(f"{first[0][0]} has no columns. Leave out --column, or give a .csv or .jsonl file.")
-    column = _stated_column(column.strip().lower(), records) if column else _text_column(records)
-    for where, row in itertools.chain(first, ((where, _plain(row)) for where, row in rows)):
+    column = _stated_column(column, records) if column else _text_column(records)
+    for where, row in itertools.chain(first, rows):
         reader = _Reader(where, left_out)
         if isinstance(row, dict):
             yield from filter(None, reader.record(row, column))
         elif row:
             yield row if isinstance(row, str) else reader.chat(row, {})
+
+
+def _is_evident(row: Any, column: str | None) -> bool:
+    """Whether a row has its text under a stated or usual name, so that no more need be fetched to choose."""
+    return isinstance(row, dict) and bool(row.get(column) if column else _shape(row))
 
 
 def _plain(value: Any) -> Any:
@@ -200,7 +208,7 @@ class _Reader:
 
     def _prompt_and_completion(self, record: Record) -> Chat:
         """TRL's pair, each half of which is a string or a list of turns."""
-        turns = []
+        turns: list[Any] = []
         for name, role in (("prompt", "user"), ("completion", "assistant")):
             half = parsed_cell(record[name])
             turns += half if _is_chat(half) else [{"role": role, "content": record[name]}]

@@ -77,7 +77,7 @@ class _Section(BaseModel):
 
 class _UnknownKey(Exception):
     def __init__(self, key: object, known: list[str]) -> None:
-        homes = {"a modifier": _Modifier, "a group of config_groups": _Group, "a group's weights": _Arguments}
+        homes: dict[str, type[_Section]] = {"a modifier": _Modifier, "a group": _Group, "a group's weights": _Arguments}
         home = next((name for name, section in homes.items() if key in section.model_fields), None)
         advice = f" It belongs in {home}; check the indentation." if home else suggestion(str(key), known)
         advice = advice or f" The keys here are {', '.join(known)}."
@@ -210,7 +210,8 @@ def _groups(modifier: _Modifier) -> list[tuple[tuple[str, ...], Keys]]:
     """Each scheme with its targets. A saved recipe may repeat its groups as a preset and targets."""
     targets = modifier.targets or ("Linear",)
     presets = {modifier.scheme: targets} if isinstance(modifier.scheme, str) else modifier.scheme or {}
-    stated, groups = ([_group(*item, targets) for item in of.items()] for of in (presets, modifier.config_groups or {}))
+    stated = [_group(name, value, targets) for name, value in presets.items()]
+    groups = [_group(name, value, targets) for name, value in (modifier.config_groups or {}).items()]
     if groups:
         schemes = [
             {key: value for key, value in keys.items() if value is not None and key != "clip"} for _, keys in groups

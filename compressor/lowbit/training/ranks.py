@@ -78,10 +78,11 @@ def _process_group(rank: int, ranks: int, meeting: Path) -> Any:
 
     NCCL takes its address only from the environment, once for the whole process, so it cannot be held to loopback.
     """
-    gloo: Any = distributed.ProcessGroupGloo
+    c10d: Any = distributed  # its annotations leave these names out
+    gloo = c10d.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timedelta(minutes=10)
-    return gloo(distributed.FileStore(str(meeting), ranks), rank, ranks, options)
+    return gloo(c10d.FileStore(str(meeting), ranks), rank, ranks, options)
 
 
 def _exit_with_parent() -> None:
