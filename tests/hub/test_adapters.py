@@ -28,6 +28,20 @@ def test_a_hub_adapter_brings_its_base_and_is_pinned(tuned, tmp_path, out):
     assert lowbit.verify(out, source="me/tuned").ok and lowbit.verify(out, source="lab/base", adapter="me/tuned").ok
 
 
+@pytest.mark.parametrize("base", ["lab/base", "me/both", "/home/me/base"])
+def test_an_adapter_beside_the_weights_on_the_hub(hub, tuned, llama, tmp_path, out, base):
+    """transformers takes the base that the adapter names, so weights that have it merged do not get it twice."""
+    lowbit.compress("me/tuned", "rtn4", tmp_path / "expected")
+    lowbit.decompress("me/tuned", tmp_path / "merged")
+    tiny.edit_json(tmp_path / "tuned/adapter_config.json", lambda c: c.update(base_model_name_or_path=base))
+    weights = tiny.contents(tmp_path / "merged" if base == "lab/base" else llama)
+    hub.add("me/both", weights | tiny.contents(tmp_path / "tuned"))
+    assert lowbit.compress("me/both", "rtn4", out, dry_run=True).dry_run
+    lowbit.compress("me/both", "rtn4", out)
+    assert tiny.contents(out)["model.safetensors"] == tiny.contents(tmp_path / "expected")["model.safetensors"]
+    assert lowbit.verify(out, source="me/both").ok
+
+
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [

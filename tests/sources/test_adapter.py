@@ -4,6 +4,8 @@ import json
 import pickle
 import shutil
 import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -17,10 +19,14 @@ from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.locate import Origin
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.loading import load_model
+from lowbit.runtime.tokenizer import load_tokenizer
 from lowbit.sources.adapter import open_source
 from tiny import DOWN_PROJ, Q_PROJ
 
 TIED = {"tie_word_embeddings": True}
+SQUARE = tiny.FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 32}
+GPT_OSS = {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}
+STACKS = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}
 
 
 def train(base, folder, auto=transformers.AutoModelForCausalLM, tokens=None, seed=0, **settings):
@@ -67,6 +73,18 @@ def adapter(trained, tmp_path):
         ("llama", TIED, {"modules_to_save": ["embed_tokens"]}),
         ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {}, {"trainable_token_indices": [5, 9]}),
+        ("llama", {}, {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [9, 7]}}),
+        ("llama", TIED, {"tokens": 100, "trainable_token_indices": [5, 98]}),
+        ("llama", TIED, {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [9, 7]}}),
+        ("llama", TIED, {"trainable_token_indices": {"lm_head": [9, 7]}}),
+        ("llama", {}, {"target_parameters": ["o_proj.weight"], "alpha_pattern": {"o_proj.weight": 3}}),
+        ("qwen3_moe", tiny.FAMILIES["qwen3_moe"], {"target_modules": "all-linear"}),
+        ("qwen3_moe", SQUARE, {"target_modules": "all-linear", "use_rslora": True}),
+        ("mixtral", tiny.FAMILIES["mixtral"], {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
+        ("gpt_oss", GPT_OSS, STACKS),
+        ("llama4_text", {"num_local_experts": 2, "head_dim": 16, "intermediate_size_mlp": 64}, STACKS),
+        ("qwen2", {}, {"lora_bias": True, "target_modules": ["q_proj"]}),
         ("qwen2", {}, {"bias": "all"}),
         ("gemma2", tiny.WINDOWED, {"target_modules": ["embed_tokens", "v_proj"]}),
         ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "lm_head"], "fan_in_fan_out": True}),
@@ -149,6 +167,144 @@ def test_an_adapter_as_trainers_save_it(talker, trained, adapter, tmp_path, out)
     assert (out / "chat_template.jinja").read_text() == "w5" and not list(out.glob("adapter*"))
 
 
+@pytest.mark.parametrize(("kind", "task"), [("llama", "SEQ_CLS"), ("roberta", "SEQ_CLS"), ("qwen2", "TOKEN_CLS")])
+def test_an_adapter_that_adds_a_classifier(tmp_path, out, kind, task):
+    auto = {"SEQ_CLS": transformers.AutoModelForSequenceClassification}.get(
+        task, transformers.AutoModelForTokenClassification
+    )
+    source = tiny.save(tmp_path / "base", kind, dtype=torch.float32)
+    three = SimpleNamespace(from_pretrained=partial(auto.from_pretrained, num_labels=3))
+    expected = train(source, tmp_path / "adapter", three, task_type=task, target_modules=["q_proj", "query"])
+    lowbit.compress(tmp_path / "adapter", "rtn8", out)
+    assert tiny.distance(tiny.logits(tiny.load(out, auto)), tiny.logits(expected)) < 0.02
+
+
+def test_a_multimodal_base_whose_adapter_was_trained_on_the_text_alone(tmp_path):
+    source = tiny.save_family(tmp_path / "base", "llava")
+    text_alone = tiny.build()
+    text_alone.model.load_state_dict(tiny.load(source, tiny.auto_class("llava")).model.language_model.state_dict())
+    text_alone.save_pretrained(tmp_path / "text")
+    expected = train(tmp_path / "text", tmp_path / "adapter").merge_and_unload().get_submodule(Q_PROJ).weight.data
+    merged = open_source(Origin(source, adapter=Origin(tmp_path / "adapter")))
+    assert tiny.distance(merged.matrix(f"language_model.{Q_PROJ}", CPU), expected) < 0.01
+
+
+def test_an_adapter_of_stacked_experts_is_compressed(tmp_path, out):
+    source = tiny.save(tmp_path / "base", "qwen3_moe", dtype=torch.float32, **SQUARE)
+    expected = train(source, tmp_path / "adapter", target_modules="all-linear").merge_and_unload()
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["target_parameters"]
+    lowbit.compress(tmp_path / "adapter", "rtn8", out)
+    lowbit.decompress(out, tmp_path / "dense")
+    found, before = tiny.load(tmp_path / "dense").state_dict(), tiny.load(source).state_dict()
+    for name, tensor in expected.state_dict().items():
+        assert tiny.distance(found[name], tensor) < 0.01
+        assert "experts" not in name or tiny.distance(before[name], tensor) > 0.1
+
+
+def test_stacks_as_the_first_releases_of_peft_took_them(tmp_path, monkeypatch):
+    """Always as inputs x outputs, which a square stack does not show."""
+    source = tiny.save(tmp_path / "base", "qwen3_moe", dtype=torch.float32, **SQUARE)
+    update_layer = peft.tuners.lora.ParamWrapper.update_layer
+
+    def without_the_swap(self, *arguments, **options):
+        self._param_ndim = 2
+        update_layer(self, *arguments, **options)
+
+    monkeypatch.setattr(peft.tuners.lora.ParamWrapper, "update_layer", without_the_swap)
+    expected = train(source, tmp_path / "adapter", **STACKS)
+    assert tiny.distance(tiny.logits(lowbit.load(tmp_path / "adapter", device="cpu")), tiny.logits(expected)) < 1e-5
+
+
+@pytest.fixture
+def both(talker, trained, tmp_path):
+    """A folder with the base's weights and the adapter's two files."""
+    folder = shutil.copytree(talker, tmp_path / "both")
+    for path in trained[0].glob("adapter_*"):
+        shutil.copy(path, folder)
+    return folder
+
+
+def test_an_adapter_beside_the_weights_is_merged_by_every_command(both, talker, trained, text, tmp_path, out):
+    expected = tiny.logits(transformers.AutoModelForCausalLM.from_pretrained(both))
+    assert tiny.distance(tiny.logits(tiny.load(talker)), expected) > 0.3
+    report = lowbit.compress(both, "rtn8", out)
+    lowbit.decompress(both, tmp_path / "dense")
+    for model in (tiny.load(out), tiny.load(tmp_path / "dense"), lowbit.load(both, device="cpu")):
+        assert tiny.distance(tiny.logits(model), expected) < 0.05
+    assert not list(out.glob("adapter*")) and not any("adapter" in name for name in report.left_out)
+    assert json.loads((out / "lowbit.json").read_text())["adapter"]
+    assert lowbit.verify(out, source=both).ok and lowbit.evaluate(out, both, text=text, windows=1).kl < 0.01
+    assert lowbit.compare(both, outputs=[out], text=text, windows=1).contenders[0].kl < 0.01
+    answers = (lowbit.generate(m, "w5", max_new_tokens=4, device="cpu").text for m in (both, tmp_path / "dense"))
+    assert len(set(answers)) == 1 and "adapter lies beside" in lowbit.inspect(both).warnings[0]
+    for i, same in enumerate((both, trained[0])):
+        lowbit.compress(both, "rtn8", tmp_path / f"again{i}", adapter=same)
+        assert tiny.contents(tmp_path / f"again{i}")["model.safetensors"] == tiny.contents(out)["model.safetensors"]
+
+
+def test_a_second_adapter_is_refused_with_a_way_to_merge_both(both, talker, tmp_path, out):
+    train(talker, tmp_path / "second", seed=1)
+    with pytest.raises(lowbit.InputError, match=r"is a second one.*lowbit decompress"):
+        lowbit.compress(both, "rtn8", out, adapter=tmp_path / "second")
+    lowbit.decompress(both, tmp_path / "first")
+    assert lowbit.compress(tmp_path / "first", "rtn8", out, adapter=tmp_path / "second").ok
+    tiny.edit_json(tmp_path / "second/adapter_config.json", lambda c: c.update(base_model_name_or_path=str(both)))
+    with pytest.raises(lowbit.InputError, match="is a second one"):
+        lowbit.load(tmp_path / "second")
+
+
+def test_half_an_adapter_beside_the_weights_is_refused(both, out):
+    (both / "adapter_model.safetensors").unlink()
+    with pytest.raises(lowbit.InputError, match=r"remove adapter_config.json"):
+        lowbit.compress(both, "rtn8", out)
+
+
+def test_decompress_overwrites_neither_the_adapter_nor_its_base(talker, tmp_path, out):
+    lowbit.compress(talker, "rtn4", out)
+    train(talker, tmp_path / "adapter")
+    tiny.edit_json(tmp_path / "adapter/adapter_config.json", lambda c: c.update(base_model_name_or_path=str(out)))
+    for model, output in ((out, out), *((tmp_path / "adapter", x) for x in (out, tmp_path / "adapter", tmp_path))):
+        with pytest.raises(lowbit.InputError, match="the source"):
+            lowbit.decompress(model, output, overwrite=True)
+
+
+@pytest.mark.parametrize("stored_in", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])
+def test_the_files_beside_an_adapter_count(talker, adapter, tmp_path, out, stored_in):
+    base = shutil.copytree(talker, tmp_path / "base")
+    if stored_in.endswith(".json"):
+        (base / "chat_template.jinja").unlink()
+        (base / "chat_template.json").write_text("{}")
+        tiny.edit_json(base / stored_in, lambda settings: settings.update(chat_template="w9"))
+    (base / "LICENSE").write_text("the base's terms")
+    brought = {
+        "chat_template.jinja": "w5",
+        "generation_config.json": '{"eos_token_id": [2, 7]}',
+        "preprocessor_config.json": '{"size": 7}',
+        "LICENSE": "the adapter's terms",
+        "NOTICE.txt": "a notice",
+    }
+    for name, content in brought.items():
+        (adapter / name).write_text(content)
+    lowbit.compress(base, "rtn8", out, adapter=adapter)
+    assert {name: (out / name).read_text() for name in brought} == brought
+    assert (out / "LICENSE-base").read_text() == "the base's terms" and not (out / "chat_template.json").exists()
+    in_calibration = load_tokenizer(open_source(Origin(base, adapter=Origin(adapter))).checkpoint)
+    assert in_calibration.chat_template == transformers.AutoTokenizer.from_pretrained(out).chat_template == "w5"
+
+
+def test_an_equalized_base_takes_only_an_adapter_that_was_trained_on_it(talker, adapter, tmp_path, out):
+    packed, dense, again = (tmp_path / name for name in ("packed", "dense", "again"))
+    lowbit.compress(talker, "rtn4-hq", packed)
+    lowbit.decompress(packed, dense)
+    lowbit.compress(dense, "rtn8", again)
+    for base in (packed, dense, again):
+        with pytest.raises(lowbit.InputError, match="was equalized"):
+            lowbit.compress(base, "rtn8", out, adapter=adapter)
+    expected = train(dense, tmp_path / "own")
+    lowbit.compress(tmp_path / "own", "rtn8", out)
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(expected)) < 0.05
+
+
 def test_experts_that_were_adapted_one_by_one(tmp_path):
     source = tmp_path / "base"
     tiny.build("qwen3_moe", **tiny.FAMILIES["qwen3_moe"]).save_pretrained(source, save_original_format=False)
@@ -166,7 +322,7 @@ def test_experts_that_were_adapted_one_by_one(tmp_path):
     ("change", "message"),
     [
         ({"peft_type": "IA3"}, "peft_type IA3"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
+        ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"use_something_new": True}, "use_something_new"),
         ({"use_dora": True}, "lora_magnitude_vector"),
@@ -188,6 +344,8 @@ def test_settings_that_cannot_be_merged(adapter, out, change, message):
         ("score.weight", torch.ones(2, 64), "no place for"),
         (f"{Q_PROJ}.lora_A.weight", torch.ones(4, 32), "trained on"),
         (f"{DOWN_PROJ}.lora_B.weight", torch.full((64, 4), torch.nan), "adapter is damaged"),
+        (f"{Q_PROJ}.lora_B.bias", torch.ones(64), "nothing can merge it"),
+        ("model.embed_tokens.token_adapter.trainable_tokens_delta", torch.ones(2, 64), "trainable_token_indices"),
         ("model.norm.weight", torch.ones(32), "trained on"),
     ],
 )

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import lowbit
 import tiny
@@ -93,3 +95,51 @@ def test_block_scales_that_are_exponents(source, out, dtype, stated, readable):
     else:
         with pytest.raises(lowbit.InputError, match="scale_fmt"):
             lowbit.compress(source, "rtn8", out)
+
+
+QWEN3_VL = {
+    "auto": transformers.AutoModelForImageTextToText,
+    "text_config": tiny.SIZES | tiny.FAMILIES["qwen3_moe"] | {"head_dim": 16, "moe_intermediate_size": 96},
+    "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "block"),
+    [
+        ("qwen3_vl_moe", QWEN3_VL, (16, 32)),
+        ("qwen3_vl_moe", QWEN3_VL, (32, 64)),  # a block spans the gate and the up projection
+        ("qwen3_moe", tiny.FAMILIES["qwen3_moe"], (32, 16)),
+        ("mixtral", tiny.FAMILIES["mixtral"], None),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, (32, 32)),
+    ],
+    ids=["transposed", "spanning", "plain", "one scale", "interleaved"],
+)
+def test_experts_that_are_stacked_in_fp8(tmp_path, out, kind, settings, block):
+    source, dense, auto = (
+        tmp_path / "source",
+        tmp_path / "dense",
+        settings.get("auto", transformers.AutoModelForCausalLM),
+    )
+    model = tiny.build(kind, **settings)
+    model.save_pretrained(source, save_original_format=False)
+
+    def to_fp8(tensors):
+        for name in [name for name, tensor in tensors.items() if "experts" in name and tensor.ndim == 3]:
+            stack = tensors[name].mT if kind == "qwen3_vl_moe" else tensors[name]  # as Qwen publishes them
+            sides = (stack.shape[1] // block[0], stack.shape[2] // block[1]) if block else (1, 1)
+            tensors[name] = codes = (stack * 2000).to(torch.float8_e4m3fn).contiguous()
+            tensors[f"{name}_scale_inv"] = scales = (0.5 + torch.rand(len(stack), *sides)) / 2000
+            meant = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.bfloat16)
+            model.get_parameter(name).data = meant.mT.contiguous() if kind == "qwen3_vl_moe" else meant
+
+    tiny.edit_tensors(source, to_fp8)
+    declared = {"quant_method": "fp8", "weight_block_size": block}
+    tiny.edit_json(source / "config.json", lambda config: config.update(quantization_config=declared))
+    lowbit.decompress(source, dense)
+    assert all(torch.equal(t, model.state_dict()[name]) for name, t in tiny.load(dense, auto).state_dict().items())
+    assert 8 < lowbit.inspect(source).bits_per_weight < 8.6 and lowbit.verify(source, backend="reference").ok
+    lowbit.compress(source, "rtn8", out)
+    for folder in (source, out):
+        assert tiny.distance(tiny.logits(lowbit.load(folder, device="cpu")), tiny.logits(model)) < 0.05
+    assert lowbit.verify(out, source=source).ok

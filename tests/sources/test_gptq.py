@@ -75,6 +75,36 @@ def test_the_second_convention_of_zero_points(tmp_path):
     assert_decodes_as(copy_of("auto-round", tmp_path, quant_method="gptq", checkpoint_format="gptq_v2"), "auto-round")
 
 
+@pytest.mark.parametrize(
+    ("bits", "release", "offsets"),
+    [
+        (2, "7.3.4", [0x55555555]),
+        (4, "1.0.0", [0x11111111]),
+        (8, "7.3.4", [0x01010101]),
+        (3, "5.8.0", [0x24924924, 0x92492492, 0x49249249]),
+        (3, "7.3.4", None),
+    ],
+)
+def test_zero_points_as_gptqmodel_writes_them(tmp_path, bits, release, offsets):
+    """It subtracts from whole words, so that a zero point of 0 borrows from the next."""
+    generator, writer = torch.Generator().manual_seed(0), {"quantizer": ["optimum:2.0", f"gptqmodel:{release}"]}
+    second = copy_of(f"gptq{bits}", tmp_path / "second", sym=False, checkpoint_format="gptq_v2")
+    first = copy_of(f"gptq{bits}", tmp_path / "first", sym=False, meta=writer)
+    tensors = tiny.tensors(second)
+    words = {n: torch.randint(2**32, t.shape, generator=generator) & ~0xFF for n, t in tensors.items() if "qzeros" in n}
+    tiny.edit_tensors(second, lambda t: t.update({name: x.int() for name, x in words.items()}))
+
+    def lowered(row):
+        if offsets:
+            return (row - torch.tensor(offsets * (len(row) // len(offsets)))).int()
+        stream = sum((field - 1) % 8 << 3 * i for i, field in enumerate(fields(row.int(), 3)))
+        return torch.frombuffer(bytearray(stream.to_bytes(4 * len(row), "little")), dtype=torch.int32)
+
+    tiny.edit_tensors(first, lambda t: t.update({name: torch.stack([*map(lowered, x)]) for name, x in words.items()}))
+    found = tiny.decoded(first)
+    assert all(torch.equal(found[name], matrix) for name, matrix in tiny.decoded(second).items())
+
+
 def test_a_checkpoint_as_autogptq_saved_it(tmp_path, out):
     """Its settings in a file of their own, and a bias of zeros on every layer."""
     source = copy_of("gptq4", tmp_path)

@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
 
+import gguf
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 
@@ -39,6 +42,14 @@ def test_pickled_weights(llama, source, tmp_path, kind):
     if kind == "sharded":
         (source / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
     assert same_weights_as(llama, source, tmp_path) and not list((tmp_path / "found").glob("pytorch*"))
+
+
+def test_a_config_that_names_its_weight_file(source, out):
+    shutil.copy(source / "model.safetensors", source / "mine.safetensors")
+    tiny.edit_tensors(source, lambda tensors: tensors[f"{DOWN_PROJ}.weight"].mul_(-9))
+    tiny.edit_json(source / "config.json", lambda config: config.update(transformers_weights="mine.safetensors"))
+    lowbit.compress(source, "rtn8", out)
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(source))) < 0.02
 
 
 def test_a_pickle_with_code_is_refused_and_not_run(source, tmp_path, out):
@@ -144,6 +155,63 @@ def test_a_tied_head_that_is_stored_anyway(tmp_path, out, same):
     assert ("lm_head.weight" in tiny.tensors(out)) != same
     assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(source))) < 0.02
     assert lowbit.verify(out, source=source).ok
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [
+        ("qwen3", "rtn8"),
+        ("qwen3", {"quantize": {"bits": 8}, "equalize": True, "ignore": ["layers.1.mlp.*"]}),
+        ("qwen3", {"quantize": {"bits": 8, "method": "gptq"}, "calibration": {"samples": 4, "length": 16}}),
+        ("qwen3_moe", "rtn8"),
+    ],
+    ids=["rtn8", "equalized", "gptq", "experts"],
+)
+def test_an_embedder_with_no_prefix_and_no_head(tmp_path, text, out, kind, recipe, tied):
+    """As Qwen3-Embedding is stored: what AutoModel saves, under a config that names the class with a head."""
+    whole = tiny.build(kind, tie_word_embeddings=tied, **tiny.FAMILIES[kind])
+    whole.model.save_pretrained(source := tmp_path / "source")
+    tiny.edit_json(tiny.add_tokenizer(source) / "config.json", lambda c: c.update(architectures=[type(whole).__name__]))
+    report = lowbit.compress(source, recipe, out, calibration=text)
+    assert report.readers[0].loads and {name.split(".")[0] for name in tiny.tensors(out)} == {
+        "embed_tokens",
+        "layers",
+        "norm",
+    }
+    assert tiny.distance(tiny.logits(tiny.load(out, transformers.AutoModel)), tiny.logits(whole.model)) < 0.02
+    assert lowbit.verify(out, source=source).ok
+
+
+def test_a_gguf_that_is_not_quantized_is_converted(tmp_path, out):
+    source = tiny.save(tmp_path / "source", "qwen2", dtype=torch.float16)
+    writer, names = (
+        gguf.GGUFWriter(path := tmp_path / "f16.gguf", "qwen2"),
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, 2),
+    )
+    sizes = {"block_count": 2, "context_length": 128, "embedding_length": 64, "feed_forward_length": 192}
+    for key, value in (sizes | {"attention.head_count": 4, "attention.head_count_kv": 2}).items():
+        writer.add_uint32(f"qwen2.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-6)
+    for name, tensor in tiny.tensors(source).items():
+        writer.add_tensor(
+            names.get_name(name, (".weight", ".bias")), (tensor if tensor.ndim > 1 else tensor.float()).numpy()
+        )
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    with pytest.raises(lowbit.InputError, match="lowbit decompress"):
+        lowbit.compress(path, "rtn8", out)
+    lowbit.decompress(path, tmp_path / "dense")
+    assert torch.equal(tiny.logits(tiny.load(tmp_path / "dense")), tiny.logits(tiny.load(source)))
+    lowbit.compress(tmp_path / "dense", "rtn8", out)
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(source))) < 0.02
+
+
+def test_a_model_that_listens_is_not_traced_and_says_why(tmp_path, out):
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 1), ("ffn_dim", 64))}
+    heads = {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "max_source_positions": 8}
+    source = tiny.save(tmp_path / "source", "whisper", auto=transformers.AutoModelForSpeechSeq2Seq, **sizes | heads)
+    assert any("it reads input_features" in w for w in lowbit.compress(source, "rtn4-hq", out, dry_run=True).warnings)
 
 
 def test_targets_name_the_layers_of_an_unknown_architecture(source, out):

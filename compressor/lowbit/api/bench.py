@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from lowbit.api.common import resource_failures
+from lowbit.checkpoint.adapter import locate_source
 from lowbit.checkpoint.data import CPU
-from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.checkpoint.locate import PathLike, locate
+from lowbit.checkpoint.locate import PathLike
 from lowbit.errors import InputError, ResourceError
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import BenchReport, Speed, Timing
@@ -20,7 +20,8 @@ from lowbit.runtime.decoding import check_length, decoder_for
 from lowbit.runtime.language import require_language_model
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.loading import load_model
-from lowbit.sources.model import StoredModel, open_model
+from lowbit.sources.adapter import open_source
+from lowbit.sources.model import StoredModel
 
 WARM_UPS, RUNS = 2, 3  # the first compiles the kernels, and the second records the graphs
 
@@ -41,7 +42,7 @@ def bench(
     batches = [batch] if isinstance(batch, int) else list(batch)
     if not batches or min(*batches, input_len, output_len) < 1:
         raise InputError("--batch, --input-len and --output-len must each be at least 1.")
-    stored = open_model(open_checkpoint(locate(model, revision, progress).folder))
+    stored = open_source(locate_source(model, revision, progress))
     outline = LazyModel(stored, CPU)
     require_language_model(outline.model)
     check_length(outline.model.config, input_len, output_len)

@@ -1,26 +1,27 @@
 """`lowbit.decompress`."""
 
-from pathlib import Path
-
 from lowbit.api.common import DEFAULT_SHARD_SIZE, manifest_in, open_output, parse_size, resource_failures
+from lowbit.checkpoint.adapter import locate_source, record_of
 from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import json_bytes
-from lowbit.checkpoint.locate import PathLike, absolute, locate
+from lowbit.checkpoint.locate import Origin, PathLike, absolute
 from lowbit.checkpoint.manifest import Manifest, SourceRecord
-from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST, VOCABULARIES
+from lowbit.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, MANIFEST, VOCABULARIES
 from lowbit.checkpoint.shards import Layout
 from lowbit.checkpoint.side_files import card_of
 from lowbit.checkpoint.staging import check_space, stage
 from lowbit.errors import CheckError, InputError
 from lowbit.hub.card import dense_card, read_base_card
 from lowbit.models.experts import SEPARATE
+from lowbit.plan.repacking import source_schemes
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import DecompressReport
 from lowbit.run.executors import on_devices
 from lowbit.run.output import arrange, write_files, write_shards
 from lowbit.run.pool import choose_device
 from lowbit.run.steps import dense_steps
-from lowbit.sources.model import StoredModel
+from lowbit.sources.adapter import merge_adapter
+from lowbit.sources.model import StoredModel, compression_of
 from lowbit.verification.checks import checksum_files, checksum_problems, stray_problems
 
 
@@ -36,21 +37,27 @@ def decompress(
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     progress: Progress | None = None,
 ) -> DecompressReport:
-    """Write a compressed checkpoint's weights as an ordinary dense one."""
+    """Write a compressed checkpoint's weights as an ordinary dense one, with its adapter merged if it has one."""
     progress = progress or Progress()
     destination, shard_size, worker = absolute(output), parse_size(max_shard_size), choose_device(device)
-    origin = locate(model, revision, progress)
-    check_apart(destination, [origin.folder])
+    origin = locate_source(model, revision, progress)
+    check_apart(destination, [origin.folder, (origin.adapter or origin).folder])
     check_destination(destination, overwrite)
-    source = _open_checked(origin.folder, dry_run, progress)
-    if not source.layers:
+    source = _open_checked(origin, dry_run, progress)
+    checkpoint, adapter = source.checkpoint, source.checkpoint.adapter
+    is_stale = compression_of(checkpoint) and not source.bitnet.master_weights
+    if not (source.layers or adapter or is_stale or (checkpoint.is_gguf and source.plain)):
         raise InputError(f"{origin.folder} is not compressed. Use it as it is.")
-    check_apart(destination, source.checkpoint.files.values())
+    check_apart(destination, [*checkpoint.files.values(), *(adapter or checkpoint).files.values()])
     if source.bitnet.input_norm_eps is not None:
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
     has_experts = any(SEPARATE.match(name) for name in (*source.layers, *source.matrices))
     steps = dense_steps(source, source.specs(), source.survey().stacks if has_experts else {})
-    layout = arrange(source, steps, {CONFIG: json_bytes(source.config)}, Layout(shard_size))
+    config = source.config
+    if checkpoint.is_gguf and not source.layers:  # so that loading does not round F16 or F32 weights to bf16
+        largest = max(source.specs().values(), key=lambda spec: spec.size)
+        config = config | {"dtype": str(largest.dtype).removeprefix("torch.")}
+    layout = arrange(source, steps, {CONFIG: json_bytes(config)}, Layout(shard_size))
     check_space(destination, layout.nbytes)
     base_card, warnings = read_base_card(card_of(source.checkpoint))
     if not dry_run:
@@ -58,8 +65,14 @@ def decompress(
             write_files(layout, staging)
             staging.add(CARD, dense_card(base_card, origin.hub_id).encode())
             write_shards(layout, staging, "Decompressing", on_devices([worker]), progress)
-            provenance = SourceRecord(id=origin.hub_id, revision=origin.revision)
-            manifest = Manifest(source=provenance, files={}, layers={}, dense={})
+            manifest = Manifest(
+                source=SourceRecord(id=origin.hub_id, revision=origin.revision),
+                adapter=record_of(origin.adapter, adapter) if origin.adapter and adapter else None,
+                source_schemes=source_schemes(source),
+                files={},
+                layers={},
+                dense={},
+            )
             staging.add(MANIFEST, manifest.with_files(checksum_files(staging.files(), progress)).to_bytes())
             source.checkpoint.check_unchanged()
             warnings += staging.publish(progress)
@@ -77,19 +90,22 @@ def decompress(
     )
 
 
-def _open_checked(folder: Path, dry_run: bool, progress: Progress) -> StoredModel:
+def _open_checked(origin: Origin, dry_run: bool, progress: Progress) -> StoredModel:
     """Fail as `verify` does. The output gets checksums of its own, which must not vouch for damaged files."""
-    manifest = manifest_in(folder)
+    manifest = manifest_in(origin.folder)
     try:
-        source, _ = open_output(folder)
+        stored, _ = open_output(origin.folder)
     except InputError as error:
         if manifest is None:
             raise
         raise CheckError(*error.problems) from None
+    names = stored.checkpoint.files.keys()
+    is_stray = manifest and ADAPTER_CONFIG in names and names.isdisjoint(ADAPTER_WEIGHTS)
+    source = stored if is_stray else merge_adapter(stored, origin)
     problems = stray_problems(source.checkpoint, manifest)
     if manifest and not dry_run:
         files = {
-            name: path for name, path in source.checkpoint.files.items() if name in manifest.files and path.exists()
+            name: path for name, path in stored.checkpoint.files.items() if name in manifest.files and path.exists()
         }
         problems += checksum_problems(manifest, checksum_files(files, progress))
     if problems:

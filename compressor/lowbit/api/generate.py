@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lowbit.api.common import resource_failures
 from lowbit.calibration.text import start_tokens
+from lowbit.checkpoint.adapter import locate_source
 from lowbit.checkpoint.data import CPU
-from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.checkpoint.locate import PathLike, locate
+from lowbit.checkpoint.locate import PathLike
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.progress import Progress
@@ -26,7 +26,7 @@ from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.loading import load_model
 from lowbit.runtime.sampling import Sampling
 from lowbit.runtime.tokenizer import load_tokenizer
-from lowbit.sources.model import open_model
+from lowbit.sources.adapter import open_source
 
 
 @resource_failures()
@@ -59,7 +59,7 @@ def generate(
     sampling = Sampling(1 if sample or given else 0, seed=secrets.randbits(32) if seed is None else seed)
     sampling = replace(sampling, **given)
     worker = choose_device(device)
-    stored = open_model(open_checkpoint(locate(model, revision, progress).folder))
+    stored = open_source(locate_source(model, revision, progress))
     tokenizer, outline = load_tokenizer(stored.checkpoint), LazyModel(stored, CPU)
     require_language_model(outline.model)
     ids = torch.tensor([_encode(prompt, tokenizer, chat)], device=worker)

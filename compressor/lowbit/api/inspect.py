@@ -2,6 +2,7 @@
 
 from lowbit.api.common import open_output, resource_failures
 from lowbit.checkpoint.locate import PathLike, locate
+from lowbit.checkpoint.names import ADAPTER_CONFIG
 from lowbit.models.roles import Survey
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import InspectReport
@@ -20,7 +21,7 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
     tensors = {name: location.spec for name, location in stored.checkpoint.tensors.items()}
     contents = Contents(stored.checkpoint.config, tensors, layers, survey)
     readers = container.own_readers(contents) if (container := container_of(stored.checkpoint)) else []
-    return describe(
+    report = describe(
         contents,
         readers or target_of(layers).readers(contents),
         stored.dense_specs(),
@@ -28,6 +29,10 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
         reasons=manifest.dense if manifest and manifest.layers else _roles(survey),
         errors={name: record.error for name, record in manifest.layers.items()} if manifest else {},
     )
+    if ADAPTER_CONFIG in stored.checkpoint.files:
+        note = "An adapter lies beside these weights, and is not counted here. transformers and lowbit load it too."
+        return report.model_copy(update={"warnings": [*report.warnings, note]})
+    return report
 
 
 def _roles(survey: Survey) -> dict[str, str]:

@@ -3,12 +3,12 @@
 from typing import Any
 
 from lowbit.api.common import resource_failures
-from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.checkpoint.locate import PathLike, locate
+from lowbit.checkpoint.adapter import locate_source
+from lowbit.checkpoint.locate import PathLike
 from lowbit.reporting.progress import Progress
 from lowbit.run.pool import choose_device
 from lowbit.runtime.loading import load_model
-from lowbit.sources.model import open_model
+from lowbit.sources.adapter import open_source
 
 
 @resource_failures()
@@ -21,4 +21,4 @@ def load(
     """
     progress = progress or Progress()
     worker = choose_device(device)
-    return load_model(open_model(open_checkpoint(locate(model, revision, progress).folder)), worker, progress)
+    return load_model(open_source(locate_source(model, revision, progress)), worker, progress)

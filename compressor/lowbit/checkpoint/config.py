@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lowbit.checkpoint.files import read_json
+from lowbit.checkpoint.locate import is_hub_id
 from lowbit.errors import InputError
 
 LARGEST_CONFIG = 16_000_000
@@ -71,7 +72,7 @@ def _check_counts(section: dict[str, Any], path: Path) -> None:
 
 def _is_local_path(name: Any) -> bool:
     """Anything but a hub id. A short relative path looks like one, and tells nothing of the machine."""
-    return isinstance(name, str) and not re.fullmatch(r"(\w[\w.-]*(/\w[\w.-]*)?)?", name)
+    return isinstance(name, str) and bool(name) and not is_hub_id(name)
 
 
 def _suspects(section: dict[str, Any], sections: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:

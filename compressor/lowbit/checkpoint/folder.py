@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lowbit.checkpoint.config import read_config
+from lowbit.checkpoint.config import LARGEST_CONFIG, read_config
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.gguf import read_gguf_header
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, read_header
 from lowbit.checkpoint.names import (
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     CONFIG,
     INDEX,
     INDEXES,
@@ -31,6 +32,7 @@ from lowbit.errors import InputError
 from lowbit.reporting.wording import natural, some
 
 Stamp = tuple[int, int, int]  # a file's size and times
+_WEIGHTS_KEY = "transformers_weights"  # in a config: the weight file or index to read, in place of the usual one
 
 
 @dataclass(frozen=True)
@@ -107,12 +109,13 @@ def open_checkpoint(folder: Path, files: Mapping[str, Path] | None = None) -> Ch
     if files is None and any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
         files = list_files(folder)
     if files and is_only_adapter(files):
-        raise InputError(f"{folder} holds an adapter, and no model. 'lowbit compress' merges it into its base.")
+        raise InputError(f"{folder} holds an adapter, and no model. 'lowbit compress' and 'decompress' merge it.")
     if files is None or CONFIG not in files:
         raise InputError(f"{folder} has no {CONFIG}. Give the folder that holds a Hugging Face model.")
     stamps = stamps_of(files)
     config = read_config(files[CONFIG])
     shards, index = find_shards(folder, files)
+    config.pop(_WEIGHTS_KEY, None)  # an output's weights have the usual names
     tensors: dict[str, Location] = {}
     problems = []
     for shard in shards:
@@ -157,6 +160,11 @@ def _only_gguf(folder: Path, names: Collection[str]) -> str | None:
 
 def find_shards(folder: Path, files: Mapping[str, Path]) -> tuple[list[str], dict[str, str]]:
     """The weight files that transformers would choose, and the index from tensors to them, if there is one."""
+    if named := CONFIG in files and read_json(files[CONFIG], LARGEST_CONFIG).get(_WEIGHTS_KEY):
+        if str(named) not in files:
+            raise InputError(f"{folder} lacks {named!s:.80}, which {_WEIGHTS_KEY} in {CONFIG} names. {FETCH_AGAIN}")
+        index = _read_index(files[named]) if named.endswith(".json") else {}
+        return sorted(set(index.values())) or [named], index
     for single, index_name in zip((SINGLE_SHARD, SINGLE_PICKLE), INDEXES, strict=True):
         if single in files:
             return [single], {}
@@ -178,6 +186,7 @@ def _read_index(path: Path) -> dict[str, str]:
 
 def _shards_without_index(folder: Path, files: Mapping[str, Path]) -> list[str]:
     found = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+    found = [name for name in found if name not in ADAPTER_WEIGHTS]
     for name in found:
         if numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", name):
             stem, total = numbered.groups()

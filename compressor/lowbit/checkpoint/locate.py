@@ -40,6 +40,11 @@ def absolute(path: PathLike) -> Path:
     return real
 
 
+def is_hub_id(text: str) -> bool:
+    """Whether it has the form of one. A short relative path has that too."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text))
+
+
 def model_name(model: PathLike) -> str:
     return absolute(model).name if Path(model).name in ("", "..") else Path(model).name
 
@@ -64,7 +69,7 @@ def look_up(
         key = ADAPTER_CONFIG if wanted == "adapter" else CONFIG
         raise InputError(f"{text} is a file. Give the folder that holds it and {key}.")
     hub_id = text.removeprefix("https://huggingface.co/")
-    if isinstance(model, Path) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", hub_id):
+    if isinstance(model, Path) or not is_hub_id(hub_id):
         raise InputError(f"The folder {text} does not exist. Give a model's folder, or a hub id such as org/name.")
     from lowbit.checkpoint.download import Snapshot  # huggingface_hub takes a while to import
 

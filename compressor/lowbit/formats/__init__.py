@@ -1,9 +1,10 @@
 """Storage formats. A format packs `Weights` into named tensors and back, and knows no method and no reader."""
 
 from lowbit.formats.base import Format
+from lowbit.formats.bitsandbytes import BitsAndBytes4, BitsAndBytes8
 from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
 from lowbit.formats.gguf import GGUF
-from lowbit.formats.gptq import AWQ, GPTQ, GPTQv2
+from lowbit.formats.gptq import AWQ, GPTQ, GPTQModel, GPTQv2
 from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4, MXFP4Blocks
 from lowbit.formats.pack_quantized import PackQuantized
 from lowbit.formats.read_only import ByLibrary, FP8Blocks, ModelOptFP4
@@ -19,5 +20,8 @@ WRITABLE: dict[str, Format] = {
         *(BitBLAS(), MXFP4Blocks(), GGUF(), Dense()),
     )
 }
-_READ_ONLY = (FP8Blocks(), ModelOptFP4(), AWQ(), GPTQ(), GPTQv2(), Reordered(), ByLibrary())
+_READ_ONLY = (
+    *(FP8Blocks(), ModelOptFP4(), AWQ(), GPTQ(), GPTQModel(), GPTQv2(), Reordered(), ByLibrary()),
+    *(BitsAndBytes4(), BitsAndBytes8()),
+)
 FORMATS: dict[str, Format] = WRITABLE | {format.name: format for format in _READ_ONLY}

@@ -1,6 +1,7 @@
 """GPTQ's and AutoAWQ's layouts, which lowbit only reads. Both store inputs x outputs, as unsigned codes."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -46,6 +47,18 @@ class GPTQ(GPTQv2):
     def zeros(self, packed: Tensor, bits: int, outputs: int) -> Tensor:
         stored, half = unpack_rows(packed, bits, outputs), 1 << bits - 1
         return torch.where(stored == half - 1, -half, stored + 1)
+
+
+class GPTQModel(GPTQv2):
+    """GPTQModel takes those ones from whole words, so a zero point of 0 borrows from its neighbour."""
+
+    name = "gptqmodel"
+    # What it subtracts from successive words. At 3 bits, in releases before 7, that is not even one in each field.
+    _OFFSETS: ClassVar = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
+
+    def zeros(self, packed: Tensor, bits: int, outputs: int) -> Tensor:
+        offsets = torch.tensor(self._OFFSETS[bits], device=packed.device).repeat(packed.shape[1])[: packed.shape[1]]
+        return unpack_rows((packed + offsets).int(), bits, outputs)
 
 
 class AWQ(GPTQv2):

@@ -44,15 +44,20 @@ class FP8Blocks(Format):
         fitting = [b for b in (TENSOR, *stated, CHANNEL) if b.counts(shape)[0] * b.counts(shape)[1] == count]
         if scales is None or not fitting:
             raise InputError(f"{name} has {count} FP8 scales, which fit no blocks of it. Use the original model.")
-        scale_dtype = torch.float8_e8m0fnu if exponents and scales.spec.dtype == torch.uint8 else scales.spec.dtype
-        if scale_dtype not in (*FLOATS, torch.float64, torch.float8_e8m0fnu):
-            raise InputError(
-                f"The scales of {name} are {scales.spec}, and config.json does not say what those mean. If they are "
-                "exponents, set scale_fmt: ue8m0 in its quantization_config. Else use the original model."
-            )
+        scale_dtype = cls.scale_dtype(name, scales.spec, exponents)
         tensors[f"{name}.weight"] = found["weight"]
         tensors[f"{name}.weight_scale"] = scales.part(Spec(scale_dtype, fitting[0].counts(shape)))
         return Layer(name, shape[0], shape[1], dtype, Scheme(FP8Grid(8, fitting[0], scale_dtype)), cls.name)
+
+    @staticmethod
+    def scale_dtype(name: str, scales: Spec, exponents: bool) -> torch.dtype:
+        dtype = torch.float8_e8m0fnu if exponents and scales.dtype == torch.uint8 else scales.dtype
+        if dtype not in (*FLOATS, torch.float64, torch.float8_e8m0fnu):
+            raise InputError(
+                f"The scales of {name} are {scales}, and config.json does not say what those mean. If they are "
+                "exponents, set scale_fmt: ue8m0 in its quantization_config. Else use the original model."
+            )
+        return dtype
 
     def specs(self, layer: Layer) -> dict[str, Spec]:
         scales = Spec(layer.grid.scale_dtype, layer.scale_shape)

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
+
+import torch
 
 from lowbit.checkpoint.header import Location, Spec
 from lowbit.models.families import ExpertNames, Family
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 SEPARATE = re.compile(r"(?P<prefix>.*\.experts)\.(?P<index>\d+)\.(?P<leaf>\w+)(\.weight)?$")
 _STACKED = re.compile(r"(?P<parent>.*?)\.(experts\..*|(in|out)put_linear\.weight)$")
+_SCALES = ("_scale_inv", "_scale")
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,13 @@ class Unstacked:
     rest: dict[str, Location]
     matrices: dict[str, Matrix]  # each expert's, by module name
     stacks: dict[str, Stack]  # those that transformers would not build again from separate layers
+    scaled: list[tuple[Stack, Location]] = field(default_factory=list)  # each stack in FP8, with its scales
 
 
 def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacked:
     """Take the stacks of experts out of a checkpoint's tensors. One that transformers cannot place stays whole."""
-    found = {name: match for name, t in tensors.items() if len(t.spec.shape) == 3 and (match := _STACKED.match(name))}
+    stacked = (name for name, tensor in tensors.items() if len(tensor.spec.shape) == 3 and not name.endswith(_SCALES))
+    found = {name: match for name in stacked if (match := _STACKED.match(name))}
     untouched = Unstacked(tensors, {}, {})
     if not found:
         return untouched
@@ -80,7 +85,7 @@ def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacke
         skeleton = Skeleton(config)
     except UnknownModel:
         return untouched
-    rest, stacks, parent = dict(tensors), {}, "mlp"
+    rest, stacks, scaled, parent = dict(tensors), {}, [], "mlp"
     matrices: dict[str, Matrix] = {}
     for name, match in found.items():
         if (placed := skeleton.stack_of(name, tensors[name].spec.shape)) is None:
@@ -92,9 +97,14 @@ def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacke
         parent = names.parent or parent
         stack = skeleton.experts[path].stack(parameter, _under(parent, prefix), names, tensors[name].spec, transposed)
         matrices |= stack.split(rest.pop(name))
+        if stack.spec.dtype == torch.float8_e4m3fn:
+            beside = [rest.pop(name + suffix, None) for suffix in (*_SCALES, "_activation_scale")]
+            if (scales := beside[0] or beside[1]) is None:
+                return untouched
+            scaled.append((stack, scales))
         if merged is None:
             stacks[name] = stack
-    return Unstacked({_under(parent, name): location for name, location in rest.items()}, matrices, stacks)
+    return Unstacked({_under(parent, name): location for name, location in rest.items()}, matrices, stacks, scaled)
 
 
 def _merged_spelling(skeleton: "Skeleton", prefix: str, path: str) -> ExpertNames | None:

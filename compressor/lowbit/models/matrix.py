@@ -17,6 +17,7 @@ class Matrix:
     stored: Location
     transposed: bool = False
     rows: range | None = None
+    repeats: int = 1  # each stored row stands for so many, as a block's scale does; `rows` counts these
 
     @classmethod
     def of_expert(cls, stack: Location, index: int, transposed: bool = False) -> "Matrix":
@@ -37,7 +38,7 @@ class Matrix:
     def location(self) -> Location | None:
         """None unless it is a run of the file's bytes."""
         rows, spec = self.rows or range(0), self.spec
-        if self.transposed or rows.step != 1:
+        if self.transposed or rows.step != 1 or self.repeats > 1:
             return None
         return self.stored.part(spec, rows.start * spec.shape[1] * spec.dtype.itemsize)
 
@@ -46,7 +47,13 @@ class Matrix:
             return data.read(location, device)
         rows, whole = self.rows, data.read(self.stored, device)
         whole = whole.t() if self.transposed else whole
+        whole = whole[:, None].expand(-1, self.repeats, -1).flatten(0, 1)
         return (whole if rows is None else whole[rows.start : rows.stop : rows.step]).contiguous()
+
+
+def rows_of_part(index: int, parts: int, rows: int, interleaved: bool) -> slice:
+    """Where one of several projections, of `rows` rows each, lies in the matrix that joins them."""
+    return slice(index, None, parts) if interleaved else slice(index * rows, (index + 1) * rows)
 
 
 @dataclass(frozen=True)
@@ -68,9 +75,7 @@ class Stack:
             whole = Matrix.of_expert(stored, index, self.transposed)
             rows = whole.spec.shape[0] // len(names)
             for i, name in enumerate(names):
-                matrices[name] = whole.select(
-                    slice(i, None, len(names)) if self.interleaved else slice(i * rows, (i + 1) * rows)
-                )
+                matrices[name] = whole.select(rows_of_part(i, len(names), rows, self.interleaved))
         return matrices
 
     def join(self, matrices: Sequence[Tensor]) -> Tensor:

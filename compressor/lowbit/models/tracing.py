@@ -4,6 +4,7 @@ No product with a matrix is computed. Its input is noted, and seeded noise stand
 the model's own code between the matrices, at its real widths, on a few tokens.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -90,6 +91,8 @@ class StandIn:
     """Takes over a model on the meta device. Its vectors become random, and its matrices take no memory."""
 
     def __init__(self, model: Any) -> None:
+        if "input_ids" not in inspect.signature(model.forward).parameters:
+            raise Untraceable(f"it reads {model.main_input_name}, and tracing runs on tokens")
         self.model = model.eval()
         model.config._attn_implementation = model.config._experts_implementation = "eager"
         self.matrices: dict[UntypedStorage, tuple[str, torch.Size]] = {}

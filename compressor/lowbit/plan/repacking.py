@@ -1,5 +1,6 @@
 """What a source that is quantized already adds to a plan: which layers keep their codes, and which do not."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -7,12 +8,14 @@ import torch
 
 from lowbit.checkpoint.data import read
 from lowbit.checkpoint.header import FLOATS
+from lowbit.errors import InputError
 from lowbit.formats.reordered import Reordered
 from lowbit.methods import Treatment
 from lowbit.quant.grid import FP8Grid, IntGrid
 from lowbit.quant.regrid import holds
 from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.reporting.wording import condensed, count, some
+from lowbit.sources.adapter import EQUALIZED, was_equalized
 from lowbit.sources.model import StoredModel, container_of
 from lowbit.sources.modelopt import ModelOpt
 
@@ -63,7 +66,11 @@ def _is_quantized(layer: Layer) -> bool:
 
 
 def source_schemes(source: StoredModel) -> list[str]:
-    return sorted({str(layer.scheme) for layer in source.declared.layers if _is_quantized(layer)})
+    """What was done to the source before. That it was equalized is passed on from each output to the next."""
+    schemes = {str(layer.scheme) for layer in source.declared.layers if _is_quantized(layer)}
+    with contextlib.suppress(InputError):  # a damaged record stops only a job that depends on it
+        schemes |= {EQUALIZED} if was_equalized(source.checkpoint) else set()
+    return sorted(schemes)
 
 
 def warnings(layers: Mapping[str, Layer], repacked: Mapping[str, Layer], source: StoredModel) -> Iterator[str]:

@@ -222,7 +222,7 @@ class LazyModel:
     def _cannot_run(self, reason: str) -> InputError:
         return InputError(
             f"lowbit cannot run the model in {self.stored.checkpoint.folder}: {reason}. Recipes that need no "
-            "calibration, such as rtn4 and sparse24-magnitude, do not run it."
+            "calibration, such as rtn4 and rtn8, do not run it."
         )
 
 

@@ -21,7 +21,7 @@ from lowbit.runtime.experts import group_experts
 from lowbit.runtime.layers import packed_linear
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.sources.batches import in_batches
-from lowbit.sources.model import StoredModel
+from lowbit.sources.model import StoredModel, layer_specs
 from lowbit_kernels import PackedLinear, UnsupportedError
 
 
@@ -77,7 +77,7 @@ def load_model(stored: StoredModel, device: torch.device, progress: Progress, pa
         dtype = torch.bfloat16 if dtype == torch.float32 else dtype  # the kernels take 16-bit activations
         needed = sum(spec.size for spec in (stored.dense_specs() if packed else specs).values()) * dtype.itemsize
         if packed:
-            needed += sum(part.spec.nbytes for parts in stored.parts.values() for part in parts.values())
+            needed += sum(spec.nbytes for layer in stored.layers.values() for spec in layer_specs(layer).values())
         _check_memory(needed, device)
     lazy = (_Packed if packed else _Dense)(stored, device, dtype)
     progress.start("Loading", lazy.nbytes(lazy.homes))

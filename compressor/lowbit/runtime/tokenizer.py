@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, without running any of its code."""
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import transformers
 
 from lowbit.checkpoint.folder import Checkpoint
-from lowbit.checkpoint.names import VOCABULARIES
+from lowbit.checkpoint.names import CONFIG, VOCABULARIES, is_tokenizer
 from lowbit.checkpoint.tokenizer import standard_tokenizer
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
@@ -23,10 +24,13 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise InputError(f"{checkpoint.folder} has no tokenizer, so it cannot read text. Add its tokenizer files.")
     replacement = standard_tokenizer(checkpoint.files)
     with tempfile.TemporaryDirectory() as scratch, quietly():
+        for name, path in checkpoint.files.items() if checkpoint.adapter else ():  # they lie in two folders
+            if name == CONFIG or is_tokenizer(name) or name.endswith((".model", ".spm")):
+                Path(scratch, name).parent.mkdir(exist_ok=True, parents=True)
+                shutil.copyfile(path, Path(scratch, name))
         for name, content in replacement.items():
             Path(scratch, name).write_bytes(content)
-        home = checkpoint.adapter if checkpoint.adapter and has_tokenizer(checkpoint.adapter) else checkpoint
-        folder = scratch if replacement else home.folder
+        folder = scratch if replacement or checkpoint.adapter else checkpoint.folder
         try:
             return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # each tokenizer class fails in its own way

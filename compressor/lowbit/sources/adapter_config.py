@@ -15,8 +15,7 @@ from lowbit.recipe.patterns import MOST_CONFIG_PATTERNS, Expression
 
 MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and compress the result."
 _UNMERGED = (
-    *("target_parameters", "trainable_token_indices", "layer_replication", "lora_bias"),
-    *("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
+    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
 )
 _VARIANT = re.compile(r"use_.*|.*_config")  # how PEFT names the keys of each new variant
 _HARMLESS = ("use_rslora", "use_dora", "runtime_config", "eva_config", "velora_config", "megatron_config")
@@ -35,6 +34,8 @@ class LoraConfig(BaseModel):
     fan_in_fan_out: bool | None = None
     modules_to_save: list[str] | None = None
     ensure_weight_tying: bool | None = None
+    target_parameters: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 
     def scale(self, module: str, rank: int) -> float:
         alpha = next((alpha for pattern, alpha in self.alphas if pattern.match(module)), self.lora_alpha)
@@ -43,6 +44,16 @@ class LoraConfig(BaseModel):
     @cached_property
     def alphas(self) -> list[tuple[Expression, float]]:
         return [(Expression(rf"(.*\.)?({key})$"), alpha) for key, alpha in (self.alpha_pattern or {}).items()]
+
+    def targets(self, parameter: str) -> bool:
+        return f".{parameter}".endswith(tuple(f".{key}" for key in self.target_parameters or ()))
+
+    def tokens(self, module: str) -> list[int]:
+        """The indices of a module's trained rows."""
+        stated = self.trainable_token_indices or []
+        return (
+            next((x for key, x in stated.items() if module.endswith(key)), []) if isinstance(stated, dict) else stated
+        )
 
     def trains_a_copy(self, module: str) -> bool:
         """Whether a saved module was cut loose from any that shared its weight."""

@@ -3,6 +3,7 @@
 Configs give exceptions for single layers in many ways, so each layer's width and groups are taken from its tensors.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import FETCH_AGAIN, FLOATS, Location
 from lowbit.checkpoint.names import QUANTIZER_CONFIGS
 from lowbit.errors import InputError
-from lowbit.formats.gptq import AWQ, GPTQ, GPTQv2
+from lowbit.formats.gptq import AWQ, GPTQ, GPTQModel, GPTQv2
 from lowbit.formats.reordered import Reordered
 from lowbit.quant.grid import CHANNEL, Block, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
@@ -38,7 +39,7 @@ _LAYOUTS: dict[str, tuple[tuple[str, ...], dict[str, GPTQv2]]] = {
 }
 _UNREAD = ("is_marlin_format", "rotation", "rotation_config", "hadamard_config", "adapter")
 _PER_LAYER = ("dynamic", "extra_config")
-_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
+WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
 _ORIGINAL = "Use the original model."
 
 
@@ -104,7 +105,7 @@ def _format(settings: Mapping[str, Any], checkpoint: Checkpoint) -> GPTQv2:
         obstacles.append("rounded activations (act_bits)")
     if not str(settings.get("data_type") or "int").startswith("int"):
         obstacles.append(f"data_type '{settings['data_type']!s:.40}'")
-    if checkpoint.config.get("model_type") in _WITH_CONV1D:
+    if checkpoint.config.get("model_type") in WITH_CONV1D:
         obstacles.append("Conv1D layers")
     if obstacles:
         raise InputError(
@@ -135,6 +136,7 @@ def _layer(
         size = max(columns // groups, 1)
     block = CHANNEL if groups == 1 and size != settings.get("group_size") else Block(1, min(size, columns))
 
+    format = _as_written(format, settings, bits)
     points = format.zeros(read(zeros), bits, rows)
     least, most = int(points.min()), int(points.max())
     if settings.get("sym") is True and least == most != 0 and not any(map(settings.get, _PER_LAYER)):
@@ -148,6 +150,15 @@ def _layer(
     if f"{name}.g_idx" not in tensors and (columns % size or (has_groups and _is_shuffled(settings))):
         raise InputError(f"{name}.g_idx is missing, so its columns' groups are not known. {FETCH_AGAIN}")
     return Reordered.adopt(layer, format, "g_idx", tensors)
+
+
+def _as_written(format: GPTQv2, settings: Mapping[str, Any], bits: int) -> GPTQv2:
+    """Writers of the first convention differ, and `meta.quantizer` names them, as in `gptqmodel:7.3.4`."""
+    meta = settings.get("meta")
+    writer = re.search(r"(?i)gptqmodel:?(\d{0,9})", str(meta.get("quantizer"))) if isinstance(meta, dict) else None
+    if not (writer and isinstance(format, GPTQ)):
+        return format
+    return GPTQModel() if bits in (2, 4, 8) or (bits == 3 and int(writer[1] or 7) < 7) else format
 
 
 def _is_shuffled(settings: Mapping[str, Any]) -> bool:

@@ -31,6 +31,8 @@ def language_model(source: StoredModel) -> StoredModel:
         parts=_renamed(source.parts),
         plain=_renamed(source.plain),
         matrices=_renamed(source.matrices),
+        views=_renamed(source.views),
+        bias_updates=_renamed(source.bias_updates),
     )
     ties = model.stored_ties(model.survey()) if "lm_head.weight" in model.plain else {}
     if not ties:

@@ -9,18 +9,20 @@ from torch import Tensor
 
 from lowbit.checkpoint.data import read
 from lowbit.checkpoint.folder import Checkpoint
-from lowbit.checkpoint.header import Location, Spec
+from lowbit.checkpoint.header import FLOATS, Location, Spec
+from lowbit.checkpoint.names import MANIFEST
 from lowbit.errors import InputError
 from lowbit.formats import FORMATS
 from lowbit.models.experts import unstack
 from lowbit.models.matrix import Matrix, Stack
-from lowbit.models.merged import Merged
+from lowbit.models.merged import Merged, read_trained
 from lowbit.models.roles import Survey
 from lowbit.models.survey import survey
 from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.wording import natural, some
-from lowbit.sources.fp8 import FP8
+from lowbit.sources.bitsandbytes import BitsAndBytes
+from lowbit.sources.fp8 import FP8, stacked_layers
 from lowbit.sources.gptq import GPTQAndAWQ
 from lowbit.sources.modelopt import ModelOpt
 from lowbit.sources.older_bitnet import to_native
@@ -28,8 +30,9 @@ from lowbit.targets import TARGETS
 from lowbit.targets.base import QUANTIZATION_CONFIG, BitNetSettings, Container, Declared
 
 # A checkpoint is read by the first that recognises it.
-CONTAINERS: tuple[Container, ...] = (*TARGETS.values(), FP8(), ModelOpt(), GPTQAndAWQ())
+CONTAINERS: tuple[Container, ...] = (*TARGETS.values(), FP8(), ModelOpt(), GPTQAndAWQ(), BitsAndBytes())
 _OTHER_BLOCKS = ("compression_config", "quantization")
+_ROUNDED_AT_RUN_TIME = ("bitnet", "fp_quant")  # whose floats are not the weights that are computed with
 _PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "bitmask", "absmax", "SCB")
 
 
@@ -47,6 +50,8 @@ class StoredModel:
     plain: dict[str, Location]  # the other tensors, but for stacks of experts
     matrices: Mapping[str, Matrix | Merged]  # the dense weight of each module that has one, experts included
     stacks: dict[str, Stack]  # stored stacks that transformers would not build again from `matrices`
+    views: Mapping[str, Mapping[str, Matrix]] = field(default_factory=dict, kw_only=True)  # of parts within stacks
+    bias_updates: Mapping[str, tuple[Location, float]] = field(default_factory=dict, kw_only=True)  # with scales
     _largest: dict[str, float] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -76,8 +81,8 @@ class StoredModel:
         return {copy: original for copy, original in survey.ties.items() if {copy, original} <= self.plain.keys()}
 
     def weights(self, name: str, device: torch.device) -> Weights:
-        layer = self.layers[name]
-        tensors = {suffix: read(location, device) for suffix, location in self.parts[name].items()}
+        layer, parts, views = self.layers[name], self.parts[name], self.views.get(name)
+        tensors = {suffix: views[suffix].read(device) if views else read(parts[suffix], device) for suffix in parts}
         return FORMATS[layer.format].decode(tensors, layer)
 
     def matrix(self, name: str, device: torch.device) -> Tensor:
@@ -106,7 +111,8 @@ class StoredModel:
 
     def is_verbatim(self, name: str) -> bool:
         """Whether a tensor is stored under this name, and means what its bytes say."""
-        return name in self.plain and not (self.plain[name].rewrite or self._is_scaled_bias(name))
+        is_changed = name in self.bias_updates or self._is_scaled_bias(name)
+        return name in self.plain and not (self.plain[name].rewrite or is_changed)
 
     def _is_scaled_bias(self, name: str) -> bool:
         module, _, leaf = name.rpartition(".")
@@ -120,6 +126,9 @@ class StoredModel:
         if name not in self.plain:
             return self.matrices[module].read(device)
         tensor = read(self.plain[name], device)
+        if name in self.bias_updates:
+            update, scale = self.bias_updates[name]
+            return (tensor.double() + scale * read_trained(update, device).double()).to(tensor.dtype)
         return tensor.mul_(read(self.parts[module]["weight_scale"], device)) if self._is_scaled_bias(name) else tensor
 
 
@@ -145,13 +154,17 @@ def open_model(checkpoint: Checkpoint, pruned: Iterable[str] = ()) -> StoredMode
     """
     container = container_of(checkpoint)
     declared = to_native(container.read(checkpoint) if container else Declared(checkpoint.config, checkpoint.tensors))
-    layers = list(declared.layers)
-    if not layers and not (container and declared.bitnet.master_weights) and (sign := compression_of(checkpoint)):
-        raise InputError(
-            f"{checkpoint.folder} is already compressed, in a way that lowbit cannot read ({sign}). "
-            "Use the original model."
-        )
+    declared = replace(declared, config=_as_base_model(declared, checkpoint))
     unstacked = unstack(declared.config, dict(declared.tensors))
+    experts = dict(stacked_layers(checkpoint.config, unstacked))
+    layers, is_bitnet = list(declared.layers), container and declared.bitnet.master_weights
+    if not (layers or experts or is_bitnet) and (sign := compression_of(checkpoint)):
+        if not _is_dense(checkpoint):
+            raise InputError(
+                f"{checkpoint.folder} is already compressed, in a way that lowbit cannot read ({sign}). "
+                "Use the original model."
+            )
+        declared = replace(declared, config=_without_blocks(declared.config))
     plain, matrices = unstacked.rest, unstacked.matrices
     for name in pruned:
         if (found := plain.get(f"{name}.weight")) and len(found.spec.shape) == 2:
@@ -159,15 +172,79 @@ def open_model(checkpoint: Checkpoint, pruned: Iterable[str] = ()) -> StoredMode
             layers.append(Layer(name, rows, columns, dtype, PRUNED, "dense"))
     parts = {layer.name: _take_parts(layer, plain) for layer in layers}
     problems = [problem for layer in layers for problem in _mismatches(layer, parts[layer.name], plain)]
-    if stray := [name for name, tensor in plain.items() if layers and _looks_packed(name, tensor)]:
-        problems.append(f"config.json does not account for {some(stray)}. Compress again.")
+    if stray := [name for name, tensor in plain.items() if (layers or experts) and _looks_packed(name, tensor)]:
+        remedy = "Compress again." if MANIFEST in checkpoint.files else "Use the original model."
+        problems.append(f"config.json does not account for {some(stray)}. {remedy}")
     if problems:
         raise InputError(*problems)
     for name, location in plain.items():
         if name.endswith(".weight") and len(location.spec.shape) == 2:
             matrices[name.removesuffix(".weight")] = Matrix(location)
     by_name = {layer.name: layer for layer in layers}
-    return StoredModel(checkpoint, declared, by_name, parts, plain, matrices, unstacked.stacks)
+    model = StoredModel(checkpoint, declared, by_name, parts, plain, matrices, unstacked.stacks)
+    return _with_experts(model, experts) if experts else model
+
+
+def _with_experts(model: StoredModel, experts: Mapping[Layer, Mapping[str, Matrix]]) -> StoredModel:
+    """Experts of quantized stacks become layers, and a stack that is written again takes their decoded type."""
+    layers, views = {x.name: x for x in experts}, {x.name: parts for x, parts in experts.items()}
+    stacks = {
+        name: replace(stack, spec=Spec(layers[stack.modules[0]].dtype, stack.spec.shape))
+        for name, stack in model.stacks.items()
+        if stack.modules[0] in layers
+    }
+    return replace(
+        model,
+        declared=replace(model.declared, layers=[*model.declared.layers, *experts]),
+        layers=model.layers | layers,
+        parts=model.parts | {name: {suffix: x.stored for suffix, x in parts.items()} for name, parts in views.items()},
+        views=views,
+        matrices={name: matrix for name, matrix in model.matrices.items() if name not in layers},
+        stacks=model.stacks | stacks,
+    )
+
+
+def _as_base_model(declared: Declared, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The config. If the class that it names would get a random head, it names the class of `AutoModel` instead.
+
+    Names without the base model's prefix show that the head was left out on purpose, as does a folder of
+    sentence-transformers. Otherwise the head is missing, which the survey reports.
+    """
+    config, names = declared.config, declared.tensors.keys()
+    has_prefix = any(name.startswith(("model.", "transformer.", "language_model.")) for name in names)
+    if "auto_map" in config or (has_prefix and "modules.json" not in checkpoint.files):
+        return config
+    from lowbit.models.skeleton import Skeleton, UnknownModel
+
+    try:
+        skeleton = Skeleton(config)
+    except UnknownModel:
+        return config
+    model, prefix = skeleton.model, f"{skeleton.model.base_model_prefix}."
+    head = {name for name, _ in model.named_parameters() if not name.startswith(prefix)} - {
+        *model.all_tied_weights_keys
+    }
+    has_prefix = any(name.startswith(prefix) for name in names) and "modules.json" not in checkpoint.files
+    if model.base_model is model or has_prefix or not head or any(skeleton.destination(n)[0] in head for n in names):
+        return config
+    return config | {"architectures": [type(model.base_model).__name__]}
+
+
+def _is_dense(checkpoint: Checkpoint) -> bool:
+    """Whether the weights are plain floats, whatever the config says. Tools leave its block in when they decode."""
+    block = checkpoint.config.get(QUANTIZATION_CONFIG)
+    if isinstance(block, dict) and block.get("quant_method") in _ROUNDED_AT_RUN_TIME:
+        return False
+    plain = (*FLOATS, torch.float64, torch.int64, torch.bool)  # the last two are positions and masks
+    return not any(
+        _looks_packed(name, tensor) or (len(tensor.spec.shape) in (2, 3) and tensor.spec.dtype not in plain)
+        for name, tensor in checkpoint.tensors.items()
+    )
+
+
+def _without_blocks(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in (QUANTIZATION_CONFIG, *_OTHER_BLOCKS)}
+    return kept | {"text_config": _without_blocks(text)} if isinstance(text := kept.get("text_config"), dict) else kept
 
 
 def _looks_packed(name: str, tensor: Location) -> bool:
