@@ -275,19 +275,21 @@ def test_the_files_beside_an_adapter_count(talker, adapter, tmp_path, out, store
         (base / "chat_template.jinja").unlink()
         (base / "chat_template.json").write_text("{}")
         tiny.edit_json(base / stored_in, lambda settings: settings.update(chat_template="w9"))
-    (base / "LICENSE").write_text("the base's terms")
+    kept = {"LICENSE": "LICENSE-base", "notice.txt": "NOTICE-base.txt", "COPYING": "LICENSE-base-COPYING"}
+    for name in kept:
+        (base / name).write_text("the base's terms")
     brought = {
         "chat_template.jinja": "w5",
         "generation_config.json": '{"eos_token_id": [2, 7]}',
         "preprocessor_config.json": '{"size": 7}',
-        "LICENSE": "the adapter's terms",
-        "NOTICE.txt": "a notice",
+        **dict.fromkeys([*kept, "LICENCE.md"], "the adapter's terms"),
     }
     for name, content in brought.items():
         (adapter / name).write_text(content)
     lowbit.compress(base, "rtn8", out, adapter=adapter)
     assert {name: (out / name).read_text() for name in brought} == brought
-    assert (out / "LICENSE-base").read_text() == "the base's terms" and not (out / "chat_template.json").exists()
+    assert {(out / name).read_text() for name in kept.values()} == {"the base's terms"}
+    assert not (out / "chat_template.json").exists()
     in_calibration = load_tokenizer(open_source(Origin(base, adapter=Origin(adapter))).checkpoint)
     assert in_calibration.chat_template == transformers.AutoTokenizer.from_pretrained(out).chat_template == "w5"
 

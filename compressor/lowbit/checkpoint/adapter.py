@@ -1,6 +1,7 @@
 """The folder of a PEFT adapter, the base model that it belongs to, and the files that it brings along."""
 
 import filecmp
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,7 +33,7 @@ from lowbit.reporting.progress import Progress
 if TYPE_CHECKING:
     from lowbit.checkpoint.download import Snapshot
 
-_LEGAL = re.compile(r"(?i)(LICEN[CS]E|NOTICE)([^/]*)")
+_LEGAL = re.compile(r"(?i)(LICEN[CS]E|NOTICE)([^/]*)|[^/]*(?:LICEN[CS]E|NOTICE|COPYING|USE.POLICY)[^/]*")
 _TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
 _PROCESSOR = "processor_config.json"
 
@@ -153,10 +154,9 @@ def with_adapter(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
         del files[_PROCESSOR]  # which transformers would prefer
     for name in sorted(brought.keys() & files.keys()):
         if (legal := _LEGAL.fullmatch(name)) and sha256(files[name]) != sha256(brought[name]):
-            kept = name
-            while kept in files or kept in brought:
-                kept = f"{legal[1]}-base{kept.removeprefix(legal[1])}"
-            files[kept] = files[name]
+            start, end = (legal[1].upper(), legal[2]) if legal[1] else ("LICENSE", f"-{name}")
+            spare = (start + "-base" * n + end for n in itertools.count(1))
+            files[next(kept for kept in spare if kept not in files and kept not in brought)] = files[name]
     return replace(base, files=dict(sorted((files | brought).items())), adapter=adapter)
 
 
