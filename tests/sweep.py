@@ -64,13 +64,14 @@ def judge(case, source, scratch, recipe="rtn8", **options):
     verdicts = {reader.name: reader for reader in report.readers}
     try:
         found = logits(stock(case, output))
-    except Exception:
+    except Exception:  # `stock` raises too where it leaves weights random, which no output may let it do
         if verdicts["transformers"].loads:
             raise
     else:
         assert verdicts["transformers"].loads, f"it loads, and the report says: {verdicts['transformers']}"
         assert drift(found, expected) < limit
-    assert verdicts["transformers"].evidence != "untested"
+    assert not any(reader.silently_wrong for reader in report.readers)
+    assert verdicts["transformers"].evidence != "untested" or "bitmask" in report.schemes[0].format
 
     compressed = sum(layer.shape[0] * layer.shape[1] for layer in report.layers)
     dense = sum(group.bytes // 2 for group in report.dense if not BESIDE_THE_BLOCKS.search(group.reason))

@@ -76,6 +76,7 @@ def test_eval_rounds_the_activations_as_transformers_does(tmp_path, text, out, n
     source = tiny.add_tokenizer(tiny.save(tmp_path / "source", dtype=torch.float32, initializer_range=0.1, **WIDE))
     lowbit.compress(source, {"quantize": SCHEMES[name], "calibration": SHORT}, out, device="cpu")
     (out / "lowbit.json").unlink()  # as another tool's output
+    tiny.edit_json(out / "config.json", lambda config: config["quantization_config"].pop("dequantize", None))
     lowbit.decompress(out, tmp_path / "unrounded")
     found = lowbit.evaluate(out, source, text=text, windows=2, context=64, device="cpu").perplexity
     assert abs(found - perplexity(out)) < 0.2 * abs(perplexity(tmp_path / "unrounded") - perplexity(out))
@@ -109,14 +110,6 @@ def test_fused_layers_share_their_global_scales(tmp_path, out):
 def test_the_verdict_on_experts_is_true(tmp_path, recipe):
     source = any_family.save(tmp_path / "source", "qwen3_moe")
     assert sweep.judge("qwen3_moe", source, tmp_path, recipe).share > 0.9
-
-
-def test_nvfp4_experts_are_silently_wrong_in_transformers_and_the_report_says_so(tmp_path, out):
-    source = tiny.save(tmp_path / "source", "qwen3_moe", **tiny.FAMILIES["qwen3_moe"])
-    report = lowbit.compress(source, "nvfp4", out)
-    assert "silently wrong" in reader(report, "transformers").note and reader(report, "vLLM").loads
-    stock = transformers.AutoModelForCausalLM.from_pretrained(out).model.layers[0].mlp.experts.down_proj[0]
-    assert tiny.distance(stock.detach(), tiny.decoded(out)["model.layers.0.mlp.experts.0.down_proj"]) > 100
 
 
 def test_an_override_of_another_type_takes_that_types_own_keys(wide, out):

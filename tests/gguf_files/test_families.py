@@ -1,5 +1,8 @@
 """Each family in llama.cpp, against transformers on the source."""
 
+import itertools
+import re
+
 import gguf
 import pytest
 import torch
@@ -9,6 +12,7 @@ import llama_cpp
 import lowbit
 import tiny
 from lowbit.checkpoint.header import Rewrite
+from lowbit.targets import tested
 from lowbit.targets.gguf.architectures import Architecture
 
 CLOSE = 0.06  # at 8 bits, with llama.cpp's own rounding of activations
@@ -57,6 +61,25 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, out, name):
     theirs.write_bytes((out / "model.gguf").read_bytes().replace(b"lowbit.config", b"nobody.config"))
     lowbit.decompress(theirs, tmp_path / "dense")
     assert llama_cpp.distance(out / "model.gguf", tiny.load(tmp_path / "dense", dtype=torch.float32)) < CLOSE
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(("family", "types"), tested.LOADS["llama.cpp"].items(), ids=tested.LOADS["llama.cpp"])
+def test_what_the_report_calls_tested(tmp_path, out, family, types):
+    """One file holds every type, each in other layers."""
+    kind, settings = MODELS[{"gemma3_text": "gemma3", "llama, llama3 rope": "llama3 rope"}.get(family, family)]
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+    source = llama_cpp.save(tmp_path / "source", kind, **settings | sizes | {"initializer_range": 0.04})
+    names = (
+        layer.name for layer in lowbit.compress(source, "gguf-q8", out, dry_run=True).layers if ".layers." in layer.name
+    )
+    patterns = dict.fromkeys(re.sub(r"(?<=experts\.)\d+", "*", name) for name in names)
+    overrides = [{"match": x, "quantize": {"type": type.lower()}} for x, type in zip(patterns, itertools.cycle(types))]
+    report = lowbit.compress(source, {"quantize": {"type": "q8_0"}, "overrides": overrides}, out, verify=False)
+    assert {tested.scheme_name(use.format, use.scheme) for use in report.schemes} == set(types)
+    lowbit.decompress(out, tmp_path / "dense")
+    assert llama_cpp.distance(out / "model.gguf", tiny.load(tmp_path / "dense", dtype=torch.float32)) < CLOSE
+    assert [(r.name, r.evidence) for r in report.readers] == [("llama.cpp", "tested"), ("Ollama", "untested")]
 
 
 @pytest.mark.llama_cpp

@@ -1,16 +1,21 @@
 """What the report says of each reader, and the config that each is given."""
 
+import functools
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.utils.match import match_name
 
 import any_family
 import lowbit
 import tiny
+from lowbit.targets import tested
+from tested_cases import RECIPES, assert_is_the_entry, each
 
 
 def verdicts(folder):
@@ -43,20 +48,53 @@ def planned(folder, recipe, out):
     return lowbit.compress(folder, recipe, out, dry_run=True)
 
 
-@pytest.mark.parametrize("kind", ["mistral", "qwen2", "qwen3", "bitnet"])
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(family):
+        folder = tmp_path_factory.mktemp(family)
+        return any_family.save(folder, family) if family == "gpt_oss" else tiny.save(folder, family)
+
+    return save
+
+
+@each(tested.LOADS, "transformers")
+def test_what_is_called_tested_in_transformers(saved, out, family, scheme):
+    lowbit.compress(saved(family), RECIPES[scheme], out, verify=False)
+    found, expected = tiny.load(out, use_kernels=False), lowbit.load(out, device="cpu")
+    assert any_family.drift(any_family.logits(found), any_family.logits(expected)) < 0.05
+    assert_is_the_entry(out, "transformers", scheme)
+
+
+@each(tested.REFUSES, "transformers")
+def test_the_refusals_that_are_called_tested_in_transformers(saved, out, family, scheme):
+    lowbit.compress(saved(family), RECIPES[scheme], out, verify=False)
+    with pytest.raises(ValueError, match=r"2:4 bitmask|linear_class"):
+        transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert_is_the_entry(out, "transformers", scheme, loads=False)
+
+
 @pytest.mark.parametrize(
-    "quantize",
+    ("family", "recipe"),
     [
-        {"bits": 3, "symmetric": False},
-        {"type": "fp8"},
-        {"type": "fp8", "activations": "token"},
-        {"activations": "token"},
+        ("qwen2", "nvfp4"),
+        ("smolvlm", "rtn4"),
+        ("llama", {"quantize": {"bits": 5}}),
+        ("llama", {"quantize": {}, "head": {}}),
+        ("llama", {"quantize": {}, "overrides": [{"match": "*.mlp.*", "quantize": {"bits": 8}}]}),
+        ("llama", {"quantize": {}, "kv_cache": "fp8", "calibration": {"samples": 2, "length": 16}}),
+        ("mixtral", "sparse24-magnitude"),
     ],
 )
-def test_the_families_that_skip_the_rehearsal_are_tested(tmp_path, out, kind, quantize):
-    report = lowbit.compress(tiny.save(tmp_path / "source", kind), {"quantize": quantize}, out)
-    assert reader(report, "transformers").evidence == "tested"
-    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(lowbit.load(out, device="cpu"))) < 0.1
+def test_nothing_else_is_called_tested(tmp_path, out, family, recipe):
+    report = planned(any_family.save(tmp_path / "source", family), recipe, out)
+    assert "tested" not in {verdict.evidence for verdict in report.readers}
+    assert not reader(report, "transformers").loads or reader(report, "transformers").evidence == "checked"
+
+
+def test_no_verdict_claims_a_test_by_itself():
+    claims = [path.name for path in Path(lowbit.__file__).parent.rglob("*.py") if '"tested"' in path.read_text()]
+    assert sorted(claims) == ["reports.py", "tested.py"]
 
 
 @pytest.mark.parametrize(
@@ -123,12 +161,6 @@ def test_the_schemes_in_which_vllm_takes_experts(mixtral, out, recipe, loads):
     assert reader(report, "vLLM").loads == loads
     is_static = "activations per tensor" in report.schemes[0].scheme
     assert ("drops the experts' input_scale" in reader(report, "transformers").note) == is_static
-
-
-def test_zero_points_that_vllm_misreads_are_called_silently_wrong(tmp_path, out):
-    source = any_family.save(tmp_path / "source", "llama4_text")
-    assert "silently wrong" in reader(planned(source, {"quantize": {"symmetric": False}}, out), "vLLM").note
-    assert reader(planned(source, {"quantize": {"symmetric": "auto"}}, out), "vLLM").loads
 
 
 @pytest.mark.parametrize(

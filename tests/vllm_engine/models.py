@@ -1,9 +1,14 @@
 """Tiny models that vLLM's attention takes, with weights large enough for every layer to move the logprobs."""
 
+import re
+
 import transformers
 
 import lowbit
+import tested_cases
 import tiny
+from lowbit.targets import tested
+from tested_cases import PRUNED
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.06, "head_dim": 64}
 TEXT = tiny.SIZES | SIZES
@@ -17,6 +22,7 @@ FAMILIES = {
     "qwen3": {},
     "phi3": {},  # stored merged
     "bitnet": {"hidden_act": "silu", "attention_bias": True},
+    "granitemoe": {"num_local_experts": 4},
     "mixtral": {"num_local_experts": 4},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 256},
     "llava": MULTIMODAL
@@ -25,7 +31,6 @@ FAMILIES = {
     | {"text_config": TEXT | tiny.WINDOWED | SIZES, "vision_config": TOWER, "mm_tokens_per_image": 4},
 }
 
-PRUNED = {"prune": {"method": "magnitude"}}
 RECIPES = {
     **{f"int{bits}": {"quantize": {"bits": bits, "group_size": 32}} for bits in range(2, 9)},
     "int3-zeros": {"quantize": {"bits": 3, "symmetric": False}},
@@ -36,17 +41,15 @@ RECIPES = {
         "overrides": [{"match": "*.mlp.*", "quantize": {"type": "fp8", "bits": 8, "activations": "token"}}],
     },
     "sparse": PRUNED,
+    "pruned-in-place": PRUNED | {"format": "dense", "overrides": [{"match": "*.self_attn.*", "quantize": {"bits": 4}}]},
     "sparse-dense-experts": PRUNED | {"ignore": ["*.experts.*"]},
     "sparse-and-int4": PRUNED | {"overrides": [{"match": "*.mlp.*", "quantize": {"bits": 4}}]},
 }
-STACKS = {
-    f"sparse-{kind}-{weights}-{inputs}": {"type": kind, "bits": 8, "group_size": weights, "activations": inputs}
-    for kind in ("fp8", "int")
-    for weights in ("channel", "tensor")
-    for inputs in ("token", "tensor")
+# The schemes of the table of tests, and short names for those that store 2:4 in 8 bits.
+RECIPES |= tested_cases.RECIPES | {
+    f"sparse-{'fp8' if kind == 'fp' else kind}-{weights}-{inputs}": tested_cases.RECIPES[scheme]
+    for (kind, weights, inputs), scheme in tested.SPARSE_W8A8.items()
 }
-CALIBRATION = {"token": None, "tensor": {"samples": 4, "length": 32}}
-RECIPES |= {name: PRUNED | {"quantize": q, "calibration": CALIBRATION[q["activations"]]} for name, q in STACKS.items()}
 
 
 class Models:
@@ -63,7 +66,7 @@ class Models:
         return folder
 
     def compressed(self, family, name):
-        if (folder := self.root / f"{family}-{name}").exists():
+        if (folder := self.root / re.sub(r"\W+", "-", f"{family}-{name}")).exists():
             return folder
         if name == "autobitlinear":
             return self._with_scales_that_multiply(family, folder)

@@ -6,21 +6,25 @@ import pytest
 
 import lowbit
 import tiny
+from lowbit.targets import tested
+from tested_cases import assert_is_the_entry, each
 from vllm_engine.harness import Refused, assert_agrees, gaps, in_transformers, with_decoded_weights
-from vllm_engine.models import STACKS
 
 
 def verdict(folder):
     return next(reader for reader in lowbit.inspect(folder).readers if reader.name == "vLLM with lowbit")
 
 
-@pytest.mark.parametrize("recipe", ["sparse", *STACKS])
-def test_every_sparse_scheme(engine, models, recipe):
-    folder = models.compressed("qwen2", recipe)
+@each(tested.LOADS, "vLLM with lowbit")
+def test_what_the_report_calls_tested(engine, models, family, scheme):
+    folder, is_sparse = models.compressed(family, scheme), scheme.startswith(tested.SPARSE)
     served = engine.serve(folder)
-    assert len(served.layers) == 8 and served.kernels == {"Sparse24Linear"}
-    assert_agrees(served, with_decoded_weights(folder, engine.ranks))
-    assert (verdict(folder).loads, verdict(folder).evidence) == (True, "tested")
+    assert len(served.layers) == 8 and served.kernels == {"Sparse24Linear" if is_sparse else "W2A8Linear"}
+    if is_sparse:
+        assert_agrees(served, with_decoded_weights(folder, engine.ranks))
+    else:
+        assert_agrees(served, in_transformers(models.compressed(family, tested.TERNARY)))
+    assert_is_the_entry(folder, "vLLM with lowbit", scheme)
     assert engine.ranks in lowbit.inspect(folder).tensor_parallel
 
 
@@ -40,20 +44,12 @@ def test_sparse_layers_that_are_stored_merged_or_beside_others(one_rank, models,
     assert_agrees(served, with_decoded_weights(folder))
 
 
-@pytest.mark.parametrize("recipe", ["ternary", "autobitlinear", "ternary-bitblas", "ternary-vllm"])
-def test_bitnet(engine, models, recipe):
+@pytest.mark.parametrize("recipe", ["autobitlinear", "ternary-vllm"])
+def test_bitnet_in_other_forms(engine, models, recipe):
     folder = models.compressed("bitnet", recipe)
     served = engine.serve(folder, kernels=recipe == "ternary-vllm")
     assert len(served.layers) == 8 and served.kernels == {"W2A8Linear"}
-    same_weights = folder if recipe == "autobitlinear" else models.compressed("bitnet", "ternary")
-    assert_agrees(served, with_decoded_weights(folder) if recipe == "ternary-vllm" else in_transformers(same_weights))
-
-
-@pytest.mark.parametrize("recipe", ["ternary", "ternary-bitblas"])
-def test_a_ternary_llama(two_ranks, models, recipe):
-    folder = models.compressed("llama", recipe)
-    assert_agrees(two_ranks.serve(folder), in_transformers(models.compressed("llama", "ternary")))
-    assert (verdict(folder).loads, verdict(folder).evidence) == (True, "tested")
+    assert_agrees(served, with_decoded_weights(folder) if recipe == "ternary-vllm" else in_transformers(folder))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +67,8 @@ def test_ordinary_formats_on_request(engine, models, recipe, kernel):
 
 
 @pytest.mark.parametrize(
-    ("family", "recipe"), [("mixtral", "rtn4"), ("mixtral", "nvfp4"), ("qwen2_moe", "mxfp4"), ("qwen2_moe", "sparse")]
+    ("family", "recipe"),
+    [("mixtral", "rtn4"), ("mixtral", "nvfp4"), ("qwen2_moe", "mxfp4"), ("qwen2_moe", "sparse")],
 )
 def test_experts(engine, models, family, recipe):
     folder = models.compressed(family, recipe)

@@ -3,11 +3,9 @@
 import pytest
 
 import lowbit
+from lowbit.targets import tested
+from tested_cases import assert_is_the_entry, each
 from vllm_engine.harness import Refused, assert_agrees, gaps, in_transformers, with_decoded_weights
-
-
-def verdict(folder):
-    return next(reader for reader in lowbit.inspect(folder).readers if reader.name == "vLLM")
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3"])
@@ -25,30 +23,33 @@ def test_dense_experts_beside_packed_attention(stock, models):
     assert gaps(served, in_transformers(folder)).max() < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("family", "recipe"),
-    [
-        *((family, "rtn4") for family in ("llama", "mistral", "qwen2", "qwen3")),
-        *(("llama", recipe) for recipe in ("int2", "int3-zeros", "rtn4-hq", "rtn8", "w8a8-fp8", "w8a8-int8")),
-        ("bitnet", "ternary-vllm"),
-    ],
-)
-def test_what_the_report_calls_tested(stock, models, family, recipe):
-    folder = models.compressed(family, recipe)
+@each(tested.LOADS, "vLLM")
+def test_what_the_report_calls_tested(stock, models, family, scheme):
+    folder = models.compressed(family, scheme)
     served = stock.serve(folder)
     assert len(served.layers) == 8 and not served.imported_at_start
     assert_agrees(served, with_decoded_weights(folder))
-    assert (verdict(folder).loads, verdict(folder).evidence) == (True, "tested")
+    assert_is_the_entry(folder, "vLLM", scheme)
 
 
-@pytest.mark.parametrize(
-    ("family", "recipe", "words"),
-    [("llama", "sparse", "Sparsity support has been removed"), ("bitnet", "ternary", "Unknown quantization method")],
-)
-def test_what_it_refuses(stock, models, family, recipe, words):
-    with pytest.raises(Refused, match=words):
-        stock.serve(models.compressed(family, recipe))
-    assert not verdict(models.compressed(family, recipe)).loads
+@each(tested.REFUSES, "vLLM")
+def test_what_it_refuses(stock, models, family, scheme):
+    with pytest.raises(Refused, match=r"Sparsity support has been removed|Unknown quantization method"):
+        stock.serve(models.compressed(family, scheme))
+    assert_is_the_entry(models.compressed(family, scheme), "vLLM", scheme, loads=False)
+
+
+def test_it_passes_over_the_key_that_stops_transformers(stock, models):
+    folder = models.compressed("granitemoe", "pruned-in-place")
+    assert "transformers would" in (folder / "config.json").read_text()
+    assert_agrees(stock.serve(folder), with_decoded_weights(folder))
+
+
+def test_humming_is_stopped_where_it_would_misread_the_scales(stock, models, out):
+    lowbit.compress(models.compressed("llama", "autobitlinear"), "ternary", out, verify=False)
+    assert '"autobitlinear"' in (out / "config.json").read_text()
+    with pytest.raises(Refused, match="Humming would misread these scales"):
+        stock.serve(out, quantization="humming", dtype="bfloat16")
 
 
 @pytest.mark.parametrize("recipe", [None, "rtn4", "w8a8-fp8"])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import transformers
 
 from lowbit.checkpoint.header import Spec
 from lowbit.models.experts import SEPARATE
@@ -94,6 +95,15 @@ def _repeated_experts(config: Mapping[str, Any], tensors: Mapping[str, Spec]) ->
             repeated[prefix] = path
         seen.add(kind)
     return repeated
+
+
+def is_run_in_parts(config: Mapping[str, Any]) -> bool:
+    """Whether the model may be used without a call of the whole, as by CLIP's `get_text_features` or BLIP's `generate`.
+
+    That goes for any model that does not generate, since sentence-transformers wraps those and calls their `forward`.
+    """
+    model = model_class(parse_config(config))
+    return getattr(model, "generate", None) is not transformers.GenerationMixin.generate
 
 
 def weight_readers(config: Mapping[str, Any], modules: Collection[str]) -> set[str]:

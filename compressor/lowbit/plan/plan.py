@@ -23,6 +23,9 @@ from lowbit.reporting.reports import Match
 from lowbit.reporting.wording import condensed, count, natural, some
 from lowbit.sources.model import StoredModel
 from lowbit.targets import target_of
+from lowbit.targets.base import Declared
+from lowbit.targets.compressed_tensors import CompressedTensors
+from lowbit.targets.in_transformers import is_for_sentence_transformers
 from lowbit.targets.rules import broken_rules, fused_sets, unloadable, with_fused
 
 UNTRAINED = (
@@ -54,6 +57,7 @@ class Plan:
     distill: Distill | None
     documents: dict[str, bytes]  # files that lowbit writes itself, by name
     matches: list[Match]
+    one_scheme: bool  # whether a reader takes only one scheme for all layers
     removes_weights: bool  # pruning does, unless the source is 2:4 already
     damaging: bool  # whether the model is likely to be much worse
     warnings: list[str]
@@ -67,7 +71,8 @@ class Plan:
 def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Measurements) -> Plan:
     """Reads no weights. Raises one InputError with every problem that it finds."""
     specs = source.specs()
-    selection = _select_loadable(source, survey, recipe)
+    declared = replace(source.declared, for_sentence_transformers=is_for_sentence_transformers(source.checkpoint.files))
+    selection = _select_loadable(source, declared, survey, recipe)
     problems = [
         *survey.problems,
         *selection.problems,
@@ -106,7 +111,7 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         warnings = [WORSE]
     damaging = bool(warnings)
     warnings += survey.warnings
-    declared, duplicates = source.declared, source.stored_ties(survey)  # a tied weight is stored once
+    duplicates = source.stored_ties(survey)  # a tied weight is stored once
     if measured.untied:
         copy = measured.untied[0]
         warnings.append(f"{copy} differs from {duplicates[copy]}, so tie_word_embeddings is now false.")
@@ -146,18 +151,19 @@ def make_plan(source: StoredModel, survey: Survey, recipe: Recipe, measured: Mea
         distill=recipe.distill,
         documents=documents,
         matches=selection.matches,
+        one_scheme=declared.for_sentence_transformers and target.name == CompressedTensors.name,
         removes_weights=removes_weights,
         damaging=damaging,
         warnings=warnings,
     )
 
 
-def _select_loadable(source: StoredModel, survey: Survey, recipe: Recipe) -> Selection:
+def _select_loadable(source: StoredModel, declared: Declared, survey: Survey, recipe: Recipe) -> Selection:
     """What the recipe selects, less the layers that would stop a reader."""
     specs, kept = source.specs(), ternary.kept_dense(source, survey)
     selection = select(recipe, survey, specs, source.config, kept)
     layers = list(selection.layers.values())
-    obstacles = target_of(layers).obstacles(layers, source.declared, survey) | unloadable(layers, survey)
+    obstacles = target_of(layers).obstacles(layers, declared, survey) | unloadable(layers, survey)
     if not obstacles:
         return selection
     obstacles = with_fused(obstacles, survey)

@@ -55,6 +55,7 @@ class Declared:
     layers: Sequence[Layer] = ()
     bitnet: BitNetSettings = BitNetSettings()
     cache_scales: Mapping[str, Location] = field(default_factory=dict)  # of an FP8 cache of keys and values
+    for_sentence_transformers: bool = False  # known only to a plan, which has looked at the source's files
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Contents:
     tensors: Mapping[str, Spec]  # by their stored names
     layers: Sequence[Layer]
     survey: Survey
+    files: Mapping[str, Path] = field(default_factory=dict)  # of the folder, or of a planned one's source
 
     @property
     def experts(self) -> list[Layer]:

@@ -15,7 +15,7 @@ from lowbit.quant.grid import CHANNEL
 from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import some
-from lowbit.targets import in_vllm
+from lowbit.targets import in_vllm, tested
 from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, dense_config, loaded_dtype
 
 DECLARATION = {"quant_method": "bitnet", "checkpoint_format": "bitblas", "bits": 2, "sym": True}
@@ -64,12 +64,13 @@ class BitBLAS(Target):
             yield f"The bitblas format cannot leave {some(dense, 2)} dense. Compress every layer, or use ternary."
 
     def readers(self, contents: Contents) -> list[Reader]:
-        return [
+        verdicts = [
             Reader(name="BitBLAS", loads=True, note="its kernels; its BitNet example needs a BitNet model"),
-            Reader(name="transformers", loads=False, note="use the recipe ternary", evidence="tested"),
+            Reader(name="transformers", loads=False, note="use the recipe ternary"),
             in_vllm.plugin_verdict(contents),
             Reader(name="vLLM", loads=False, note="without lowbit, use the recipe ternary-vllm"),
         ]
+        return tested.with_evidence(contents, verdicts)
 
     def stored_as(self, name: str) -> tuple[str, int]:
         for native, older in FAMILIES["bitnet"].older_names.items():

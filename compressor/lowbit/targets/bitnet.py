@@ -14,7 +14,7 @@ from lowbit.models.roles import Role, Survey
 from lowbit.quant.grid import TENSOR
 from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.reporting.reports import Reader
-from lowbit.targets import in_transformers, in_vllm
+from lowbit.targets import in_transformers, in_vllm, tested
 from lowbit.targets.base import (
     QUANTIZATION_CONFIG,
     BitNetSettings,
@@ -25,6 +25,9 @@ from lowbit.targets.base import (
     dense_names,
     loaded_dtype,
 )
+
+# vLLM's `--quantization humming` divides by every scale. Only it reads this override, and it raises with the text.
+_STOP_HUMMING = {"dynamic": {"+:.*": {"quant_method": "Humming would misread these scales. Install lowbit's plugin"}}}
 
 
 class BitNetConfig(BaseModel):
@@ -90,21 +93,20 @@ class BitNet(Target):
             use_rms_norm=source.bitnet.input_norm_eps is not None,
             rms_norm_eps=source.bitnet.input_norm_eps or 1e-6,
         )
-        return {CONFIG: source.config | {QUANTIZATION_CONFIG: block.model_dump()}}
+        stop = {} if layers[0].grid.inverse_scales else _STOP_HUMMING
+        return {CONFIG: source.config | {QUANTIZATION_CONFIG: block.model_dump() | stop}}
 
     def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
         if any(survey.module(layer.name).role == Role.EXPERT for layer in layers):
             yield "transformers cannot load experts in the bitnet format. Use ternary-vllm, or ignore '*.experts.*'."
 
     def readers(self, contents: Contents) -> list[Reader]:
+        stock = in_transformers.verdict(contents, ["with accelerate"])
         advice = "without lowbit, use the recipe ternary-vllm"
-        if not contents.layers[0].grid.inverse_scales:
+        if not contents.layers[0].grid.inverse_scales and "dynamic" not in contents.config[QUANTIZATION_CONFIG]:
             advice += ", and never --quantization humming, which misreads these scales"
-        return [
-            in_transformers.verdict(contents, ["with accelerate"]),
-            in_vllm.plugin_verdict(contents),
-            Reader(name="vLLM", loads=False, note=advice, evidence="tested"),
-        ]
+        servers = in_vllm.plugin_verdict(contents), Reader(name="vLLM", loads=False, note=advice)
+        return tested.with_evidence(contents, [stock, *in_transformers.sentence_verdicts(contents, stock), *servers])
 
 
 def _layer(name: str, packed: Location | None, scale: Location, block: BitNetConfig, config: dict[str, Any]) -> Layer:

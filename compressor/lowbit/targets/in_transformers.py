@@ -1,25 +1,36 @@
-"""Whether stock transformers loads a checkpoint. Unless our tests cover its kind, its own loader is asked."""
+"""What stock transformers and sentence-transformers do with a checkpoint, and what they need of one."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+import torch
+
+from lowbit.checkpoint.names import CARD
 from lowbit.formats import FORMATS
 from lowbit.models.roles import Role, Survey
-from lowbit.quant.scheme import Layer
+from lowbit.quant.scheme import Layer, Scheme
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import condensed, some
-from lowbit.targets.base import Contents, Declared, experts_among
+from lowbit.targets import tested
+from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, experts_among
 
 NAME = "transformers"
+SENTENCE_TRANSFORMERS = "sentence-transformers"
 REMEDY = "'lowbit decompress' gives a version that it loads"
 READS_WEIGHT = "transformers reads its weight while loading, and a packed layer has none"
+OTHER_SCHEME = "sentence-transformers takes one scheme for all layers, and another saves more"
 _MOST_SPARED = 0.4  # of the weights
+_SENTENCE_FILES = ("modules.json", "config_sentence_transformers.json")
+_SENTENCE_CARD = re.compile(rb"""\nlibrary_name: +["']?sentence-transformers""")
 
 
 def verdict(contents: Contents, notes: Sequence[str]) -> Reader:
-    """`notes` are what a user must know if it loads."""
-    has_embedding = any(contents.survey.module(layer.name).role == Role.EMBEDDING for layer in contents.layers)
-    if contents.survey.llama_like and not has_embedding:
-        return Reader(name=NAME, loads=True, note="; ".join(notes), evidence="tested")
+    """`notes` are what a user must know if it loads. Unless our tests cover its kind, its own loader is asked."""
+    loads = Reader(name=NAME, loads=True, note="; ".join(notes))
+    if contents.survey.llama_like and tested.covers(contents, loads):
+        return loads
     from lowbit.models.rehearsal import rehearse
     from lowbit.models.skeleton import UnknownModel
 
@@ -29,20 +40,47 @@ def verdict(contents: Contents, notes: Sequence[str]) -> Reader:
     try:
         rehearsal = rehearse(contents.config, contents.tensors, contents.layers)
     except UnknownModel as reason:
-        return refusal(str(reason))
+        return _refusal(str(reason))
+    misreading = misread_experts(contents.layers, contents.survey)
+    if rehearsal.error and misreading:
+        return _refusal(f"the config makes it raise, since it {misreading}; {REMEDY}")
     if rehearsal.error:
-        return refusal(f"it raises: {rehearsal.error}" + ("" if contents.survey.guessed else f"; {REMEDY}"))
+        return _refusal(f"it raises: {rehearsal.error}" + ("" if contents.survey.guessed else f"; {REMEDY}"))
     if rehearsal.random:
-        return refusal(f"it loads silently wrong, with {some(condensed(rehearsal.random), 1)} left random; {REMEDY}")
-    return Reader(name=NAME, loads=True, note="; ".join(notes), evidence="checked")
+        left = some(condensed(rehearsal.random), 1)
+        return _refusal(f"it loads silently wrong, with {left} left random; {REMEDY}", silently_wrong=True)
+    if misreading:
+        return _refusal(f"it loads silently wrong, and {misreading}; {REMEDY}", silently_wrong=True)
+    return loads.model_copy(update={"evidence": "checked"})
 
 
-def refusal(note: str) -> Reader:
-    return Reader(name=NAME, loads=False, note=note, evidence="checked")
+def _refusal(note: str, silently_wrong: bool = False) -> Reader:
+    return Reader(name=NAME, loads=False, silently_wrong=silently_wrong, note=note, evidence="checked")
+
+
+def misread_experts(layers: Sequence[Layer], survey: Survey) -> str | None:
+    """What it would do, with no error, to the experts among these layers. No config or naming avoids either."""
+    experts = experts_among(layers, survey)
+    if experts and loses_experts(survey):
+        return "would leave the experts random"
+    if any(x.scheme.weights and x.grid.has_global_scale and survey.module(x.name).converted for x in experts):
+        return "would ignore the global scales of the experts"
+    return None
+
+
+def loses_experts(survey: Survey) -> bool:
+    """Whether it has no way to take this model's experts as separate layers."""
+    return bool(survey.stacks) and not survey.family.splits_experts
 
 
 def obstacles(layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
     """Packed layers that stop its loader. If they are much of the model, see `must_unpack_on_load`."""
+    if source.for_sentence_transformers:
+        saved: Counter[Scheme] = Counter()
+        for layer in layers:
+            saved[layer.scheme] += layer.size * (8 * layer.dtype.itemsize - layer.grid.bits)
+        best = max(saved, key=saved.__getitem__, default=None)
+        return {layer.name: OTHER_SCHEME for layer in layers if layer.scheme != best}
     found = {name for name in _weight_readers(layers, source, survey) if not survey.module(name).section}
     if sum(layer.size for layer in layers if layer.name in found) > _MOST_SPARED * sum(x.size for x in layers):
         return {}
@@ -52,17 +90,26 @@ def obstacles(layers: Sequence[Layer], source: Declared, survey: Survey) -> dict
 def must_unpack_on_load(layers: Sequence[Layer], source: Declared, survey: Survey) -> bool:
     """Whether to set `dequantize`, without which it unpacks at the first call of the whole model.
 
-    That is too late if loading reads the weights, or if `generate` calls the encoder alone. The setting takes one
-    scheme for all layers, and leaves activations unrounded.
+    That is too late if loading reads the weights, or if the caller runs `forward` or a part of the model itself. And it
+    unpacks FP4 and MX weights to bfloat16, whatever the model's dtype. The setting takes one scheme for all layers, and
+    leaves activations unrounded.
     """
-    schemes = {layer.scheme for layer in layers}
-    if len(schemes) != 1:
+    if len({layer.scheme for layer in layers}) != 1 or misread_experts(layers, survey):
         return False
-    if any(survey.module(layer.name).role == Role.EMBEDDING for layer in layers):
+    if source.for_sentence_transformers or survey.family.unpack_on_load or source.config.get("is_encoder_decoder"):
         return True
-    if survey.family.unpack_on_load or (source.config.get("is_encoder_decoder") and schemes.pop().is_weight_only):
+    if any(survey.module(layer.name).role == Role.EMBEDDING or unpacks_to_another_dtype(layer) for layer in layers):
         return True
-    return bool(_weight_readers(layers, source, survey))
+    if survey.llama_like or survey.guessed:
+        return False
+    from lowbit.models.rehearsal import is_run_in_parts
+
+    has_towers = any(survey.module(layer.name).role == Role.TOWER for layer in layers)
+    return has_towers or is_run_in_parts(source.config) or bool(_weight_readers(layers, source, survey))
+
+
+def unpacks_to_another_dtype(layer: Layer) -> bool:
+    return bool(layer.grid.fixed_group) and layer.dtype != torch.bfloat16
 
 
 def _weight_readers(layers: Sequence[Layer], source: Declared, survey: Survey) -> set[str]:
@@ -75,6 +122,22 @@ def _weight_readers(layers: Sequence[Layer], source: Declared, survey: Survey) -
     return {names[name] for name in weight_readers(source.config, names)} if names else set()
 
 
-def loses_experts(survey: Survey) -> bool:
-    """Whether it has no way to take this model's experts as separate layers."""
-    return bool(survey.stacks) and not survey.family.splits_experts
+def is_for_sentence_transformers(files: Mapping[str, Path]) -> bool:
+    """By that library's own files, or by the card, since older rerankers have none of them."""
+    if any(name in files for name in _SENTENCE_FILES):
+        return True
+    if CARD not in files or not files[CARD].is_file():
+        return False
+    with files[CARD].open("rb") as card:
+        return bool(_SENTENCE_CARD.search(card.read(2**20).partition(b"\n---")[0]))
+
+
+def sentence_verdicts(contents: Contents, underlying: Reader, unpacks_late: bool = False) -> list[Reader]:
+    """For a model of that library. It calls `forward` on transformers' model, whose verdict is `underlying`."""
+    if not is_for_sentence_transformers(contents.files):
+        return []
+    verdict = underlying.model_copy(update={"name": SENTENCE_TRANSFORMERS, "evidence": "untested"})
+    if verdict.loads and unpacks_late and not contents.config[QUANTIZATION_CONFIG].get("dequantize"):
+        note = "it raises, since the config does not unpack the weights while loading; compress the source again"
+        return [Reader(name=SENTENCE_TRANSFORMERS, loads=False, note=note)]
+    return [verdict]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
-from typing import Any, Literal
+from typing import Any
 
 from lowbit.formats.sparse24 import Sparse24
 from lowbit.models.families import text_config
@@ -26,7 +26,9 @@ NO_READER = "no reader takes this model's experts packed"
 _GROUPS = (None, 16, 32, 64, 128, 256)
 # Its transformers backend builds these, although its registry does not name them.
 _ON_ITS_BACKEND = {"BitNetForCausalLM", "Mistral4ForCausalLM"}
-_BUILT_DENSE = re.compile(r"\.(indexer|altup)\.|\.(input_mix_weight_\w+|block_inject_weight|hc_fn|\w+_res_proj)$")
+_BUILT_DENSE = re.compile(
+    r"\.(indexer|altup)\.|\.(input_mix_weight_\w+|block_inject_weight|hc_fn|\w+_res_proj|eh_proj)$"
+)
 _DENSE_HEADS = {"gpt_oss", "qwen3_next", "bloom", "opt", "falcon_h1", "mamba2", "zamba2", "zaya", "deepseek_v4"}
 _ODD_EXPERTS = {"gpt_oss", "llama4_text", "nemotron_h"}  # with biases, weighted inputs, or no gate
 _PACKED_EMBEDDINGS = {
@@ -61,29 +63,36 @@ def obstacles(layers: Sequence[Layer], config: Mapping[str, Any], survey: Survey
             found[layer.name] = "vLLM builds it dense, and drops or misreads it if it is packed"
         elif _leaf(layer) == "kv_b_proj" and layer.scheme.has_input_scale:
             found[layer.name] = "vLLM recovers its weights through the layer, and a fixed input scale would clip them"
+        elif _is_misread(layer, survey) or (_is_reordered(layer, survey) and _has_blocks(layer.scheme)):
+            found[layer.name] = "vLLM reorders its rows, which it cannot do with zero points or blocks"
     return found
 
 
 def verdict(contents: Contents) -> Reader:
     if refusal := next(_refusals(contents), None):
         return Reader(name=NAME, loads=False, note=refusal)
+    if misread := next((layer for layer in contents.layers if _is_misread(layer, contents.survey)), None):
+        note = f"it loads silently wrong, as it reorders {_leaf(misread)} without its zero points; compress it again"
+        return Reader(name=NAME, loads=False, silently_wrong=True, note=note)
     limits = dict.fromkeys(limit for scheme in _schemes(contents.layers) for limit in _hardware(scheme))
     command = COMMAND
     if any(x.format == "pack-quantized" and not x.scheme.group_size for x in contents.experts):
         limits["experts with no groups need NVIDIA, and --moe-backend marlin"] = None
         command += " --moe-backend marlin"
-    return Reader(name=NAME, loads=True, note="; ".join(limits), evidence=_evidence(contents), command=command)
+    return Reader(name=NAME, loads=True, note="; ".join(limits), command=command)
 
 
 def plugin_verdict(contents: Contents) -> Reader:
     """The plugin takes the 2:4 and BitNet layers, and leaves any others to vLLM."""
     ours = [layer for layer in contents.layers if layer.format in _PLUGIN_FORMATS]
     rest = verdict(replace(contents, layers=[x for x in contents.layers if x.format not in _PLUGIN_FORMATS]))
-    if refusal := next(_plugin_refusals(ours, contents), None if rest.loads else rest.note):
+    if refusal := next(_plugin_refusals(ours, contents), None):
         return Reader(name=WITH_PLUGIN, loads=False, note=refusal)
+    if not rest.loads:
+        return rest.model_copy(update={"name": WITH_PLUGIN})
     oldest = "Ada" if any(isinstance(layer.scheme.weights, FP8Grid) for layer in ours) else "Ampere"
     note = "; ".join(filter(None, [f"NVIDIA, from {oldest} on", rest.note]))
-    return Reader(name=WITH_PLUGIN, loads=True, note=note, evidence=_evidence(contents), command=rest.command)
+    return Reader(name=WITH_PLUGIN, loads=True, note=note, command=rest.command)
 
 
 def _plugin_refusals(layers: Sequence[Layer], contents: Contents) -> Iterator[str]:
@@ -104,24 +113,6 @@ def _plugin_refusals(layers: Sequence[Layer], contents: Contents) -> Iterator[st
             yield "it takes 2:4 experts only if their sides are multiples of 16"
 
 
-def _evidence(contents: Contents) -> Literal["tested", "untested"]:
-    """Whether `tests/vllm_engine` serves this family in this scheme."""
-    kinds = {(layer.format, layer.scheme) for layer in contents.layers}
-    has_sections = any(contents.survey.module(layer.name).section for layer in contents.layers)
-    if not contents.survey.family.llama_like or len(kinds) != 1 or has_sections:
-        return "untested"
-    (format, scheme), family = kinds.pop(), contents.config.get("model_type")
-    if scheme.is_ternary:
-        is_tested = family == "bitnet" or (family == "llama" and format in _PLUGIN_FORMATS)
-    elif format == SPARSE:
-        is_tested = family in ("llama", "qwen2")
-    elif format == "pack-quantized" and scheme.is_weight_only and scheme.weights:
-        is_tested = family != "bitnet" and scheme.weights.bits in ((2, 3, 4, 8) if family == "llama" else (4,))
-    else:
-        is_tested = family == "llama" and scheme.is_w8a8 and not scheme.is_static
-    return "tested" if is_tested else "untested"
-
-
 def _refusals(contents: Contents) -> Iterator[str]:
     layers, family = contents.layers, contents.survey.family
     if not serves(contents.config):
@@ -131,14 +122,14 @@ def _refusals(contents: Contents) -> Iterator[str]:
     for scheme in _schemes(layers):
         if scheme.group_size not in _GROUPS:
             yield "its kernels need groups of 16, 32, 64, 128 or 256"
-        if scheme.weights and scheme.weights.block.rows not in (1, None) and scheme.weights.block != Block(128, 128):
+        if scheme.weights and _has_blocks(scheme) and scheme.weights.block != Block(128, 128):
             yield "its kernels need blocks of 128 x 128"
         if _is_w4a8(scheme) and (scheme.group_size or 32) < 32:
             yield "its kernels need groups of 32 or more with 8-bit activations"
     kind = str(text_config(contents.config).get("model_type"))
     for layer in layers:
         section = contents.survey.module(layer.name).section
-        if section == "head" and (kind in _DENSE_HEADS or layer.grid.block.rows not in (1, None)):
+        if section == "head" and (kind in _DENSE_HEADS or _has_blocks(layer.scheme)):
             yield "it cannot load this model's head packed in this way"
         if section == "embeddings" and not (kind in _PACKED_EMBEDDINGS and _takes_embedding(layer.scheme)):
             yield "it takes a packed embedding in some families only, and there at 2, 4 or 8 bits with no zero points"
@@ -148,15 +139,24 @@ def _refusals(contents: Contents) -> Iterator[str]:
     for scheme in _schemes(contents.experts):
         if not _takes_experts(scheme):
             yield f"it refuses experts in {scheme}"
-    for layer in layers:
-        if layer.scheme.has_zero_points and _leaf(layer) in family.misread_zero_points:
-            yield f"it loads silently wrong, as it reorders {_leaf(layer)} without its zero points; use symmetric: true"
     if family.renamed_in_vllm and _leaves_differ(contents):
         yield "it renames this model's layers, so each kind must have one scheme in every block"
 
 
+def _is_reordered(layer: Layer, survey: Survey) -> bool:
+    return _leaf(layer) in survey.family.misread_zero_points and not survey.module(layer.name).section
+
+
+def _is_misread(layer: Layer, survey: Survey) -> bool:
+    return layer.scheme.has_zero_points and _is_reordered(layer, survey)
+
+
 def _is_w4a8(scheme: Scheme) -> bool:
     return isinstance(scheme.weights, IntGrid) and scheme.weights.bits < 8 and not scheme.is_weight_only
+
+
+def _has_blocks(scheme: Scheme) -> bool:
+    return scheme.weights is not None and scheme.weights.block.rows not in (1, None)
 
 
 def _is_w4_fp8(scheme: Scheme) -> bool:

@@ -15,7 +15,7 @@ from lowbit.models.roles import Survey
 from lowbit.quant.grid import Block, MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.reporting.reports import Reader
-from lowbit.targets import in_vllm
+from lowbit.targets import in_vllm, tested
 from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, dense_config, loaded_dtype
 
 _STACK = re.compile(r"(?P<prefix>.*\.experts)\.(?P<leaf>\w+)_(?P<suffix>blocks|scales)")
@@ -53,10 +53,8 @@ class MXFP4(Target):
             yield "The format mxfp4 is gpt-oss's own. Use format: mxfp4-pack-quantized, or auto."
 
     def readers(self, contents: Contents) -> list[Reader]:
-        return [
-            Reader(name="transformers", loads=True, note="it unpacks the experts without Triton", evidence="tested"),
-            Reader(name="vLLM", loads=True, command=in_vllm.COMMAND),
-        ]
+        stock = Reader(name="transformers", loads=True, note="it unpacks the experts without Triton")
+        return tested.with_evidence(contents, [stock, Reader(name="vLLM", loads=True, command=in_vllm.COMMAND)])
 
     def stored_as(self, name: str) -> tuple[str, int]:
         module, suffix = name.rsplit(".", 1) if name.endswith((".blocks", ".scales")) else (name, "")

@@ -5,14 +5,16 @@ loads a multimodal model. The end of a name is what they agree on, so a pattern 
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from lowbit.models.experts import SEPARATE
-from lowbit.models.families import EXPERT_SPELLINGS
+from lowbit.models.families import EXPERT_SPELLINGS, text_config
 from lowbit.models.roles import Module, Role, Survey
 
 EXPERTS = r"re:.*\.experts(\..*)?$"
 _IN_BLOCK = re.compile(r"(?:.*?\.)??(?P<blocks>\w+)\.(?P<number>\d+)\.(?P<tail>.*)")
+_DRAFT = re.compile(r"(?:^|\.)(mtp(?=\.layers)|mtp_\w+)\.")
 _WRAPPERS = ("model", "thinker", "language_model")
 
 
@@ -56,6 +58,29 @@ def tower_patterns(towers: Sequence[Module], compressed: Sequence[Module]) -> li
     taken = {part for module in compressed for name in module.names for part in name.split(".")} | {*_WRAPPERS}
     roots = (next((p for p in name.split(".") if p not in taken), None) for tower in towers for name in tower.names)
     return [rf"re:(.*\.)?{re.escape(root)}(\..*)?$" for root in dict.fromkeys(roots) if root and not root.isdigit()]
+
+
+def draft_patterns(config: Mapping[str, Any], survey: Survey) -> list[str]:
+    """For the draft (MTP) layers, which stay dense: one for each name that a server gives their root.
+
+    A server fuses their projections and stacks their experts, so the stored names would not match. It would then build
+    them packed, load nothing into them, and accept no draft. The config counts too, as they may lie in another file.
+    """
+    text, roots = text_config(config), []
+    blocks, drafts = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers")
+    if text.get("mtp_num_hidden_layers") or text.get("model_type") == "qwen3_next":
+        roots.append("mtp")
+    roots += [match[1] for name in survey.names(Role.UNKNOWN) if (match := _DRAFT.search(name))]
+    if type(blocks) is int and type(drafts) is int and 0 < drafts <= blocks:  # they follow the last block
+        roots.append(rf"layers\.({'|'.join(map(str, range(blocks, blocks + drafts)))})")
+    used = [name for module in survey.modules.values() if module.role != Role.UNKNOWN for name in module.names]
+
+    def unless_used(root: str) -> list[str]:
+        pattern = re.compile(rf"(.*\.)?{root}\..*")
+        return [] if any(map(pattern.match, used)) else [f"re:{pattern.pattern}"]
+
+    found = [pattern for root in dict.fromkeys(roots) for pattern in unless_used(root)]
+    return found and found + unless_used(r"model\.decoder")  # SGLang's name for a draft block
 
 
 def _by_block(names: Sequence[str]) -> list[str]:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.names import CONFIG
 from lowbit.errors import InputError
@@ -13,7 +11,7 @@ from lowbit.formats.reordered import Reordered
 from lowbit.models.roles import Survey
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.reports import Reader
-from lowbit.targets import in_transformers, in_vllm
+from lowbit.targets import in_transformers, in_vllm, tested
 from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, experts_among
 from lowbit.targets.compressed_tensors.reading import read_declared
 from lowbit.targets.compressed_tensors.schema import SPARSE
@@ -29,7 +27,7 @@ class CompressedTensors(Target):
         return read_declared(checkpoint)
 
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
-        if not (block := declaration(layers, survey)):
+        if not (block := declaration(layers, survey, source.config)):
             return {CONFIG: source.config}
         quantized = [layer for layer in layers if layer.scheme.weights]
         if "sparsity_config" not in block and in_transformers.must_unpack_on_load(quantized, source, survey):
@@ -57,13 +55,13 @@ class CompressedTensors(Target):
         return found | in_transformers.obstacles([x for x in quantized if x.name not in found], source, survey)
 
     def readers(self, contents: Contents) -> list[Reader]:
+        return tested.with_evidence(contents, self._verdicts(contents))
+
+    def _verdicts(self, contents: Contents) -> list[Reader]:
         """A reader loads the checkpoint only if it loads every layer."""
         formats = {layer.format for layer in contents.layers}
         if Reordered.name in formats:
-            return [
-                Reader(name="transformers", loads=False, note=_NO_G_IDX, evidence="tested"),
-                Reader(name="vLLM", loads=False, note=_NO_G_IDX),
-            ]
+            return [Reader(name=name, loads=False, note=_NO_G_IDX) for name in ("transformers", "vLLM")]
         method = (contents.config.get(QUANTIZATION_CONFIG) or {}).get("quant_method")
         if not formats <= WRITABLE.keys() or (formats - {"dense"} and method != self.name):
             note = "another tool's format, which lowbit has not tried there"
@@ -71,14 +69,9 @@ class CompressedTensors(Target):
             return [Reader(name="vLLM" if is_modelopt else "transformers", loads=True, note=note)]
         if SPARSE in formats:
             return _sparse_readers(contents)
-        return [_transformers_verdict(contents), in_vllm.verdict(contents)]
-
-
-def _transformers_verdict(contents: Contents) -> Reader:
-    if not contents.survey.stacks and any(x.scheme.weights and x.grid.has_global_scale for x in contents.experts):
-        note = f"it loads silently wrong, as it ignores the experts' global scales; {in_transformers.REMEDY}"
-        return Reader(name="transformers", loads=False, note=note, evidence="tested")
-    return in_transformers.verdict(contents, list(_transformers_notes(contents)))
+        stock = in_transformers.verdict(contents, list(_transformers_notes(contents)))
+        embedder = in_transformers.sentence_verdicts(contents, stock, unpacks_late=bool(formats - {"dense"}))
+        return [stock, *embedder, in_vllm.verdict(contents)]
 
 
 def _transformers_notes(contents: Contents) -> Iterator[str]:
@@ -89,7 +82,8 @@ def _transformers_notes(contents: Contents) -> Iterator[str]:
         yield "with compressed-tensors 0.18 or later"
     elif layers:
         yield "with compressed-tensors"
-    if any(layer.grid.fixed_group and layer.dtype != torch.bfloat16 for layer in layers):
+    unpacks_on_load = bool(layers) and contents.config[QUANTIZATION_CONFIG].get("dequantize")
+    if any(map(in_transformers.unpacks_to_another_dtype, layers)) and not unpacks_on_load:
         yield "with dtype=torch.bfloat16, in which it unpacks these weights"
     if len({str(layer.scheme) for layer in layers}) > 1:
         yield "not with dequantize=True, which assumes one scheme"
@@ -98,17 +92,19 @@ def _transformers_notes(contents: Contents) -> Iterator[str]:
         yield "it drops the experts' input_scale, and leaves their inputs unrounded"
     elif any(layer.scheme.activations for layer in experts):
         yield "it leaves the experts' inputs unrounded"
-    if layers and contents.config[QUANTIZATION_CONFIG].get("dequantize"):
+    if unpacks_on_load and any(layer.scheme.activations for layer in layers):
         yield "it unpacks the weights while loading, and rounds no activations"
-    elif layers and contents.config.get("is_encoder_decoder"):
-        yield "call the model once before generate, which skips the unpacking"
+    if layers and not unpacks_on_load and contents.config.get("is_encoder_decoder"):
+        yield "generate raises until the whole model has been called once, which unpacks it"
 
 
 def _sparse_readers(contents: Contents) -> list[Reader]:
+    stock = Reader(name="transformers", loads=False, note="current releases have dropped the format")
     current = [
-        Reader(name="transformers", loads=False, note="current releases have dropped the format", evidence="tested"),
+        stock,
+        *in_transformers.sentence_verdicts(contents, stock),
         in_vllm.plugin_verdict(contents),
-        Reader(name="vLLM", loads=False, note="without lowbit, current releases refuse the format", evidence="tested"),
+        Reader(name="vLLM", loads=False, note="without lowbit, current releases refuse the format"),
     ]
     if any(layer.format != SPARSE for layer in contents.layers):
         return current

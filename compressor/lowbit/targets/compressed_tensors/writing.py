@@ -1,6 +1,6 @@
 """Layers -> the `quantization_config` that declares them to every reader."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from lowbit.models.roles import Role, Survey
@@ -17,7 +17,8 @@ from lowbit.targets.compressed_tensors.schema import (
     QuantizationConfig,
     SparsityConfig,
 )
-from lowbit.targets.patterns import EXPERTS, patterns, tower_patterns
+from lowbit.targets.in_transformers import misread_experts
+from lowbit.targets.patterns import EXPERTS, draft_patterns, patterns, tower_patterns
 
 # transformers 5.27 skips `sparsity_config`, and would fill the sparse layers with random weights. These keys make
 # it raise instead, with the text of the last one, which the releases that do read the format ignore.
@@ -36,15 +37,21 @@ _LET_DENSE_TENSORS_PASS: Final = ConfigGroup(
 )
 
 
-def declaration(layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
+def declaration(layers: Sequence[Layer], survey: Survey, config: Mapping[str, Any]) -> dict[str, Any]:
     """Empty if every layer is stored dense."""
     block: dict[str, Any] = {}
     if quantized := [layer for layer in layers if layer.scheme.weights]:
         block = _quantization_config(quantized, survey).model_dump()
+        block["ignore"] += draft_patterns(config, survey)
     if sparse := [layer for layer in layers if layer.format == SPARSE]:
         ignore = list(dict.fromkeys([*dense_names(sparse, survey), *_ignored(sparse, survey)]))
+        ignore += draft_patterns(config, survey)
         sparsity = SparsityConfig(format=SPARSE, sparsity_structure="2:4", targets=["Linear"], ignore=ignore)
         block = _STOP_NEWER_READERS | block | {"sparsity_config": sparsity.model_dump()}
+    elif block and (misreading := misread_experts(layers, survey)):
+        # transformers raises on a group's unknown key, and prints it. Servers pass over it.
+        stop = f"transformers {misreading}. Serve this model in vLLM, or expand it with 'lowbit decompress'"
+        block["config_groups"]["group_0"][stop] = True
     return block
 
 

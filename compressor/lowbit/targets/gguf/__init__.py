@@ -27,6 +27,7 @@ from lowbit.targets.base import About, Contents, Declared, Target, loaded_dtype
 from lowbit.targets.gguf import hyperparameters
 from lowbit.targets.gguf.architectures import Architecture, architecture_of
 from lowbit.targets.gguf.vocabulary import read_vocabulary
+from lowbit.targets.tested import with_evidence
 
 OWN_CONFIG = "lowbit.config"  # the source's config.json, so that `decompress` gives back the same kind of model
 _FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
@@ -73,7 +74,7 @@ class GGUF(Target):
             yield f"GGUF holds {some(mixed, 2)} in one type, and these differ ({listed}). Treat them alike."
 
     def readers(self, contents: Contents) -> list[Reader]:
-        return [Reader(name="llama.cpp", loads=True, evidence="tested"), Reader(name="Ollama", loads=True)]
+        return with_evidence(contents, [Reader(name=name, loads=True) for name in ("llama.cpp", "Ollama")])
 
     def own_readers(self, contents: Contents) -> list[Reader]:
         readers = self.readers(contents)
