@@ -68,7 +68,7 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, out, name):
 def test_what_the_report_calls_tested(tmp_path, out, family, types):
     """One file holds every type, each in other layers."""
     kind, settings = MODELS[{"gemma3_text": "gemma3", "llama, llama3 rope": "llama3 rope"}.get(family, family)]
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
     source = llama_cpp.save(tmp_path / "source", kind, **settings | sizes | {"initializer_range": 0.04})
     names = (
         layer.name for layer in lowbit.compress(source, "gguf-q8", out, dry_run=True).layers if ".layers." in layer.name

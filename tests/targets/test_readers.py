@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -121,6 +122,14 @@ def test_where_vllm_runs_a_scheme(llama, out, recipe, loads, words):
     verdict = reader(planned(llama, recipe, out), "vLLM")
     assert verdict.loads == loads and words in verdict.note
     assert verdict.command == ("vllm serve MODEL" if loads else "")
+
+
+def test_the_command_for_mxfp4_keeps_vllm_from_rounding_the_activations(llama, out):
+    *start, settings = shlex.split(reader(planned(llama, "mxfp4", out), "vLLM").command)
+    assert start == ["vllm", "serve", "MODEL", "--quantization-config"]
+    assert json.loads(settings) == {"linear": {"activation": None}}
+    rounded = {"quantize": {"type": "mxfp4", "activations": "group"}}
+    assert reader(planned(llama, rounded, out), "vLLM").command == "vllm serve MODEL"
 
 
 @pytest.mark.parametrize(

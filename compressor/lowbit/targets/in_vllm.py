@@ -11,7 +11,7 @@ from typing import Any
 from lowbit.formats.sparse24 import Sparse24
 from lowbit.models.families import text_config
 from lowbit.models.roles import Survey
-from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid
+from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid, MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.reporting.reports import Reader
 from lowbit.targets import in_transformers
@@ -20,6 +20,7 @@ from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, experts_among
 NAME = "vLLM"
 WITH_PLUGIN = "vLLM with lowbit"
 COMMAND = "vllm serve MODEL"
+_UNROUNDED = """--quantization-config '{"linear": {"activation": null}}'"""  # or it takes all MXFP4 for W4A4
 SPARSE = Sparse24.name
 _PLUGIN_FORMATS = (SPARSE, "bitnet", "bitblas")
 NO_READER = "no reader takes this model's experts packed"
@@ -79,6 +80,10 @@ def verdict(contents: Contents) -> Reader:
     if any(x.format == "pack-quantized" and not x.scheme.group_size for x in contents.experts):
         limits["experts with no groups need NVIDIA, and --moe-backend marlin"] = None
         command += " --moe-backend marlin"
+    schemes = _schemes(contents.layers)
+    if all(scheme.is_weight_only for scheme in schemes) and any(isinstance(s.weights, MXFP4Grid) for s in schemes):
+        limits["from Hopper on it rounds the activations, unless --quantization-config forbids that"] = None
+        command += f" {_UNROUNDED}"
     return Reader(name=NAME, loads=True, note="; ".join(limits), command=command)
 
 
@@ -190,7 +195,7 @@ def _hardware(scheme: Scheme) -> Iterator[str]:
         if scheme.activations:
             yield "NVIDIA before Blackwell leaves the activations in 16 bits"
         elif not grid.has_global_scale:
-            yield "Blackwell rounds the activations too"
+            yield "Blackwell may round the activations too"
     elif _is_w4a8(scheme):
         yield "Hopper only, in bf16" if _is_w4_fp8(scheme) else "only its Humming kernel rounds the activations"
     elif isinstance(grid, IntGrid) and scheme.activations:
