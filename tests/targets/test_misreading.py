@@ -14,15 +14,11 @@ import drafts
 import lowbit
 import tiny
 from any_family import drift, logits, stock
-from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.models.roles import Role
-from lowbit.quant.scheme import PRUNED, Layer
-from lowbit.sources.model import open_model
-from lowbit.targets import in_vllm, target_of
-from lowbit.targets.base import Contents
+from lowbit.targets import in_vllm
 
 MISREAD = [
     ("granitemoe", "rtn4", "leave the experts random"),
+    ("granitemoe", {"prune": {"method": "magnitude"}, "format": "dense"}, "leave the experts random"),
     ("gemma4_moe", "rtn8", "leave the experts random"),
     ("qwen3_vl_moe", "nvfp4", "leave the experts random"),
     ("qwen3_moe", "nvfp4", "ignore the global scales"),
@@ -44,6 +40,8 @@ def without_the_stop(config):
     groups = config["quantization_config"]["config_groups"]
     for name, group in groups.items():
         groups[name] = {key: value for key, value in group.items() if " " not in key}
+    if "none" in groups:
+        del config["quantization_config"]
 
 
 @pytest.mark.parametrize(("case", "recipe", "why"), MISREAD)
@@ -63,17 +61,6 @@ def test_transformers_raises_with_the_reason_where_it_would_misread_experts(save
     assert verdicts(lowbit.inspect(out))["transformers"].silently_wrong
     misread = logits(any_family.model_class(case).from_pretrained(out))
     assert not misread.isfinite().all() or drift(misread, expected) > 0.1
-
-
-def test_pruned_experts_with_no_config_to_hold_the_stop_are_called_silently_wrong(saved):
-    source = open_model(open_checkpoint(saved("granitemoe")))
-    survey, specs = source.survey(), source.specs()
-    experts = [
-        Layer(name, *specs[f"{name}.weight"].shape, torch.bfloat16, PRUNED, "dense")
-        for name in survey.names(Role.EXPERT)
-    ]
-    stock_reader, server = target_of(experts).readers(Contents(source.config, specs, experts, survey))
-    assert stock_reader.silently_wrong and not stock_reader.loads and server.loads
 
 
 def test_nvfp4_experts_that_are_plain_layers_in_transformers_load(saved, out):

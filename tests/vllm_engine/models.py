@@ -41,7 +41,7 @@ RECIPES = {
         "overrides": [{"match": "*.mlp.*", "quantize": {"type": "fp8", "bits": 8, "activations": "token"}}],
     },
     "sparse": PRUNED,
-    "pruned-in-place": PRUNED | {"format": "dense", "overrides": [{"match": "*.self_attn.*", "quantize": {"bits": 4}}]},
+    "pruned-in-place": PRUNED | {"format": "dense"},
     "sparse-dense-experts": PRUNED | {"ignore": ["*.experts.*"]},
     "sparse-and-int4": PRUNED | {"overrides": [{"match": "*.mlp.*", "quantize": {"bits": 4}}]},
 }

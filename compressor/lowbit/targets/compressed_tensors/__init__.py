@@ -35,7 +35,8 @@ class CompressedTensors(Target):
         return {CONFIG: source.config | {QUANTIZATION_CONFIG: {"quant_method": self.name} | block}}
 
     def declare_cache_scales(self, config: dict[str, Any]) -> None:
-        if "sparsity_config" in config.get(QUANTIZATION_CONFIG, {"sparsity_config": None}):
+        block = config.get(QUANTIZATION_CONFIG, {"format": "dense"})
+        if "sparsity_config" in block or block["format"] == "dense":
             raise InputError("'kv_cache' needs quantized layers, and no 2:4 bitmask. Set format: dense, or remove it.")
         config[QUANTIZATION_CONFIG]["kv_cache_scheme"] = cache_scheme()
 

@@ -1,5 +1,6 @@
 """Layers -> the `quantization_config` that declares them to every reader."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
@@ -20,14 +21,14 @@ from lowbit.targets.compressed_tensors.schema import (
 from lowbit.targets.in_transformers import misread_experts
 from lowbit.targets.patterns import EXPERTS, draft_patterns, patterns, tower_patterns
 
-# transformers 5.27 skips `sparsity_config`, and would fill the sparse layers with random weights. These keys make
-# it raise instead, with the text of the last one, which the releases that do read the format ignore.
-_STOP_NEWER_READERS: Final = {
+_NOTHING_QUANTIZED: Final[dict[str, Any]] = {
     "quantization_status": "compressed",
     "format": "dense",
     "config_groups": {"none": {"targets": [], "format": "dense"}},
-    "moe_sparsity_config": "2:4 bitmask needs compressed-tensors 0.14",
 }
+# transformers 5.27 skips `sparsity_config`, and would fill the sparse layers with random weights. These keys make
+# it raise instead, with the text of the last one, which the releases that do read the format ignore.
+_STOP_NEWER_READERS: Final = _NOTHING_QUANTIZED | {"moe_sparsity_config": "2:4 bitmask needs compressed-tensors 0.14"}
 # transformers sends every tensor that it converts while loading through the experts' scheme, even a dense one, and
 # only an FP8 scheme lets a dense tensor pass. It takes this group for the experts', and no module matches it.
 _LET_DENSE_TENSORS_PASS: Final = ConfigGroup(
@@ -38,7 +39,7 @@ _LET_DENSE_TENSORS_PASS: Final = ConfigGroup(
 
 
 def declaration(layers: Sequence[Layer], survey: Survey, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Empty if every layer is stored dense."""
+    """Empty if every layer is stored dense, and no reader must be stopped."""
     block: dict[str, Any] = {}
     if quantized := [layer for layer in layers if layer.scheme.weights]:
         block = _quantization_config(quantized, survey).model_dump()
@@ -48,10 +49,11 @@ def declaration(layers: Sequence[Layer], survey: Survey, config: Mapping[str, An
         ignore += draft_patterns(config, survey)
         sparsity = SparsityConfig(format=SPARSE, sparsity_structure="2:4", targets=["Linear"], ignore=ignore)
         block = _STOP_NEWER_READERS | block | {"sparsity_config": sparsity.model_dump()}
-    elif block and (misreading := misread_experts(layers, survey)):
+    elif misreading := misread_experts(layers, survey):
+        block = block or copy.deepcopy(_NOTHING_QUANTIZED)
         # transformers raises on a group's unknown key, and prints it. Servers pass over it.
         stop = f"transformers {misreading}. Serve this model in vLLM, or expand it with 'lowbit decompress'"
-        block["config_groups"]["group_0"][stop] = True
+        next(iter(block["config_groups"].values()))[stop] = True
     return block
 
 
