@@ -111,7 +111,7 @@ def run(job, scratch):
     try:
         if job.source_recipe:
             lowbit.compress(original, job.source_recipe, source := scratch / "source", device="cpu")
-        report = lowbit.compress(source, job.recipe, output, device="cpu", progress=stages)
+        report = lowbit.compress(source, job.recipe, output, device="cpu", max_kl="none", progress=stages)
     except lowbit.InputError as refusal:
         assert not output.exists() and not any(stage.startswith(HEAVY_STAGES) for stage in stages.started), refusal
         return refusal

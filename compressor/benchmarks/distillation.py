@@ -38,7 +38,7 @@ CASES = {
 def run(name: str, options: argparse.Namespace) -> None:
     case, output, started = CASES[name], options.work / name, time.perf_counter()
     text = options.calibration if case.has_text else None
-    lowbit.compress(options.model, case.recipe, output, calibration=text, bits=case.bits, overwrite=True)
+    lowbit.compress(options.model, case.recipe, output, calibration=text, bits=case.bits, max_kl="none", overwrite=True)
     print(f"{name}: {lowbit.inspect(output).bytes / 1e6:.1f} MB in {time.perf_counter() - started:.0f} s", flush=True)
     scoring = [sys.executable, Path(__file__).with_name("scoring.py"), options.model, output, "--text", *options.text]
     reader = {"PYTHONPATH": options.old_reader} if "sparse" in name else {}

@@ -69,7 +69,7 @@ def prepare(options: argparse.Namespace) -> None:
 def stages(name: str, recipe: dict[str, Any], options: argparse.Namespace) -> dict[str, list[float]]:
     torch.cuda.reset_peak_memory_stats()
     settings = {"calibration": options.calibration, "overwrite": True, "progress": (watch := Stopwatch())}
-    lowbit.compress(options.work / name, recipe, options.work / "output", **settings)
+    lowbit.compress(options.work / name, recipe, options.work / "output", max_kl="none", **settings)
     watch.start("Done")
     print(f"{name}: at most {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB allocated")
     for stage, times in watch.seconds.items():

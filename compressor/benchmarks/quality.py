@@ -35,6 +35,7 @@ def commands(model: Path, output: Path, options: argparse.Namespace) -> dict[str
         settings.get("calibration", {})["samples"] = options.samples
         path.write_text(yaml.safe_dump(settings))
         found[recipe.name] = [sys.executable, "-m", "lowbit", "compress", model, "-r", path, "-o", output, *calibrated]
+        found[recipe.name] += ["--max-kl", "none"]
     if options.peer:
         peer = [options.peer, Path(__file__).with_name("peer.py"), model, output, "--group", options.group]
         found[f"{PEER} RTN"] = peer

@@ -49,7 +49,7 @@ def checkpoint(shape: str, weights: str, work: Path) -> Path:
         work.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=work) as source:
             write(shape, Path(source), STORED_BLOCKS.get(shape, 1), repeat=shape in STORED_BLOCKS)
-            lowbit.compress(source, RECIPES[weights], folder, verify=False)
+            lowbit.compress(source, RECIPES[weights], folder, verify=False, max_kl="none")
     return folder
 
 

@@ -49,7 +49,7 @@ def prepare(case: Case, work: Path) -> Path:
     if not source.exists():
         write(case.shape, source, repeat=True)
     if not folder.exists():
-        lowbit.compress(source, RECIPES[case.recipe], folder, verify=False)
+        lowbit.compress(source, RECIPES[case.recipe], folder, verify=False, max_kl="none")
     return folder
 
 

@@ -105,11 +105,11 @@ def test_sharded_output(llama, out):
 def test_what_is_not_compressed_comes_through_unchanged(source, out):
     extra = {"mtp.0.proj.weight": torch.randn(8, 64), "model.norm.weight": torch.randn(64), "step": torch.tensor(7)}
     tiny.edit_tensors(source, lambda tensors: tensors.update(extra))
-    sides = {"LICENSE": b"a\r\nb", "templates/odd.jinja": b"\xff\x00", "modeling.py": b"raise SystemExit"}
+    sides = {"LICENSE": b"a\r\nb", "chat_template.jinja": b"\xff\x00", "helper.py": b"raise SystemExit"}
     for name, content in (sides | {"pytorch_model.bin": b"", "onnx/model.onnx": b"", ".git/HEAD": b""}).items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_bytes(content)
-    report = lowbit.compress(source, "rtn4", out)
+    report = lowbit.compress(source, "rtn4", out, include="*.py")
 
     written, before, after = tiny.contents(out), tiny.tensors(source), tiny.tensors(out)
     assert written.keys() == {
@@ -133,12 +133,11 @@ def test_what_is_not_compressed_comes_through_unchanged(source, out):
     assert not any(str(source.parent).encode() in content for content in tiny.contents(out).values())
 
 
-def test_secrets_and_adapters_stay_behind(source, out):
-    adapter = ["adapter_config.json", "adapter_model.safetensors"]
-    for name in (".env", ".env.local", ".netrc", ".ssh/key", *adapter):
+def test_secrets_stay_behind_whatever_is_included(source, out):
+    for name in (".env", ".env.local", ".netrc", ".ssh/key"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_bytes(b"not for the output")
-    assert lowbit.compress(source, "rtn4", out).left_out == adapter
+    lowbit.compress(source, "rtn4", out, include="*")
     assert b"not for the output" not in tiny.contents(out).values()
 
 

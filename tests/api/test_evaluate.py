@@ -45,9 +45,10 @@ def test_max_kl_sets_the_status(cli, talker, out):
 
 def test_max_kl_gates_publishing(cli, talker, tmp_path, out):
     result = cli("compress", talker, "-r", "rtn4", "-o", out, "--max-kl", "1e-4", "--json")
-    assert (result.status, result.json["ok"]) == (1, False) and not any(tmp_path.iterdir())
+    assert (result.status, result.json["ok"]) == (1, False) and not out.exists()
     assert result.json["report"]["quality"]["kl"] > 1e-4
     assert cli("compress", talker, "-r", "rtn4", "-o", out, "--max-kl", "1").status == 0
+    assert list(tmp_path.iterdir()) == [out]
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_an_encoder_needs_a_text_file(text, tmp_path, out):
     with pytest.raises(lowbit.InputError, match="--calibration"):
         lowbit.compress(source, recipe, out, dry_run=True)
     report = lowbit.compress(source, recipe, out, calibration=text)
-    assert len(report.layers) == 12 and "cannot be measured" in report.warnings[0]
+    assert len(report.layers) == 12 and report.quality is None
 
 
 def test_refinement_that_does_harm_is_undone(talker, tmp_path, monkeypatch):
@@ -135,3 +135,15 @@ def test_no_calibration_seed_writes_the_text_that_eval_scores_on(talker):
         return sampling.sample_windows(assemble(talker), None, 4, 8, seed, lowbit.Progress())
 
     assert not torch.equal(write(0), write(quality.SEED)) and 2**31 <= quality.SEED < 2**32
+
+
+def test_a_short_text_is_filled_up_so_that_gptq_still_beats_rounding(talker, text, tmp_path, out):
+    (tmp_path / "short.txt").write_text(tiny.as_words(tiny.random_ids(40, seed=1)))
+    kls = []
+    for method in ("rtn", "gptq"):
+        recipe = {"quantize": {"bits": 3, "method": method}, "calibration": {"samples": 64, "length": 40}}
+        report = lowbit.compress(
+            talker, recipe, out, calibration=tmp_path / "short.txt", eval_data=text, overwrite=True
+        )
+        kls.append(report.quality.kl)
+    assert kls[1] < 0.8 * kls[0] and "so the source writes 63 more" in report.warnings[0]

@@ -367,7 +367,7 @@ def test_a_model_with_other_code_is_not_calibrated_as_transformers_class(talker,
 
     model = shutil.copytree(talker, tmp_path / "model")
     assert any("transformers' LlamaForCausalLM" in warning for warning in plan("own.LlamaForCausalLM").warnings)
-    with pytest.raises(lowbit.InputError, match=r"own\.OtherForCausalLM.*no calibration"):
+    with pytest.raises(lowbit.InputError, match=r"own\.OtherForCausalLM.*such as rtn4"):
         plan("own.OtherForCausalLM")
     assert lowbit.compress(model, "rtn4", out).layers
 

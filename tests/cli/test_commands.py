@@ -1,5 +1,8 @@
+import errno
+import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from markdown_it import MarkdownIt
@@ -81,3 +84,47 @@ def test_the_markdown_summary_is_appended_for_success_and_failure(cli, source, t
     page = MarkdownIt().enable("table").render((tmp_path / "page.md").read_text())
     assert page.count("<table>") == 2 and "Failed with status 2" in page and "4.27 bits per weight" in page
     assert "&lt;img&gt;|[a](b)" in page and "<img" not in page and "<a " not in page
+
+
+def test_a_warning_prints_once_on_standard_error(cli, talker, text, tmp_path, out):
+    result = cli("compress", talker, "-r", "rtn4", "-o", out, "--calibration", text, "--summary", tmp_path / "a.md")
+    assert (result.err.count("was not used"), result.out.count("was not used")) == (1, 0)
+    assert "was not used" in (tmp_path / "a.md").read_text()
+    result = cli("eval", out, "--source", talker, "--text", text, "--windows", 99)
+    assert (result.err.count("has only"), result.out.count("has only")) == (1, 0)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_shows_how_the_first_sample_begins(cli, talker, text, tmp_path, out, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    opening, options = text.read_text()[:40], ("--calibration", text, "--summary", tmp_path / "a.md", "--json")
+    result = cli("compress", talker, "-r", "gptq4", "-o", out, "--dry-run", *options)
+    assert (opening in result.err) == is_terminal and opening not in result.out + (tmp_path / "a.md").read_text()
+
+
+def test_no_command_writes_over_its_inputs(cli, talker, text, tmp_path, out):
+    source = shutil.copytree(talker, tmp_path / "source")
+    (source / "README.md").write_text("Cite us.")
+    (source / "figure.png").write_text("drawn")
+    data = shutil.copy(text, source)
+    lowbit.compress(source, "rtn4", out, include=["text.txt", "figure.png"])
+    before = tiny.contents(tmp_path)
+    for command in (
+        ["compress", source, "-r", "gptq4", "-o", out, "--overwrite", "--calibration", out / "text.txt"],
+        ["compress", source, "-r", "rtn4", "-o", out, "--overwrite", "--eval-data", out / "text.txt"],
+        ["compress", source, "-r", "rtn4", "-o", tmp_path / "new", "--summary", source / "README.md"],
+        ["verify", out, "--summary", out / "config.json"],
+        ["eval", out, "--source", talker, "--text", data, "--summary", data],
+        ["eval", out, "--source", source, "--plot", out / "figure.png"],
+        ["decompress", out, "-o", out, "--overwrite"],
+    ):
+        assert (cli(*command).status, tiny.contents(tmp_path)) == (2, before), command
+
+
+def test_a_full_temporary_folder_is_named(cli, talker, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("lowbit.checkpoint.data.write", full)
+    result = cli("compare", talker, "-r", "rtn4", "--context", 4)
+    assert result.status == 3 and tempfile.gettempdir() in result.err and "TMPDIR" in result.err

@@ -51,15 +51,19 @@ def test_every_stack(talker, text, out, quantize, device):
 
 
 def test_better_methods_cost_less_and_the_cost_is_told(cli, talker, text, tmp_path, device):
-    costs = []
+    costs, held_out = [], tmp_path / "held_out.txt"
+    held_out.write_text(tiny.as_words(tiny.random_ids(1100, seed=1)))
     for i, prune in enumerate([{"method": "magnitude"}, {"method": "sparsegpt"}, {"refine": 4}]):
         recipe = {"prune": prune, "calibration": {"samples": 40, "length": 64}}
-        report = lowbit.compress(talker, recipe, tmp_path / str(i), calibration=text, device=device)
+        report = lowbit.compress(talker, recipe, tmp_path / str(i), calibration=text, eval_data=held_out, device=device)
         assert report.damaging == (i == 0)
         costs.append(report.quality.kl)
-    assert costs[0] > costs[1] > costs[2] == lowbit.evaluate(tmp_path / "2", talker, device=device).kl
-    summary = cli("compress", talker, "-r", "sparse24-magnitude", "-o", tmp_path / "told").out
-    assert all(phrase in summary for phrase in ("perplexity", "KL ", "transformers up to 5.9", "format: dense"))
+    assert costs[0] > costs[1] > costs[2] == lowbit.evaluate(tmp_path / "2", talker, text=held_out, device=device).kl
+    summary = cli("compress", talker, "-r", "sparse24-magnitude", "-o", tmp_path / "told")
+    assert all(
+        phrase in summary.out + summary.err
+        for phrase in ("perplexity", "KL ", "transformers up to 5.9", "format: dense")
+    )
 
 
 @pytest.mark.parametrize("recipe", ["sparse24", "sparse24-magnitude"])

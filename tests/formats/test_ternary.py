@@ -153,9 +153,9 @@ def test_weights_that_are_ternary_already_come_through_exactly(source, out, reci
 
 
 @pytest.mark.parametrize("options", [[], ["--dry-run"]])
-def test_an_ordinary_model_goes_ahead_under_a_warning(cli, llama, out, options):
+def test_an_ordinary_model_is_warned_of_before_it_is_measured(cli, llama, out, options):
     result = cli("compress", llama, "-r", "ternary", "-o", out, *options)
-    assert result.status == 0 and "RUINED" in result.err and "RUINED" in result.out
+    assert result.status == 0 and "RUINED" in result.err
     report = cli("compress", llama, "-r", "ternary", "-o", out, "--overwrite", "--json", *options).json
     assert report["damaging"] and "RUINED" in report["warnings"][0]
 

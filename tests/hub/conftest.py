@@ -20,7 +20,12 @@ def server():
 @pytest.fixture
 def hub(server, llama, tmp_path, monkeypatch):
     server.reset()
-    extras = {"README.md": CARD, "pytorch_model.bin": b"old", "onnx/model.onnx": b"x", "templates/a.jinja": b"t"}
+    extras = {
+        "README.md": CARD,
+        "pytorch_model.bin": b"old",
+        "onnx/model.onnx": b"x",
+        "additional_chat_templates/a.jinja": b"t",
+    }
     server.add("lab/base", tiny.contents(llama) | extras)
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(

@@ -22,7 +22,7 @@ def test_only_what_is_needed_is_downloaded_and_all_at_one_commit(hub, llama, tmp
     pinned = repo.heads["main"]
     hub.fault = lambda request: "/revision/" in request and repo.commit("main", {}) and None  # main moves on
     lowbit.compress("lab/base", "rtn4", out)
-    assert cached_weights(tmp_path) == ["model.safetensors"] and (out / "templates/a.jinja").exists()
+    assert cached_weights(tmp_path) == ["model.safetensors"] and (out / "additional_chat_templates/a.jinja").exists()
     assert json.loads((out / "lowbit.json").read_text())["source"] == {"id": "lab/base", "revision": pinned}
     assert lowbit.verify(out, source="lab/base").ok
 

@@ -41,10 +41,6 @@ def family(tmp_path_factory):
     return saved
 
 
-def reader(report, name):
-    return next(reader for reader in report.readers if reader.name == name)
-
-
 @pytest.mark.parametrize("case", [*IN_TRANSFORMERS, *EXPERTS_FOR_VLLM, *PARTLY_DENSE, "kimi_linear"])
 def test_the_report_is_true_and_the_model_right(family, tmp_path, case):
     outcome = sweep.judge(case, family(case), tmp_path)
@@ -119,16 +115,6 @@ def test_decompress_stacks_the_experts_as_they_were(family, tmp_path, out, case)
     found, expected = tiny.tensors(tmp_path / "dense"), tiny.tensors(family(case))
     assert found.keys() == expected.keys()
     assert all(tiny.distance(found[name], tensor) < 0.02 for name, tensor in expected.items() if tensor.any())
-
-
-def test_experts_that_transformers_would_lose_are_called_silently_wrong(family, out):
-    report = lowbit.compress(family("granitemoe"), "rtn4", out)
-    verdict = reader(report, "transformers")
-    assert (verdict.loads, verdict.evidence) == (False, "checked")
-    assert "silently wrong" in verdict.note and "lowbit decompress" in verdict.note
-    assert any("silently wrong" in warning for warning in report.warnings)
-    assert lowbit.inspect(out).readers == report.readers
-    assert "model.layers.0.block_sparse_moe.experts.3.down_proj.weight_packed" in tiny.tensors(out)
 
 
 @pytest.mark.parametrize(

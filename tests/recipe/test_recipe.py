@@ -131,3 +131,9 @@ def test_any_text_is_parsed_or_refused_in_words(text):
 
 def test_each_bundled_recipe_is_in_one_group():
     assert sorted(name for names in GROUPS.values() for name in names) == list(bundled_recipes())
+
+
+@pytest.mark.parametrize(("name", "nearest"), [("Q4_K_M", "gguf-q4"), ("IQ3_XXS", "gguf-q4"), ("Q8_0", "gguf-q8")])
+def test_llama_cpps_names_are_answered_with_the_nearest_recipe(name, nearest):
+    with pytest.raises(InputError, match=f"the nearest recipe is {nearest}"):
+        load_recipe(name)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from compressed_tensors.utils.match import match_name
+from safetensors.torch import save_file
 
 import any_family
 import drafts
@@ -133,3 +134,50 @@ def test_draft_layers_survive_and_are_declared_dense_under_the_names_that_server
     for name in (f"{root}.{leaf}" for root in ASKED[case] for leaf in FUSED):
         assert any(re.match(pattern[3:], name) for pattern in patterns), name
     assert not any(match_name(layer.name, target) for layer in report.layers for target in ignored)
+
+
+def test_a_draft_in_a_file_of_its_own_is_copied_and_declared_dense(tmp_path, out):
+    draft = drafts.save(source := tmp_path / "source", "glm4_moe")
+    tiny.edit_tensors(source, lambda tensors: [tensors.pop(name) for name in draft])
+    save_file(draft, source / "mtp.safetensors")
+    lowbit.compress(source, "rtn4", out)
+    assert (out / "mtp.safetensors").read_bytes() == (source / "mtp.safetensors").read_bytes()
+    ignored = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+    assert any(match_name("model.layers.4.mlp.experts", target) for target in ignored) and lowbit.verify(out).ok
+
+
+def test_a_drafts_stacked_experts_do_not_keep_the_models_own_dense(tmp_path, out):
+    source = any_family.save(tmp_path / "source", "qwen3_5_moe")
+    model = stock("qwen3_5_moe", source)
+    model.save_pretrained(source, save_original_format=False)
+    stack = {"mtp.layers.0.mlp.experts.down_proj": torch.randn(4, 128, 128).bfloat16()}
+    tiny.edit_tensors(source, lambda tensors: tensors.update(stack))
+    assert any(".experts." in layer.name for layer in lowbit.compress(source, "rtn4", out).layers)
+    assert all(torch.equal(tiny.tensors(out)[name], tensor) for name, tensor in stack.items())
+
+
+def test_an_output_that_a_reader_would_misread_needs_for(cli, tmp_path, out, monkeypatch):
+    """Without the key that stops it, transformers would leave Granite's experts random."""
+    monkeypatch.setattr("lowbit.targets.compressed_tensors.writing.misread_experts", lambda *_: None)
+    command = "compress", any_family.save(tmp_path / "source", "granitemoe"), "-r", "rtn4", "-o", out, "--json"
+    refusal = cli(*command)
+    assert refusal.status == 2 and "Add --for vllm" in refusal.err and not out.exists()
+    assert cli(*command, "--for", "transformers").status == 2
+    readers = cli(*command, "--for", "vllm").json["readers"]
+    assert {reader["name"]: reader["silently_wrong"] for reader in readers} == {"transformers": True, "vLLM": False}
+    card = (out / "README.md").read_text()
+    assert "library_name: vllm" in card and "Do not load in" in card and "from_pretrained" not in card
+
+
+@pytest.mark.parametrize(
+    ("recipe", "reader"), [("rtn4", "ollama"), ("sparse24-magnitude", "transformers"), ("rtn4", "x")]
+)
+def test_for_refuses_what_that_reader_would_not_load(cli, llama, out, recipe, reader):
+    assert cli("compress", llama, "-r", recipe, "-o", out, "--for", reader).status == 2
+    assert cli("compress", llama, "-r", recipe, "-o", out, "--for", "vLLM").status == 0
+
+
+def test_an_encoder_with_no_pooler_is_not_taken_for_misread(tmp_path, out):
+    tiny.build("bert", auto=transformers.AutoModel).save_pretrained(tmp_path / "source")
+    tiny.edit_tensors(tmp_path / "source", lambda t: [t.pop(f"pooler.dense.{leaf}") for leaf in ("weight", "bias")])
+    assert lowbit.compress(tmp_path / "source", "rtn4", out).readers[0].loads

@@ -109,3 +109,16 @@ def test_an_encoder_that_does_not_name_the_library_works_in_it_too(saved, tmp_pa
     lowbit.compress(source, "rtn8", out)
     assert tiny.distance(results(out, RERANKER), results(source, RERANKER)) < 0.05
     assert verdict(out, source) is None
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_the_report_the_card_and_inspect_name_the_library(saved, out, family):
+    report = lowbit.compress(saved(family), "rtn4", out)
+    assert any(reader.name == NAME and reader.loads for reader in report.readers)
+    assert f"library_name: {NAME}" in (out / "README.md").read_text() and lowbit.inspect(out).readers == report.readers
+
+
+def test_a_budget_chooses_one_width(saved, text, out):
+    recipe = {"quantize": {}, "budget": {"bits": 4.5}, "calibration": {"samples": 2, "length": 16}}
+    (use,) = lowbit.compress(saved("qwen3"), recipe, out, calibration=text).schemes
+    assert (use.scheme[:4], use.layers) == ("int4", 14)

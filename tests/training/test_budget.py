@@ -1,5 +1,6 @@
 import itertools
 import re
+import shutil
 
 import pytest
 import torch
@@ -105,3 +106,26 @@ def test_an_impossible_size_is_refused_with_one_that_works(talker, text, out):
 def test_a_budget_that_means_nothing_is_refused(talker, out, cli, arguments, message):
     result = cli("compress", talker, "-o", out, "-r", *arguments)
     assert (result.status, message in result.err, out.exists()) == (2, True, False), result.err
+
+
+@pytest.mark.parametrize("size", [250_000, 290_000])
+def test_the_size_counts_all_that_the_card_inherits(talker, text, tmp_path, out, size):
+    source = shutil.copytree(talker, tmp_path / "source")
+    (source / "README.md").write_text(f"---\nextra_gated_prompt: {'terms ' * 25_000}\n---\n{'words ' * 2000}")
+    report = lowbit.compress(source, RECIPE, out, size=size, calibration=text, max_kl="none")
+    assert report.folder_bytes == folder_size(out) <= size
+
+
+def test_a_short_text_is_filled_up_with_the_models_own(talker, tmp_path, out, monkeypatch):
+    (tmp_path / "short.txt").write_text(tiny.as_words(tiny.random_ids(40)))
+    seen = []
+    monkeypatch.setattr("lowbit.api.budget.fisher_information", lambda *a: seen.append(a[2]) or fisher_information(*a))
+    lowbit.compress(talker, RECIPE, out, bits=5, calibration=tmp_path / "short.txt")
+    assert seen[0].shape == (4, 32) and seen[0][0].tolist() == tiny.random_ids(40)[:32].tolist()
+
+
+def test_the_report_gives_each_layers_width_in_a_few_lines(cli, talker, text, out):
+    printed = cli("compress", talker, "-r", "rtn4", "--bits", 5, "--calibration", text, "-o", out).out
+    found = widths(lowbit.inspect(out))
+    digits = "".join(str(found[f"model.layers.{i}.mlp.down_proj"]) for i in range(2))
+    assert re.search(rf"mlp.down_proj +{digits}\n", printed) and "Matched" not in printed

@@ -70,14 +70,14 @@ class Models:
             return folder
         if name == "autobitlinear":
             return self._with_scales_that_multiply(family, folder)
-        lowbit.compress(self.source(family), RECIPES.get(name, name), folder, verify=False, device="cpu")
+        lowbit.compress(self.source(family), RECIPES.get(name, name), folder, verify=False, max_kl="none", device="cpu")
         return folder
 
     def _with_scales_that_multiply(self, family, folder):
         def invert(tensors):
             tensors.update({name: 1 / scale for name, scale in tensors.items() if name.endswith(".weight_scale")})
 
-        lowbit.compress(self.source(family), "ternary", folder, verify=False, device="cpu")
+        lowbit.compress(self.source(family), "ternary", folder, verify=False, max_kl="none", device="cpu")
         tiny.edit_tensors(folder, invert)
         tiny.edit_json(folder / "config.json", lambda c: c["quantization_config"].update(linear_class="autobitlinear"))
         (folder / "lowbit.json").unlink()  # it is another tool's checkpoint now

@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-import math
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from lowbit.checkpoint.adapter import look_up_source
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.checkpoint.locate import PathLike
 from lowbit.checkpoint.manifest import Manifest, read_manifest
-from lowbit.checkpoint.names import MANIFEST
+from lowbit.checkpoint.names import ADAPTER_CONFIG, MANIFEST
 from lowbit.errors import InputError, ResourceError
 from lowbit.models.fold_rules import unrecorded_folds
 from lowbit.models.folds import fits, usable_folds
@@ -47,6 +47,12 @@ def resource_failures() -> Iterator[None]:
         if error.errno == errno.ENAMETOOLONG:
             raise InputError(f"A name is too long{place}. Choose a shorter one.") from error
         remedy = _REMEDIES.get(error.errno or 0, "Check the disk, and run it again.")
+        # A failed write names no file. Those to an output or the hub's cache are explained where they happen.
+        scratch = tempfile.gettempdir()
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and Path(written or error.filename or scratch).is_relative_to(
+            scratch
+        ):
+            place, remedy = f"{place}, in the temporary folder {scratch}", "Free some space, or set TMPDIR to another."
         raise ResourceError(f"{error.strerror or first_line(error)}{place}. {remedy}") from error
     except torch.OutOfMemoryError as error:
         raise ResourceError("The GPU ran out of memory. Free it, or hide it with CUDA_VISIBLE_DEVICES=''.") from error
@@ -63,15 +69,6 @@ def parse_size(size: int | str, option: str = "--max-shard-size") -> int:
         return byte_size(size)
     except ValueError as error:
         raise InputError(f"{option} {error}") from None
-
-
-def check_max_kl(max_kl: float | None) -> None:
-    if max_kl is not None and not 0 <= max_kl < math.inf:
-        raise InputError(f"--max-kl must be a number from 0 up, such as 0.1, not {max_kl}.")
-
-
-def text_parts(subset: str | None, split: str | None, column: str | None) -> dict[str, str]:
-    return {name: part for name, part in {"subset": subset, "split": split, "column": column}.items() if part}
 
 
 def open_output(folder: Path) -> tuple[StoredModel, Manifest | None]:
@@ -91,6 +88,14 @@ def open_source_of(
     original = open_source(origin)
     check_same_model(stored, manifest, original, source)
     return language_model(original) if stored.checkpoint.is_gguf else original
+
+
+def check_no_adapter(stored: StoredModel) -> None:
+    if ADAPTER_CONFIG in stored.checkpoint.files:
+        raise InputError(
+            f"{stored.checkpoint.folder} holds an adapter, which transformers would load on top of the weights. Score "
+            "what 'lowbit decompress' makes of the two, or move the adapter to a folder of its own."
+        )
 
 
 def check_same_model(stored: StoredModel, manifest: Manifest | None, original: StoredModel, source: PathLike) -> None:

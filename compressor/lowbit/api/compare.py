@@ -1,32 +1,51 @@
 """`lowbit.compare`."""
 
+import contextlib
+import math
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from filelock import FileLock
 from torch import Tensor
 
-from lowbit.api.common import check_same_model, open_output, resource_failures
-from lowbit.api.compress import compress
-from lowbit.api.evaluate import scored_text, unknown_rounding
+from lowbit.api.common import (
+    DEFAULT_SHARD_SIZE,
+    check_no_adapter,
+    check_same_model,
+    open_output,
+    parse_size,
+    resource_failures,
+)
+from lowbit.api.compress import check_output, plan_job
+from lowbit.api.evaluate import scored_data, unknown_rounding
+from lowbit.api.job import Job
+from lowbit.api.settings import Parts, Settings, calibration_data
+from lowbit.calibration.sampling import check_own_code
 from lowbit.checkpoint import data
 from lowbit.checkpoint.adapter import look_up_source
+from lowbit.checkpoint.destination import check_apart
 from lowbit.checkpoint.header import Location, Spec
 from lowbit.checkpoint.locate import PathLike, absolute, locate, model_name
+from lowbit.checkpoint.receipt import Receipt
 from lowbit.errors import InputError
 from lowbit.recipe.load import RecipeSource, load_recipe
-from lowbit.reporting.plot import check_plot_path, draw_comparison
+from lowbit.reporting.plot import check_plot_apart, check_plot_path, draw_comparison
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import CompareReport, Contender
-from lowbit.run.pool import choose_device
-from lowbit.runtime.language import require_language_model
+from lowbit.reporting.reports import OWN_TEXT, CompareReport, Contender
+from lowbit.run.executors import on_devices
+from lowbit.run.pool import choose_device, choose_devices
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.sources.adapter import open_source
-from lowbit.verification.quality import predictions, sample_text, score
+from lowbit.verification.gate import MAX_KL
+from lowbit.verification.kernels import choose_backend
+from lowbit.verification.quality import predictions, sample_text, scorable, score, show_first_sample
+
+_SCRATCH = "lowbit-compare-"
 
 
 @resource_failures()
@@ -36,6 +55,9 @@ def compare(
     outputs: Sequence[PathLike] = (),
     *,
     calibration: PathLike | None = None,
+    calibration_subset: str | None = None,
+    calibration_split: str | None = None,
+    calibration_column: str | None = None,
     text: PathLike | None = None,
     subset: str | None = None,
     split: str | None = None,
@@ -45,6 +67,7 @@ def compare(
     plot: PathLike | None = None,
     output: PathLike | None = None,
     overwrite: bool = False,
+    reader: str | None = None,
     revision: str | None = None,
     device: str = "auto",
     progress: Progress | None = None,
@@ -52,46 +75,79 @@ def compare(
     """Score `model` under each of `recipes`, and each of `outputs` that any tool made of it, on the same text.
 
     The recipes' outputs are kept in the folder `output`, if that is given. `subset`, `split` and `column` choose a
-    part of `text`.
+    part of `text`, or of `calibration` if that is the only data set.
     """
     progress = progress or Progress()
     if isinstance(recipes, str | os.PathLike) or isinstance(outputs, str | os.PathLike) or not (recipes or outputs):
         raise InputError("There is no list of things to compare. Give one --recipe or more, or compressed folders.")
     if plot is not None:
         check_plot_path(absolute(plot))
-    documents, worker = scored_text(text, subset, split, column, windows, context), choose_device(device)
-    names = _distinct([*(load_recipe(recipe)[0] for recipe in recipes), *map(model_name, outputs)])
+    parts: Parts = {"subset": subset, "split": split, "column": column}
+    own_parts: Parts = {"subset": calibration_subset, "split": calibration_split, "column": calibration_column}
+    if calibration and not text:
+        parts, own_parts = {}, {name: part or parts[name] for name, part in own_parts.items()}
+    scored, worker = scored_data(text, parts, windows, context), choose_device(device)
+    documents, loaded = scored.text if scored else None, [load_recipe(recipe) for recipe in recipes]
+    names = _distinct([*(name for name, _ in loaded), *map(model_name, outputs)])
     origin, snapshot = look_up_source(model, revision, None, progress)
     if snapshot:
         snapshot.fetch_weights()
-    original = LazyModel(open_source(origin), worker)
-    require_language_model(original.model)
+    original = scorable(open_source(origin), worker)
     given = {name: locate(one, None, progress).folder for name, one in zip(names[len(recipes) :], outputs, strict=True)}
     for folder in given.values():
-        check_same_model(*open_output(folder), original.stored, model)
-    run = partial(compress, model, revision=revision, overwrite=overwrite, device=device, calibration=calibration)
-    contenders, warnings = [], []
-    if calibration is not None and calibration == text and split is None:
+        stored, manifest = open_output(folder)
+        check_no_adapter(stored)
+        check_same_model(stored, manifest, original.stored, model)
+        if plot is not None and manifest:
+            check_plot_apart(absolute(plot), [folder / name for name in manifest.files])
+    contenders, warnings = [], check_own_code(original)
+    if calibration is not None and calibration == text and split == calibration_split:
         warnings.append("The same text calibrates and scores, which flatters calibrated recipes. Use two.")
 
-    with tempfile.TemporaryDirectory(prefix="lowbit-") as scratch:
-        home = Path(scratch) / "outputs" if output is None else absolute(output)
-        planned = dict(zip(names, recipes, strict=False))
-        for name, recipe in planned.items():  # so that no recipe is refused after the others have run
-            run(recipe, home / name, dry_run=True)
+    with _scratch_folder() as scratch:
+        home = scratch / "outputs" if output is None else absolute(output)
+        shared = Settings(
+            destination=home,
+            overwrite=overwrite,
+            shard_size=parse_size(DEFAULT_SHARD_SIZE),
+            device=worker,
+            devices=choose_devices(device),
+            executor=on_devices(choose_devices(device)),
+            backend=choose_backend("auto", require_gpu=False),
+            max_kl=math.inf,  # showing the KL is what a comparison is for
+            reader=reader and reader.lower(),
+            is_scratch=output is None,
+            has_sequel=output is not None,
+            other_data=scored.files if scored else (),
+        )
+        jobs: dict[str, Job] = {}
+        for name, (_, recipe) in zip(names, loaded, strict=False):  # so that none is refused after others have run
+            samples = calibration_data(recipe, calibration, own_parts, "calibration-")
+            settings = replace(shared, destination=home / name, calibration=samples)
+            check_apart(absolute(settings.destination), given.values(), "a model to compare")
+            check_output(settings)
+            jobs[name] = plan_job(origin, recipe.settled(has_text=bool(calibration)), settings, _Named(progress, name))
+        if documents:
+            show_first_sample("evaluation", documents, original.stored, progress)
+        if samples := next((job.settings.calibration for job in jobs.values() if job.uses_text), None):
+            show_first_sample("calibration", samples.text, original.stored, progress)
         tokens = sample_text(original, documents, windows, context, progress)
+        for read in (scored, samples):
+            warnings += read.text.warnings if read else []
         progress.start("Running the source")
-        logits = _saved(predictions(original, tokens), Path(scratch))
+        logits = _saved(predictions(original, tokens), scratch)
         for name in names:
             folder, seconds, start = given.get(name, home / name), None, time.perf_counter()
-            if name in planned:
-                report = run(planned[name], folder, progress=_Named(progress, name))
-                seconds = round(time.perf_counter() - start, 1)
-                warnings += [f"{name}: {report.warnings[0]}"] if report.damaging else []
+            if (job := jobs.pop(name, None)) and not job.finished_earlier():
+                job.run()
+                seconds = round(time.perf_counter() - start + job.planning_seconds, 1)
             stored, _ = open_output(folder)
             warnings += [f"{name}: {warning}" for warning in unknown_rounding(stored)]
             source_logits = (data.read(location, worker) for location in logits)
-            quality = score(LazyModel(stored, worker), tokens, source_logits, documents, _Named(progress, name))
+            text_name = documents.name if documents else OWN_TEXT
+            quality = score(LazyModel(stored, worker), tokens, source_logits, text_name, _Named(progress, name))
+            if quality.kl > MAX_KL:
+                warnings.append(f"{name} is ruined: its KL is past {MAX_KL:g}.")
             is_kept = name in given or output is not None
             facts = {
                 "bytes": stored.checkpoint.shard_bytes,
@@ -104,7 +160,19 @@ def compare(
     original.stored.checkpoint.check_unchanged()
     if plot is not None:
         draw_comparison(contenders, absolute(plot))
+    for name in names[: len(recipes)]:
+        Receipt(home / name).forget()
     return CompareReport(source_bytes=original.stored.checkpoint.shard_bytes, contenders=contenders, warnings=warnings)
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A temporary folder, locked while it is in use. Those that killed comparisons left behind are removed."""
+    for lock in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*/lock"):
+        with contextlib.suppress(OSError), FileLock(lock, blocking=False):  # a held lock raises TimeoutError
+            shutil.rmtree(lock.parent)
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch, FileLock(Path(scratch, "lock")):
+        yield absolute(scratch)
 
 
 class _Named(Progress):

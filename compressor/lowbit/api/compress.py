@@ -1,19 +1,24 @@
 """`lowbit.compress`: plan, compress, verify, publish."""
 
+import os
+import shlex
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lowbit.api.common import DEFAULT_SHARD_SIZE, check_max_kl, parse_size, resource_failures, text_parts
-from lowbit.api.job import Job, Settings
+from lowbit.api.common import DEFAULT_SHARD_SIZE, parse_size, resource_failures
+from lowbit.api.job import Job
+from lowbit.api.settings import Parts, Settings, calibration_data, data_set, kl_limit
 from lowbit.checkpoint.adapter import look_up_source
 from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.locate import Origin, PathLike, absolute, model_name
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST, QUANTIZER_CONFIGS
-from lowbit.checkpoint.pending import PendingUpload
+from lowbit.checkpoint.receipt import Receipt
 from lowbit.errors import InputError
 from lowbit.hub.card import read_card
 from lowbit.plan.measurements import needs_weights
@@ -46,7 +51,7 @@ def compress(
     require_gpu: bool = False,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     calibration: PathLike | None = None,
-    max_kl: float | None = None,
+    max_kl: float | str | None = None,
     push_to_hub: str | None = None,
     private: bool = False,
     branch: str | None = None,
@@ -57,6 +62,12 @@ def compress(
     column: str | None = None,
     size: int | str | None = None,
     bits: float | None = None,
+    eval_data: PathLike | None = None,
+    eval_subset: str | None = None,
+    eval_split: str | None = None,
+    eval_column: str | None = None,
+    reader: str | None = None,
+    include: str | Sequence[str] = (),
     progress: Progress | None = None,
 ) -> CompressReport:
     """Compress `model`, a folder or hub id, into `output`, which appears only once it is verified.
@@ -65,19 +76,24 @@ def compress(
     `adapter` is a LoRA adapter to merge on the way. One that is given as `model` brings its base.
     `calibration` is a file, a folder or a hub data set, of which `subset`, `split` and `column` choose a part.
     `size`, or a mean number of `bits`, is a budget within which each layer's width is chosen.
+    A job that can ruin the model measures it, on `eval_data` if given. `max_kl` is 2 there, and "none" lifts it.
+    `reader` says where the output will run, and `include` has globs of side files that no loader needs.
     Raises InputError, ResourceError, or CheckError if verification fails or KL is past `max_kl`.
     """
     progress = progress or Progress()
     recipe_name, parsed = load_recipe(recipe)
     parsed = with_budget(parsed, None if size is None else parse_size(size, "--size"), bits)
     parsed = parsed.settled(has_text=bool(calibration))
-    check_max_kl(max_kl)
     if require_gpu and not verify:
         raise InputError("--require-gpu asks for verification, and --no-verify skips it. Leave out one of them.")
     if push_to_hub and not verify:
         raise InputError("Only a verified model is uploaded. Leave out --no-verify, or --push-to-hub.")
     if not push_to_hub and (private or branch or base_model):
         raise InputError("--private, --branch and --base-model belong to an upload. Add --push-to-hub REPO.")
+    parts: Parts = {"subset": subset, "split": split, "column": column}
+    eval_parts: Parts = {"subset": eval_subset, "split": eval_split, "column": eval_column}
+    if eval_data and not calibration_data(parsed, calibration, {}):  # the one data set takes either kind of option
+        parts, eval_parts = {}, {name: part or parts[name] for name, part in eval_parts.items()}
     settings = Settings(
         destination=absolute(f"{model_name(model)}-{recipe_name}" if output is None else output),
         overwrite=overwrite,
@@ -88,16 +104,18 @@ def compress(
         on_cluster=bool(ray),
         backend=choose_backend("auto", require_gpu) if verify else None,
         require_gpu=require_gpu,
-        calibration=calibration,
-        text_parts=text_parts(subset, split, column),
-        max_kl=max_kl,
-        has_budget=parsed.budget is not None,
-        uploads=bool(push_to_hub),
+        calibration=calibration_data(parsed, calibration, parts),
+        evaluation=data_set(eval_data, eval_parts, "--eval-data", "eval-"),
+        max_kl=kl_limit(max_kl),
+        reader=reader and reader.lower(),
+        include=[include] if isinstance(include, str) else include,
+        has_sequel=bool(push_to_hub),
+        source_options=shlex.join(
+            ["--source", os.fspath(model), *(["--adapter", os.fspath(adapter)] if adapter else [])]
+        ),
     )
     check_apart(settings.destination, filter(Path.exists, [absolute(model)]))
-    may_resume_upload = settings.uploads and not dry_run and PendingUpload(settings.destination).exists()
-    if not may_resume_upload:
-        check_destination(settings.destination, overwrite)
+    check_output(settings)
     origin, snapshot = look_up_source(model, revision, adapter, progress)
     if push_to_hub:
         from lowbit.api.push import prepare_push, push_verified
@@ -114,15 +132,17 @@ def compress(
         read_card(origin.folder / CARD)  # raises now what would stop the upload later
     if snapshot and _can_rehearse(snapshot, parsed):
         with snapshot.stand_in() as files:
-            rehearsal = Job(replace(origin, files=files), parsed, settings, progress)
+            rehearsal = plan_job(replace(origin, files=files), parsed, settings, progress)
             if dry_run:
-                return rehearsal.announce().report()
+                rehearsal.announce()
+                return rehearsal.report()
     if snapshot:
         snapshot.fetch_weights()
-    job = _plan(origin, parsed, settings, progress).announce()
+    job = plan_job(origin, parsed, settings, progress)
+    job.announce()
     if dry_run:
         return job.report()
-    report = (job.finished_earlier() if may_resume_upload else None) or job.run()
+    report = job.finished_earlier() or job.run()
     if push_to_hub and report.verification:
         manifest = read_manifest(settings.destination / MANIFEST)
         pushed = push_verified(settings.destination, manifest, target, base_model, report.verification, progress)
@@ -132,12 +152,24 @@ def compress(
     return report
 
 
-def _plan(origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> Job:
-    if recipe.budget is None:
-        return Job(origin, recipe, settings, progress)
-    from lowbit.api.budget import job_within
+def check_output(settings: Settings) -> None:
+    """Refuse a destination that holds an input, or that may not be replaced."""
+    check_apart(settings.destination, filter(Path.exists, settings.data_files), "the data")
+    if not (settings.has_sequel and Receipt(settings.destination).exists()):
+        check_destination(settings.destination, settings.overwrite)
 
-    return job_within(recipe.budget, recipe, partial(Job, origin, settings=settings, progress=progress))
+
+def plan_job(origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> Job:
+    began, job_of = time.perf_counter(), partial(Job, origin, settings=settings, progress=progress)
+    if recipe.budget is None:
+        job = job_of(recipe)
+    else:
+        from lowbit.api.budget import job_within
+
+        job = job_within(recipe.budget, recipe, job_of)
+    job.check_readers()
+    job.planning_seconds = time.perf_counter() - began
+    return job
 
 
 def _can_rehearse(snapshot: "Snapshot", recipe: Recipe) -> bool:

@@ -1,17 +1,19 @@
 """`lowbit.decompress`."""
 
+import glob
+
 from lowbit.api.common import DEFAULT_SHARD_SIZE, manifest_in, open_output, parse_size, resource_failures
 from lowbit.checkpoint.adapter import locate_source, record_of
 from lowbit.checkpoint.destination import check_apart, check_destination
 from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.locate import Origin, PathLike, absolute
 from lowbit.checkpoint.manifest import Manifest, SourceRecord
-from lowbit.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, MANIFEST, VOCABULARIES
+from lowbit.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, MANIFEST, RECIPE, VOCABULARIES
 from lowbit.checkpoint.shards import Layout
-from lowbit.checkpoint.side_files import card_of
+from lowbit.checkpoint.side_files import side_files, without_local_paths
 from lowbit.checkpoint.staging import check_space, stage
 from lowbit.errors import CheckError, InputError
-from lowbit.hub.card import dense_card, read_base_card
+from lowbit.hub.card import dense_card, source_card
 from lowbit.models.experts import SEPARATE
 from lowbit.plan.repacking import source_schemes
 from lowbit.reporting.progress import Progress
@@ -57,9 +59,13 @@ def decompress(
     if checkpoint.is_gguf and not source.layers:  # so that loading does not round F16 or F32 weights to bf16
         largest = max(source.specs().values(), key=lambda spec: spec.size)
         config = config | {"dtype": str(largest.dtype).removeprefix("torch.")}
-    layout = arrange(source, steps, {CONFIG: json_bytes(config)}, Layout(shard_size))
+    documents, private = without_local_paths({CONFIG: json_bytes(config)})
+    earlier = manifest_in(origin.folder)
+    beside = side_files(checkpoint, [glob.escape(name) for name in earlier.included] if earlier else ())
+    layout = arrange(source, steps, documents, Layout(shard_size), beside)
     check_space(destination, layout.nbytes)
-    base_card, warnings = read_base_card(card_of(source.checkpoint))
+    base_card, warnings = source_card(checkpoint, ())
+    warnings += private + beside.warnings
     if not dry_run:
         with stage(destination, overwrite) as staging, source.checkpoint.blamed_if_changed():
             write_files(layout, staging)
@@ -70,6 +76,7 @@ def decompress(
                 adapter=record_of(origin.adapter, adapter) if origin.adapter and adapter else None,
                 source_schemes=source_schemes(source),
                 files={},
+                included=beside.included,
                 layers={},
                 dense={},
             )
@@ -86,6 +93,7 @@ def decompress(
         source_bytes=source.checkpoint.shard_bytes,
         bytes=layout.shard_bytes,
         layers=len(source.layers),
+        left_out=[name for name in beside.left_out if name != RECIPE],
         warnings=warnings,
     )
 

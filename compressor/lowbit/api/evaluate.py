@@ -1,33 +1,35 @@
 """`lowbit.evaluate`."""
 
 import hashlib
+import math
 from pathlib import Path
 
 from lowbit.api.common import (
     adapter_warnings,
     as_compressed,
-    check_max_kl,
+    check_no_adapter,
     manifest_in,
     open_output,
     open_source_of,
     resource_failures,
 )
 from lowbit.api.inspect import inspect
+from lowbit.api.settings import DataSet, Parts, data_set, kl_limit
 from lowbit.api.verify import verify
-from lowbit.calibration.text import Text, read_documents
+from lowbit.calibration.sampling import check_own_code
 from lowbit.checkpoint.files import replace_files
 from lowbit.checkpoint.locate import PathLike, absolute, locate
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, MANIFEST
 from lowbit.errors import CheckError, InputError
 from lowbit.formats.read_only import OpaqueLayer
-from lowbit.hub.card import is_edited, model_card, read_base_card
-from lowbit.reporting.plot import check_plot_path, draw_errors
+from lowbit.hub.card import is_edited, model_card, read_base_card, recipe_of
+from lowbit.reporting.plot import check_plot_apart, check_plot_path, draw_errors
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import EvaluateReport, Quality
+from lowbit.reporting.reports import OWN_TEXT, EvaluateReport, Quality
 from lowbit.run.pool import choose_device
 from lowbit.sources.model import StoredModel
-from lowbit.verification.quality import measure_quality, output_errors
+from lowbit.verification.quality import compare_models, output_errors, sample_text, scorable, show_first_sample
 
 
 @resource_failures()
@@ -39,7 +41,7 @@ def evaluate(
     text: PathLike | None = None,
     context: int | None = None,
     windows: int | None = None,
-    max_kl: float | None = None,
+    max_kl: float | str | None = None,
     plot: PathLike | None = None,
     revision: str | None = None,
     device: str = "auto",
@@ -55,16 +57,24 @@ def evaluate(
     With `save`, the figures are recorded in the model's folder, for its card.
     """
     progress = progress or Progress()
-    check_max_kl(max_kl)
+    limit = kl_limit(max_kl)
+    limit = None if limit == math.inf else limit
     if save and not _is_own_folder(absolute(model)):
         raise InputError(
             f"--save needs a local folder that 'lowbit compress' wrote, and {model} is none. Leave it out."
         )
     if plot is not None:
         check_plot_path(absolute(plot))
-    documents, worker = scored_text(text, subset, split, column, windows, context), choose_device(device)
+    data = scored_data(text, {"subset": subset, "split": split, "column": column}, windows, context)
+    documents, worker = data.text if data else None, choose_device(device)
     stored, manifest = open_output(locate(model, revision, progress).folder)
+    check_no_adapter(stored)
     original = open_source_of(stored, manifest, source, adapter, progress)
+    if plot is not None:
+        check_plot_apart(
+            absolute(plot), [stored.checkpoint.folder / name for name in manifest.files] if manifest else []
+        )
+    lazy = scorable(original, worker)
     if plot is not None and not stored.layers:
         raise InputError(f"{model} has no compressed layers to draw. Leave out --plot.")
     if save and not (checked := verify(model, source=source, adapter=adapter, progress=progress)).ok:
@@ -75,43 +85,37 @@ def evaluate(
             report=checked,
         )
     with stored.checkpoint.blamed_if_changed(), original.checkpoint.blamed_if_changed():
-        quality = measure_quality(stored, original, worker, progress, documents, windows, context)
+        if documents:
+            show_first_sample("evaluation", documents, original, progress)
+        tokens = sample_text(lazy, documents, windows, context, progress)
+        quality = compare_models(stored, original, tokens, documents.name if documents else OWN_TEXT, worker, progress)
     stored.checkpoint.check_unchanged()
     original.checkpoint.check_unchanged()
     errors = {}
     if plot is not None:
-        errors = output_errors(
-            stored, as_compressed(original, stored, manifest, worker, progress), worker, progress, documents
-        )
+        balanced = as_compressed(original, stored, manifest, worker, progress)
+        errors = output_errors(stored, balanced, tokens, worker, progress)
         draw_errors(errors, absolute(plot))
-    warnings = adapter_warnings(manifest, original) + unknown_rounding(stored)
+    warnings = adapter_warnings(manifest, original) + unknown_rounding(stored) + check_own_code(lazy)
+    warnings += documents.warnings if documents else []
     if windows is not None and quality.windows < windows:
         warnings.append(f"The text has only {quality.windows} of the {windows} windows.")
     if save and manifest:
-        warnings += _save(quality, stored, manifest, progress)
+        warnings += _save(quality.anonymous(), stored, manifest, progress)
     return EvaluateReport(
         **dict(quality),
-        ok=max_kl is None or quality.kl <= max_kl,
-        max_kl=max_kl,
+        ok=limit is None or quality.kl <= limit,
+        max_kl=limit,
         output_errors=errors,
         saved=save,
         warnings=warnings,
     )
 
 
-def scored_text(
-    text: PathLike | None,
-    subset: str | None,
-    split: str | None,
-    column: str | None,
-    windows: int | None,
-    context: int | None,
-) -> Text | None:
+def scored_data(text: PathLike | None, parts: Parts, windows: int | None, context: int | None) -> DataSet | None:
     if (context is not None and context < 3) or (windows is not None and windows < 1):
         raise InputError("--context must be at least 3, and --windows at least 1.")
-    if text is None and (subset or split or column):
-        raise InputError("--subset, --split and --column choose a part of a data set. Name one with --text.")
-    return None if text is None else read_documents(text, subset, split, column)
+    return data_set(text, parts, "--text")
 
 
 def unknown_rounding(stored: StoredModel) -> list[str]:
@@ -127,13 +131,13 @@ def _is_own_folder(folder: Path) -> bool:
 
 
 def _save(quality: Quality, stored: StoredModel, manifest: Manifest, progress: Progress) -> list[str]:
-    folder, manifest = stored.checkpoint.folder, manifest.model_copy(update={"quality": quality})
-    files = {}
-    if is_edited(folder, manifest):
+    folder, files = stored.checkpoint.folder, {}
+    was_edited, manifest = is_edited(folder, manifest), manifest.model_copy(update={"quality": quality})
+    if was_edited:
         warnings = [f"{CARD} was edited, so it is left as it is. The figures are in {MANIFEST}."]
     else:
         base_card, warnings = read_base_card(folder / CARD)
-        files[CARD] = model_card(base_card, folder, manifest, inspect(folder), stored.config).encode()
+        files[CARD] = model_card(base_card, recipe_of(folder), manifest, inspect(folder), stored.config).encode()
         manifest = manifest.with_files(manifest.files | {CARD: hashlib.sha256(files[CARD]).hexdigest()})
     replace_files(folder, files | {MANIFEST: manifest.to_bytes()})
     progress.published(f"The figures were saved in {folder}.")

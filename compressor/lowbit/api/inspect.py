@@ -19,7 +19,7 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
     stored, manifest = open_output(folder)
     survey, layers = stored.survey(), list(stored.layers.values())
     tensors = {name: location.spec for name, location in stored.checkpoint.tensors.items()}
-    contents = Contents(stored.checkpoint.config, tensors, layers, survey)
+    contents = Contents(stored.checkpoint.config, tensors, layers, survey, stored.checkpoint.files)
     readers = container.own_readers(contents) if (container := container_of(stored.checkpoint)) else []
     report = describe(
         contents,
@@ -29,6 +29,7 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
         reasons=manifest.dense if manifest and manifest.layers else _roles(survey),
         errors={name: record.error for name, record in manifest.layers.items()} if manifest else {},
     )
+    report = report.model_copy(update={"quality": manifest and manifest.quality})
     if ADAPTER_CONFIG in stored.checkpoint.files:
         note = "An adapter lies beside these weights, and is not counted here. transformers and lowbit load it too."
         return report.model_copy(update={"warnings": [*report.warnings, note]})

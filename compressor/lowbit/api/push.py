@@ -1,5 +1,6 @@
 """`lowbit.push`."""
 
+import hashlib
 from pathlib import Path
 
 from lowbit.api.common import manifest_in, open_output, resource_failures
@@ -8,14 +9,15 @@ from lowbit.api.verify import verify
 from lowbit.checkpoint.files import read_text
 from lowbit.checkpoint.locate import PathLike, absolute
 from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import CARD, GIT_FILES, MANIFEST
-from lowbit.checkpoint.pending import PendingUpload
-from lowbit.checkpoint.side_files import local_path_warnings
+from lowbit.checkpoint.names import CARD, GIT_FILES, MANIFEST, OWN_FILES, is_gguf, is_loaded
+from lowbit.checkpoint.receipt import Receipt
+from lowbit.checkpoint.side_files import is_licence, needed_files, without_local_paths
 from lowbit.errors import CheckError, InputError, ResourceError
-from lowbit.hub.card import LARGEST_CARD, is_edited, model_card, read_card
+from lowbit.hub.card import LARGEST_CARD, is_edited, model_card, read_card, recipe_of
 from lowbit.hub.upload import Repository, check_access, check_card, check_repo_id, upload
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import PushReport, VerifyReport
+from lowbit.reporting.wording import some
 
 
 @resource_failures()
@@ -63,18 +65,16 @@ def push_verified(
     verification: VerifyReport,
     progress: Progress,
 ) -> PushReport:
-    card, warnings = _card_to_send(folder, manifest, repository.id, base or manifest.source.id)
-    # Only what lowbit wrote and has just verified is sent.
-    files: dict[str, Path | bytes] = {n: folder / n for n in (*manifest.files, MANIFEST) if n not in GIT_FILES}
-    files[CARD] = card.encode()
-    warnings += local_path_warnings(files)
+    files, manifest_sent, withheld = _public_files(folder, manifest)
+    card, warnings = _card_to_send(folder, manifest, manifest_sent, repository.id, base or manifest.source.id)
+    files[CARD], warnings = card.encode(), warnings + withheld
     progress.published(f"The model is in {folder}, and was not uploaded.")
     try:
         check_card(card, progress)
         url, commit, removed = upload(repository, files, progress)
     except ResourceError as error:
         raise ResourceError(f"{error} The model is in {folder}. The same command sends only what is missing.") from None
-    PendingUpload(folder).forget()
+    Receipt(folder).forget()
     return PushReport(
         repo=repository.id,
         branch=repository.branch or "main",
@@ -87,7 +87,29 @@ def push_verified(
     )
 
 
-def _card_to_send(folder: Path, manifest: Manifest, repo: str, base: str | None) -> tuple[str, list[str]]:
+def _public_files(folder: Path, manifest: Manifest) -> tuple[dict[str, Path | bytes], Manifest, list[str]]:
+    """What lowbit wrote and has just verified, the manifest of that, and warnings of what is withheld.
+
+    Releases before 0.3 copied every side file, with any local path in it, and named the text that they scored on.
+    """
+    written = {name: folder / name for name in manifest.files if name not in GIT_FILES}
+    known = {*needed_files(written), *manifest.included, *OWN_FILES}
+    strays = [name for name in written if not (name in known or is_licence(name) or is_loaded(name) or is_gguf(name))]
+    files, warnings = without_local_paths({name: path for name, path in written.items() if name not in strays})
+    checksums = {name: checksum for name, checksum in manifest.files.items() if name not in strays}
+    checksums |= {name: hashlib.sha256(file).hexdigest() for name, file in files.items() if isinstance(file, bytes)}
+    public = manifest.with_files(checksums).model_copy(
+        update={"quality": manifest.quality and manifest.quality.anonymous()}
+    )
+    files[MANIFEST] = folder / MANIFEST if public == manifest else public.to_bytes()
+    if strays:
+        warnings.append(f"Not uploaded, since no loader needs them: {some(strays, 10)}.")
+    return files, public, warnings
+
+
+def _card_to_send(
+    folder: Path, manifest: Manifest, public: Manifest, repo: str, base: str | None
+) -> tuple[str, list[str]]:
     """The folder's card with the repository's name in it, and warnings about what it lacks."""
     if is_edited(folder, manifest):
         return read_text(folder / CARD, LARGEST_CARD), [f"{CARD} was edited, so it is sent as it is."]
@@ -97,4 +119,4 @@ def _card_to_send(folder: Path, manifest: Manifest, repo: str, base: str | None)
     if "license" not in base_card.metadata:
         warnings.append("The card has no licence, since the source's card states none.")
     config = open_output(folder)[0].config
-    return model_card(base_card, folder, manifest, inspect(folder), config, repo, base), warnings
+    return model_card(base_card, recipe_of(folder), public, inspect(folder), config, repo, base), warnings

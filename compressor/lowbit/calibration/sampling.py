@@ -41,8 +41,8 @@ def check_own_code(lazy: LazyModel) -> list[str]:
     runs = f"lowbit never runs a checkpoint's code, so text goes through transformers' {running.__name__}"
     if plain(running.__name__) not in names and names - set(map(plain, vars(inspect.getmodule(running)))):
         raise InputError(
-            f"config.json's auto_map names {own[0]:.80}. {runs}, which is another model. Compress with no "
-            "calibration, as rtn4 does. If the two compute the same, remove auto_map from config.json."
+            f"config.json's auto_map names {own[0]:.80}. {runs}, which is another model. If the two compute "
+            "the same, remove auto_map from config.json. Else only recipes that run no text work, such as rtn4."
         )
     return [f"{runs}, and not the class that auto_map names. That is right if they compute the same."] if own else []
 
@@ -66,6 +66,15 @@ def sample_windows(
     with streamed(lazy) as model:
         parts = zip(prompts.to(lazy.device).split(batch), draws.to(lazy.device).split(batch), strict=True)
         return torch.cat([_continue(model, *part, progress) for part in parts]).cpu()
+
+
+def filled_up(lazy: LazyModel, given: Tensor | None, number: int, length: int, seed: int, progress: Progress) -> Tensor:
+    """At least `number` windows: those that are given, and then the model's own."""
+    if given is None:
+        return sample_windows(lazy, None, number, length, seed, progress)
+    if len(given) >= number:
+        return given
+    return torch.cat([given, sample_windows(lazy, None, number - len(given), given.shape[1], seed, progress)])
 
 
 def _continue(model: Any, prompts: Tensor, draws: Tensor, progress: Progress) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ class Text:
     """A data set's documents. Each is read when it is first needed, and kept for later passes."""
 
     def __init__(self, name: str, found: Iterator[Document], left_out: Collection[str] = ()) -> None:
-        self.name = name  # without a folder, so that it can be published
+        self.name = name  # for messages; it is private, and no output holds it
         (self._documents,) = itertools.tee(found, 1)
         self._left_out = left_out  # it grows as documents are read
 
@@ -41,13 +42,28 @@ class Text:
 
 
 def read_documents(
-    location: PathLike, subset: str | None = None, split: str | None = None, column: str | None = None
+    location: PathLike,
+    subset: str | None = None,
+    split: str | None = None,
+    column: str | None = None,
+    *,
+    prefix: str = "",
 ) -> Text:
-    """Open a file, a folder or a hub data set. What is wrong with its start is raised now."""
+    """Open a file, a folder or a hub data set. What is wrong with its start is raised now.
+
+    `prefix` is that of the options which its messages advise, as in --eval-column.
+    """
     name = ", ".join(filter(None, [hub_id_of(location) or model_name(location), subset, split, column]))
     left_out: set[str] = set()
-    files = read_rows(location, subset, split, left_out)
-    text = Text(name, (document for rows in files for document in documents(rows, column, left_out)), left_out)
+
+    def found() -> Iterator[Document]:
+        try:
+            for rows in read_rows(location, subset, split, left_out):
+                yield from documents(rows, column, left_out)
+        except InputError as error:
+            raise InputError(*(re.sub("--(?=subset|split|column)", f"--{prefix}", p) for p in error.problems)) from None
+
+    text = Text(name, found(), left_out)
     if not any(isinstance(document, Chat) or document.strip() for document in text):
         raise InputError(f"{location} is empty. Give a few thousand words or more.")
     return text

@@ -20,11 +20,11 @@ _LONGEST_NAME = 200  # bytes, which leaves room for the suffixes of the folders 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def check_apart(destination: Path, sources: Iterable[Path]) -> None:
+def check_apart(destination: Path, sources: Iterable[Path], what: str = "the source") -> None:
     """Refuse an output that is, or holds, any of these folders or files."""
     for source in sources:
         if (real := Path(os.path.realpath(source))).is_relative_to(destination):
-            relation = "is the source" if real == destination else f"holds the source ({source})"
+            relation = f"is {what}" if real == destination else f"holds {what} ({source})"
             raise InputError(f"The output {destination} {relation}. Choose another folder with -o.")
 
 

@@ -20,6 +20,7 @@ from lowbit.checkpoint.names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
+    DRAFT_FILES,
     INDEXES,
     MANIFEST,
     is_clutter,
@@ -41,7 +42,7 @@ class Snapshot:
             self.folder = self._fetch_config(wanted, revision).parent
             self.sizes = self._list_files()
             for name in self.sizes:
-                if name in (*INDEXES, ADAPTER_CONFIG) or not is_weights(name):
+                if name in (*INDEXES, ADAPTER_CONFIG, *DRAFT_FILES) or not is_weights(name):
                     self._fetch(name, self.folder.name, Progress())
         self.is_adapter = wanted == "adapter" or is_only_adapter(self.sizes or list_files(self.folder))
         if self.is_adapter or not self.sizes:

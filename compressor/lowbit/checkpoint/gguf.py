@@ -3,7 +3,6 @@
 import mmap
 import struct
 import tempfile
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowbit.checkpoint.data import chunks, read
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, Spec
 from lowbit.checkpoint.names import GGUF_FILE
 from lowbit.checkpoint.shards import Shard
@@ -172,16 +170,6 @@ class Section(Shard):
 
     def exists(self, folder: Path) -> bool:
         return (folder / self.name).exists() and (folder / self.name).stat().st_size == self.file_bytes
-
-    def identity(self, folder: Path) -> list[int] | None:
-        """A checksum, since the file's times change with every other section."""
-        if not self.exists(folder):
-            return None
-        checksum = 0
-        for start, length in ((0, len(self.header)), (self.start, _data_bytes(self.specs))):
-            for chunk in chunks(Location(Spec(torch.uint8, (length,)), folder / self.name, start)):
-                checksum = zlib.crc32(read(chunk).numpy().data, checksum)
-        return [checksum]
 
     def locations(self, folder: Path) -> dict[str, Location]:
         locations, offset = {}, self.start

@@ -58,6 +58,7 @@ class Manifest(BaseModel, frozen=True):
     adapter: AdapterRecord | None = None  # one that was merged into the source
     source_schemes: list[str] = []  # of a source that was quantized already
     files: dict[Annotated[str, AfterValidator(_inside)], str]  # name -> SHA-256
+    included: list[str] = []  # side files that no loader needs, and that the user asked for
     layers: dict[str, LayerRecord]
     dense: dict[str, str]  # matrix -> why it was not compressed
     equalized: bool = False  # if so, the layers' errors are measured against the equalized source

@@ -9,6 +9,7 @@ SINGLE_SHARD = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SINGLE_PICKLE = "pytorch_model.bin"
 INDEXES = (INDEX, f"{SINGLE_PICKLE}.index.json")
+DRAFT_FILES = ("mtp.safetensors", "model_mtp.safetensors", "model-mtp.safetensors")  # MTP layers, for servers
 GGUF_FILE = "model.gguf"
 CARD = "README.md"
 MANIFEST = "lowbit.json"
@@ -21,6 +22,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 WORK_SUFFIX = ".lowbit-partial"
 GIT_FILES = (".gitattributes", ".gitignore")  # the hub keeps its own
+OWN_FILES = (CONFIG, BITBLAS_CONFIG, INDEX, RECIPE, CARD, MANIFEST)  # what lowbit writes beside the weights
 EDITABLE = (CARD, *GIT_FILES)  # people and the hub change these, and no loader reads them
 
 _CLUTTER = (".git", ".cache", ".huggingface", ".venv", ".DS_Store", "._*", "Thumbs.db", "__pycache__", ".ipynb_*")
@@ -29,7 +31,11 @@ _SECRETS = (".env", ".env.*", ".envrc", ".netrc", ".git-credentials", ".pypirc",
 _TOKENIZER = (
     *VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("chat_template.jinja", "additional_chat_templates/*"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("tokenizer.*.json", "tokenizer.model.v*", "*.tiktoken", "tiktoken.model", "sentencepiece*.model", "spm*.model"),
+    *("source.spm", "target.spm", "vocab-src.json", "vocab-tgt.json", "target_vocab.json", "entity_vocab.json"),
+    *("bpe.codes", "dict.txt", "normalizer.json", "emoji.json", "byte_maps.json", "prophetnet.tokenizer"),
+    *("word_shape.json", "word_pronunciation.json"),
 )
 # What transformers or vLLM looks for, at the top of a folder.
 _LOADED = (
@@ -80,7 +86,7 @@ def is_gguf(name: str) -> bool:
 
 
 def is_tokenizer(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER)
+    return any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in _TOKENIZER)
 
 
 def is_only_adapter(names: Iterable[str]) -> bool:

@@ -28,10 +28,6 @@ class Shard:
     def exists(self, folder: Path) -> bool:
         return (folder / self.name).exists() and (folder / self.name).stat().st_size == self.nbytes
 
-    def identity(self, folder: Path) -> list[int] | None:
-        """What changes if it is written again."""
-        return [self.nbytes, (folder / self.name).stat().st_mtime_ns] if self.exists(folder) else None
-
     def locations(self, folder: Path) -> dict[str, Location]:
         locations, path, offset = {}, folder / self.name, len(self.header)
         for name, spec in self.specs.items():

@@ -1,42 +1,89 @@
-"""The files beside the weights: which are copied to an output, and what in them could be private."""
+"""The files beside the weights that travel to an output: those that a loader needs, and licences.
 
+A trainer's folder also holds logs, predictions, tokens and data, so every other file stays behind unless it is named.
+"""
+
+import contextlib
+import json
 import os
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
+from lowbit.checkpoint.files import json_bytes, parse_json, read_json
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.names import (
     BITBLAS_CONFIG,
     CARD,
     CONFIG,
+    DRAFT_FILES,
     INDEXES,
     MANIFEST,
     MODELOPT_CONFIG,
     QUANTIZER_CONFIGS,
     RECIPE,
+    SINGLE_PICKLE,
+    SINGLE_SHARD,
     is_clutter,
-    is_weights,
+    is_loaded,
+    is_tokenizer,
 )
+from lowbit.checkpoint.privacy import settings_without_paths
 from lowbit.errors import InputError
-from lowbit.reporting.summary import is_summary
+from lowbit.reporting.wording import some, suggestion
+
+File = TypeVar("File", bytes, Path)
 
 _WRITTEN_ANEW = (CONFIG, BITBLAS_CONFIG, MODELOPT_CONFIG, MANIFEST, *INDEXES)
 _STALE = (RECIPE, *QUANTIZER_CONFIGS)
-_LARGEST_SETTINGS = 5_000_000
-_PATH_ENTRY = re.compile(rb'"(\w{0,50}(?:path|file|dir|checkpoint|tower))"\s*:\s*"([^"]{2,500})"')
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
+_MODULES = "modules.json"  # sentence-transformers' list of the steps around the model
+_MODULE_WEIGHTS = (SINGLE_SHARD, SINGLE_PICKLE)
+_SETTINGS = re.compile(
+    r"(generation_|tokenizer_|(video_)?(pre)?processor_|audio_tokenizer_|sentence_\w+_|router_)?config\.json"
+    r"|config_sentence_transformers\.json"
+)
+_PROCESSOR_FOLDER = re.compile(r"(\w+_)?(tokenizer|processor)(_\w+)?")  # of a processor that has several
+_LICENCE = re.compile(
+    r"(?i:licen[cs]es?|notices?|copying|use[-_]policy)(\.(txt|md|rst|pdf|html))?"
+    r"|([A-Za-z]+[-_ ])*(LICEN[CS]E|NOTICE|COPYING)S?([-_. ](?!KEY)[\w. -]+)?|LICENSES/[\w.-]+"
+)
+_RELATIVE_IMPORT = re.compile(r"(?m)^\s*from\s+\.([\w.]*)\s+import\s+\(?([\w\s,]*)")
+_VOCABULARY_NAMES = re.compile(r"(?i)vocab_files_names\b[^=\n]*=\s*\{([^}]*)\}")
 
 
-def side_files(checkpoint: Checkpoint) -> tuple[dict[str, Path], list[str]]:
-    """The files to copy, and the names of those that would be stale or a second copy of the weights."""
-    rewritten = {*_WRITTEN_ANEW, *checkpoint.shards}
-    files = {name: path for name, path in checkpoint.files.items() if name not in rewritten}
-    left_out = [name for name, path in files.items() if name in _STALE or is_weights(name) or is_summary(path)]
-    wanted = {name: path for name, path in files.items() if name not in left_out}
+@dataclass(frozen=True)
+class SideFiles:
+    copied: dict[str, bytes | Path]
+    included: list[str]  # those of them that only `--include` asked for
+    left_out: list[str]
+    warnings: list[str]
+
+
+def side_files(checkpoint: Checkpoint, include: Sequence[str] = (), data: Collection[Path] = ()) -> SideFiles:
+    """`include` has globs for more files. `data` are files of calibration or evaluation text, which never travel."""
+    rewritten, card = {*_WRITTEN_ANEW, *checkpoint.shards}, card_of(checkpoint)  # whose text goes in the new card
+    files = {name: path for name, path in checkpoint.files.items() if name not in rewritten and path != card}
+    private = {path.resolve() for path in data}
+    allowed = [
+        name
+        for name, path in files.items()
+        if name not in _STALE and not is_loaded(name) and Path(os.path.realpath(path)) not in private
+    ]
+    needed = needed_files(checkpoint.files).intersection(files) | {*filter(_LICENCE.fullmatch, allowed)}
+    included = {name for pattern in include for name in _matching(pattern, allowed, files)} - needed
+    wanted = sorted(needed | included)
     if faults := [fault for name in wanted if (fault := _fault(checkpoint, name))]:
         raise InputError(*(f"In {checkpoint.folder}, {fault}" for fault in faults))
-    card = card_of(checkpoint)  # its text goes beneath the output's own card
-    return {name: path for name, path in wanted.items() if path != card}, left_out
+    copied, warnings = without_local_paths({name: files[name] for name in wanted})
+    if checkpoint.adapter and copied.keys() >= {"chat_template.jinja", _TOKENIZER_SETTINGS}:
+        settings = _settings(copied[_TOKENIZER_SETTINGS])
+        if settings.pop("chat_template", None):  # the base's, which some programs would still read
+            copied[_TOKENIZER_SETTINGS] = json_bytes(settings)
+    return SideFiles(copied, sorted(included), [name for name in files if name not in copied], warnings)
 
 
 def card_of(checkpoint: Checkpoint) -> Path | None:
@@ -44,19 +91,93 @@ def card_of(checkpoint: Checkpoint) -> Path | None:
     return next((path for name, path in checkpoint.files.items() if name.lower() == CARD.lower()), None)
 
 
-def local_path_warnings(files: Mapping[str, bytes | Path]) -> list[str]:
-    """Side files are copied byte for byte, and training tools leave paths in them."""
+def is_licence(name: str) -> bool:
+    return bool(_LICENCE.fullmatch(name))
+
+
+def needed_files(files: Mapping[str, Path]) -> set[str]:
+    """What transformers, sentence-transformers or a server reads, but for the model's own weights."""
+    modules = _sentence_modules(files)
+    folders = tuple(f"{module['path']}/" for module in modules if module.get("path"))
+    needed = ({_MODULES} if modules else set()) | (files.keys() & DRAFT_FILES)
+    for name in files:
+        folder, _, leaf = name.rpartition("/")
+        in_module = name.startswith(folders)
+        is_read = is_tokenizer(leaf) or _SETTINGS.fullmatch(leaf) or (in_module and leaf in _MODULE_WEIGHTS)
+        if is_tokenizer(name) or (is_read and (in_module or not folder or _PROCESSOR_FOLDER.fullmatch(folder))):
+            needed.add(name)
+    classes = [str(module.get("type")) for module in modules]
+    for name in filter(_SETTINGS.fullmatch, needed):
+        classes += _named_classes(_settings(files[name]))
+    for name in (*(f"{path.rpartition('.')[0]}.py" for path in classes), "custom_generate/generate.py"):
+        _add_code(name, files, needed)
+    return needed
+
+
+def without_local_paths(files: Mapping[str, File]) -> tuple[dict[str, File | bytes], list[str]]:
+    """The files, of which only settings that held a local path are rewritten, and a warning for each of those."""
+    result: dict[str, File | bytes] = dict(files)
     warnings = []
     for name, file in files.items():
-        if name.endswith(".json") and (isinstance(file, bytes) or file.stat().st_size < _LARGEST_SETTINGS):
-            entries = _PATH_ENTRY.findall(file if isinstance(file, bytes) else file.read_bytes())
-            if keys := [key.decode() for key, value in entries if _is_local(value)]:
-                warnings.append(f"{name} holds a local path in '{keys[0]}', which an upload would show.")
-    return warnings
+        if _SETTINGS.fullmatch(name.rpartition("/")[2]):
+            settings, removed = settings_without_paths(_settings(file))
+            if removed:
+                result[name] = json_bytes(settings)
+                warnings.append(f"Left out of {name}, as local paths: {some(map(repr, dict.fromkeys(removed)))}.")
+    return result, warnings
 
 
-def _is_local(value: bytes) -> bool:
-    return bool(re.match(rb"/|~/|[A-Za-z]:[\\/]", value)) or (b"/" in value and os.path.isdir(value))  # noqa: PTH112
+def _matching(pattern: str, allowed: Sequence[str], files: Collection[str]) -> list[str]:
+    """A pattern that matches a folder takes all that is in it."""
+    glob = str(PurePosixPath(pattern))
+
+    def matches(name: str) -> bool:
+        return any(str(part) == glob or fnmatchcase(str(part), glob) for part in (name, *PurePosixPath(name).parents))
+
+    if found := [*filter(matches, allowed)]:
+        return found
+    if barred := [*filter(matches, files)]:
+        raise InputError(
+            f"--include '{pattern}' matches only {some(barred)}. Calibration and evaluation data, and the source's "
+            "weights and recipe, are never copied. Leave it out."
+        )
+    advice = suggestion(glob, allowed) or " Give a name within the source's folder, or a glob in quotes."
+    raise InputError(f"--include '{pattern}' matches no side file.{advice}")
+
+
+def _settings(file: bytes | Path) -> dict[str, Any]:
+    """A file that no loader can parse names nothing."""
+    with contextlib.suppress(InputError):
+        return parse_json(file, "") if isinstance(file, bytes) else read_json(file)
+    return {}
+
+
+def _sentence_modules(files: Mapping[str, Path]) -> list[dict[str, Any]]:
+    with contextlib.suppress(KeyError, OSError, TypeError, ValueError, RecursionError):
+        return [module for module in json.loads(files[_MODULES].read_bytes()) if isinstance(module, dict)]
+    return []
+
+
+def _named_classes(value: Any, is_named: bool = False) -> Iterator[str]:
+    """The `module.Class` entries under `auto_map` and `custom_pipelines`, at any depth."""
+    if isinstance(value, str) and is_named:
+        yield value.rpartition("--")[2]
+    for key, child in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from _named_classes(child, is_named or key in ("auto_map", "custom_pipelines"))
+
+
+def _add_code(name: str, files: Mapping[str, Path], needed: set[str]) -> None:
+    """A Python file, those that it imports from beside it, and the vocabulary files that it declares. None is run."""
+    if name in needed or name not in files or not files[name].is_file():
+        return
+    needed.add(name)
+    code, folder = files[name].read_text("utf-8", "replace"), PurePosixPath(name).parent
+    for declared in _VOCABULARY_NAMES.findall(code):
+        needed.update(files.keys() & re.findall(r"""["']([^"']+)["']""", declared))
+    for module, members in _RELATIVE_IMPORT.findall(code):
+        package = folder / module.lstrip(".").replace(".", "/")
+        for path in (package, package / "__init__", *(package / member for member in re.findall(r"\w+", members))):
+            _add_code(f"{path}.py", files, needed)
 
 
 def _fault(checkpoint: Checkpoint, name: str) -> str | None:

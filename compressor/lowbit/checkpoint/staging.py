@@ -41,7 +41,8 @@ class Staging:
         self.discarded = self.work / "old"
         # Where folders cannot be exchanged, the old output waits here, since users may delete the work folder.
         self.previous = destination.with_name(f"{destination.name}.lowbit-previous")
-        self.journal = Journal(self.work / "journal")
+        self.journal = journal_of(destination)
+        self.keeps_work = False  # even though a check failed, since the user may accept the model
 
     def add(self, name: str, content: bytes | Path) -> None:
         path = self.folder / (_PENDING_CONFIG if name == CONFIG else name)
@@ -131,7 +132,8 @@ def stage(destination: Path, overwrite: bool, job: str | None = None) -> Iterato
                 yield staging
             except BaseException as error:
                 has_work = staging.folder.exists() and staging.journal.has_work()
-                resumable = bool(job) and has_work and not isinstance(error, InputError | CheckError)
+                is_final = isinstance(error, InputError | CheckError) and not staging.keeps_work
+                resumable = bool(job) and has_work and not is_final
                 raise
             finally:
                 staging.rewind()
@@ -166,6 +168,10 @@ def _locked(work: Path, destination: Path) -> Iterator[Path]:
         raise InputError(f"Another lowbit is writing {destination}. Wait for it, or choose another with -o.") from None
     with held:
         yield work / "lock"
+
+
+def journal_of(destination: Path) -> Journal:
+    return Journal(_work_folder(destination) / "journal")
 
 
 def _work_folder(destination: Path) -> Path:

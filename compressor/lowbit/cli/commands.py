@@ -22,16 +22,18 @@ app = typer.Typer(
 
 
 def _run(
-    call: Callable[..., Any],
+    call: "partial[Any]",
     page_of: Callable[[Any], Page],
     as_json: bool,
     summary_path: str | None = None,
     output: str | None = None,
 ) -> None:
-    summary = Summary(summary_path, output)
+    summary = Summary(summary_path, output, _inputs(call))
     try:
         with progress_display() as progress:
             report = call(progress=progress)
+            for warning in report.warnings:
+                progress.warn(warning)
     except lowbit.LowbitError as error:
         summary.add_failure(error)
         raise
@@ -41,6 +43,14 @@ def _run(
     else:
         print_result(page_of(report))
     raise typer.Exit(0 if report.ok else lowbit.CheckError.exit_status)
+
+
+def _inputs(call: "partial[Any]") -> list[str]:
+    """The arguments that may name a file or folder."""
+    values = (*call.args, *call.keywords.values())
+    return [
+        item for value in values for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
+    ]
 
 
 def _print_version(wanted: bool) -> None:
@@ -64,7 +74,9 @@ def compress(
     output: o.NewFolder = None,
     size: o.Size = None,
     bits: o.Bits = None,
+    reader: o.Reader = None,
     adapter: o.Adapter = None,
+    include: o.Include = None,
     revision: o.Revision = None,
     dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
@@ -76,7 +88,11 @@ def compress(
     subset: o.Subset = None,
     split: o.Split = None,
     column: o.Column = None,
-    max_kl: o.MaxKl = None,
+    max_kl: o.Gate = None,
+    eval_data: o.EvalData = None,
+    eval_subset: o.EvalPart = None,
+    eval_split: o.EvalPart = None,
+    eval_column: o.EvalPart = None,
     ray: o.Ray = None,
     push_to_hub: o.PushTo = None,
     private: o.Private = False,
@@ -111,6 +127,12 @@ def compress(
         ray=ray,
         size=size,
         bits=bits,
+        eval_data=eval_data,
+        eval_subset=eval_subset,
+        eval_split=eval_split,
+        eval_column=eval_column,
+        reader=reader,
+        include=include or (),
     )
     _run(call, render.compress, as_json, summary, output)
 
@@ -216,6 +238,9 @@ def compare(
     outputs: o.Outputs = None,
     recipe: o.Recipes = None,
     calibration: o.Calibration = None,
+    calibration_subset: o.CalibrationPart = None,
+    calibration_split: o.CalibrationPart = None,
+    calibration_column: o.CalibrationPart = None,
     text: o.Text = None,
     subset: o.Subset = None,
     split: o.Split = None,
@@ -224,6 +249,7 @@ def compare(
     windows: o.Windows = None,
     plot: o.SizePlot = None,
     output: o.KeptFolder = None,
+    reader: o.Reader = None,
     overwrite: o.Overwrite = False,
     revision: o.Revision = None,
     device: o.Device = o.DeviceName.AUTO,
@@ -237,6 +263,10 @@ def compare(
         recipe or (),
         outputs or (),
         calibration=calibration,
+        calibration_subset=calibration_subset,
+        calibration_split=calibration_split,
+        calibration_column=calibration_column,
+        reader=reader,
         text=text,
         subset=subset,
         split=split,
@@ -337,6 +367,6 @@ def push(
 def recipes(name: o.RecipeName = None, as_json: o.Json = False) -> None:
     """List the bundled recipes, or print one."""
     if name is None or as_json:
-        _run(lambda progress: lowbit.recipes(name), render.recipe_list, as_json)
+        _run(partial(lambda progress: lowbit.recipes(name)), render.recipe_list, as_json)
     else:
         print(lowbit.recipes(name).recipes[0].text, end="")

@@ -64,7 +64,24 @@ Context = Annotated[int | None, Option(metavar="N", help="Tokens in a window: 10
 Windows = Annotated[int | None, Option(metavar="N", help="Windows to score: 8, or 16 without --text.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw each layer's error, as .png, .svg or .pdf.")]
 Save = Annotated[bool, Flag("--save", help="Record the figures in the folder, for its model card.")]
-MaxKl = Annotated[float | None, Option(metavar="X", help="Fail with status 1 if the mean KL is higher.")]
+MaxKl = Annotated[str | None, Option(metavar="X", help="Fail with status 1 if the mean KL is higher.")]
+Reader = Annotated[
+    str | None, Option("--for", metavar="NAME", help="Where it will run: vllm, transformers, llama.cpp or ollama.")
+]
+Include = Annotated[
+    list[str] | None, Option(metavar="GLOB", help="Copy a side file that no loader needs. Repeat it for more.")
+]
+
+Quality = partial(Option, rich_help_panel="Quality")
+Gate = Annotated[
+    str | None,
+    Quality(metavar="X", help="Publish nothing past this KL, or 'none'. It is 2 where a job can ruin a model."),
+]
+EvalData = Annotated[str | None, Quality(metavar="DATA", help="What to measure on. Else a short bundled text.")]
+EvalPart = Annotated[str | None, Quality(metavar="NAME", help="Chooses a part of --eval-data.")]
+CalibrationPart = Annotated[
+    str | None, Option(metavar="NAME", help="Chooses a part of --calibration.", rich_help_panel=_DATA)
+]
 
 Subset = Annotated[str | None, Option(metavar="NAME", help="A hub data set's configuration.", rich_help_panel=_DATA)]
 Split = Annotated[str | None, Option(metavar="NAME", help="Such as train or test.", rich_help_panel=_DATA)]

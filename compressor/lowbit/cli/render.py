@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,7 +34,7 @@ class Page:
     def __rich__(self) -> Group:
         table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
         for label, lines in self.rows:
-            table.add_row(label, Text("\n").join(lines))
+            table.add_row(text(label), Text("\n").join(lines))
         return Group(self.headline, table)
 
     def markdown(self) -> str:
@@ -50,32 +52,31 @@ def problem_row(problems: list[str]) -> Row:
 def compress(report: reports.CompressReport) -> Page:
     def rows() -> Rows:
         share = report.bytes / report.source_bytes
-        yield "Size", [text(f"{size(report.source_bytes)} -> {size(report.bytes)} ({share:.0%}), {_bits(report)}")]
+        weights = f"{size(report.source_bytes)} -> {size(report.bytes)} ({share:.0%}), {_bits(report)}"
+        yield "Size", [text(weights), text(f"{size(report.folder_bytes)} with the tokenizer and the other files")]
         yield from _contents(report)
-        yield "Matched", [text(f"{m.pattern}: {some(condensed(m.names))} ({len(m.names)})") for m in report.matches]
-        if report.left_out:
-            yield "Not copied", [text(some(report.left_out))]
+        patterns = [match for match in report.matches if match.names != [match.pattern]]
+        yield "Matched", [text(f"{m.pattern}: {some(condensed(m.names))} ({len(m.names)})") for m in patterns]
+        yield "Not copied", _left_out(report.left_out)
         if report.distillation:
             yield "Distilled", [text(str(report.distillation))]
         if report.verification:
             yield from _checks(report.verification)
         elif not report.dry_run:
             yield "Verified", [text("nothing, and no kernel ran (--no-verify)", "yellow")]
-        if report.quality:
-            yield "Quality", [*map(text, report.quality.lines())]
+        yield "Quality", _quality(report)
         yield from _readers(report, _shown(report.output))
         if report.resumed:
             yield "Resumed", [text(f"reused {report.resumed} of an earlier run")]
         if report.pushed:
             yield from _pushed(report.pushed)
-        yield from _warnings(report.warnings)
 
     return Page(_wrote(report.output, report.dry_run), rows())
 
 
 def verify(report: reports.VerifyReport) -> Page:
     worst = _errors(report.source.errors, "weight")
-    rows = [*_checks(report), ("Worst", worst), problem_row(report.problems), *_warnings(report.warnings)]
+    rows = [*_checks(report), ("Worst", worst), problem_row(report.problems)]
     if not report.ok:
         return Page(text("Verification failed", "bold red"), rows)
     headline = "Verified" if report.kernels.status == "passed" else "Verified, but for the kernels"
@@ -84,12 +85,13 @@ def verify(report: reports.VerifyReport) -> Page:
 
 def inspect(report: reports.InspectReport) -> Page:
     headline = text(f"{count(report.parameters, 'parameter')} in {size(report.bytes)}, {_bits(report)}", "bold")
-    return Page(headline, [*_contents(report), *_readers(report), *_warnings(report.warnings)])
+    quality = [*map(text, report.quality.lines())] if report.quality else []
+    return Page(headline, [*_contents(report), ("Quality", quality), *_readers(report)])
 
 
 def decompress(report: reports.DecompressReport) -> Page:
     sizes = text(f"{size(report.source_bytes)} -> {size(report.bytes)}, {count(report.layers, 'layer')} expanded")
-    return Page(_wrote(report.output, report.dry_run), [("Size", [sizes]), *_warnings(report.warnings)])
+    return Page(_wrote(report.output, report.dry_run), [("Size", [sizes]), ("Not copied", _left_out(report.left_out))])
 
 
 def evaluate(report: reports.EvaluateReport) -> Page:
@@ -99,12 +101,12 @@ def evaluate(report: reports.EvaluateReport) -> Page:
     worst = _errors(report.output_errors, "output")
     saved = [text("in the model's folder")] if report.saved else []
     rows = [("Quality", [*map(text, report.lines())]), ("Worst", worst), ("Saved", saved)]
-    return Page(headline, [*rows, *_warnings(report.warnings)])
+    return Page(headline, rows)
 
 
 def compare(report: reports.CompareReport) -> Page:
     def row(label: str, *cells: str) -> Row:
-        return text(label).plain, [text("".join(f"{cell:>12}" for cell in cells))]
+        return label, [text("".join(f"{cell:>12}" for cell in cells))]
 
     first = report.contenders[0]
     rows = [
@@ -115,7 +117,7 @@ def compare(report: reports.CompareReport) -> Page:
         seconds = "" if one.seconds is None else f"{one.seconds:,.1f}"
         rows.append(row(one.name, size(one.bytes), f"{one.kl:.4f}", f"{one.perplexity:.5g}", seconds))
     headline = text(f"On {first.windows} x {first.context} tokens ({first.text})", "bold")
-    return Page(headline, [*rows, *_warnings(report.warnings)])
+    return Page(headline, rows)
 
 
 def bench(report: reports.BenchReport) -> Page:
@@ -131,13 +133,12 @@ def bench(report: reports.BenchReport) -> Page:
             if report.dense:
                 lines[0] += f"  {timings[-1].seconds / timings[0].seconds:.2f}x"
             yield f"Batch {timings[0].batch}", [*map(text, lines)]
-        yield from _warnings(report.warnings)
 
     return Page(text(f"{report.device}: {report.input_len} tokens in, {report.output_len} out", "bold"), rows())
 
 
 def push(report: reports.PushReport) -> Page:
-    rows = [*_pushed(report), *_checks(report.verification), *_warnings(report.warnings)]
+    rows = [*_pushed(report), *_checks(report.verification)]
     return Page(text(f"Uploaded {report.repo}", "bold"), rows)
 
 
@@ -149,6 +150,38 @@ def recipe_list(report: reports.RecipesReport) -> Page:
             yield from ((name, [text(descriptions[name])]) for name in names if name in descriptions)
 
     return Page(text("Bundled recipes. Each group begins with its usual choice.", "bold"), rows())
+
+
+def _quality(report: reports.CompressReport) -> list[Text]:
+    if report.quality:
+        return [*map(text, report.quality.lines())]
+    if report.quality_command:
+        command = report.quality_command.replace(shlex.quote(report.output), shlex.quote(_shown(report.output)), 1)
+        return [text("not measured; this measures it:", "yellow"), text(command)]
+    if report.dry_run:
+        return []
+    return [text("not measured, since lowbit cannot score this model on text; the errors above are a guide", "yellow")]
+
+
+def _left_out(names: list[str]) -> list[Text]:
+    """A folder stands for the files in it."""
+    return [text(some(dict.fromkeys("".join(name.partition("/")[:2]) for name in names), 30))] if names else []
+
+
+def _widths(layers: list[reports.LayerReport]) -> list[Text]:
+    """Where blocks differ: a line for each kind of layer, with a digit for each block."""
+    kinds: dict[str, dict[int, str]] = {}
+    for layer in layers:
+        if layer.bits and (found := re.fullmatch(r".*?\.(\d{1,6})\.(.*)", layer.name)):
+            kinds.setdefault(re.sub(r"\.\d+\.", ".*.", found[2]), {})[int(found[1])] = str(layer.bits)
+    if len({bits for blocks in kinds.values() for bits in blocks.values()}) < 2:
+        return []
+    last, margin = max(map(max, kinds.values())), max(map(len, kinds))
+    rows = {kind: "".join(blocks.get(i, ".") for i in range(last + 1)) for kind, blocks in kinds.items()}
+    return [
+        text(f"bits in blocks 0 to {last}", "dim"),
+        *(text(f"{kind:{margin}}  {row}") for kind, row in rows.items()),
+    ]
 
 
 def _pushed(report: reports.PushReport) -> Rows:
@@ -172,6 +205,7 @@ def _bits(report: reports.InspectReport) -> str:
 
 def _contents(report: reports.InspectReport) -> Rows:
     yield "Compressed", [text(str(use)) for use in report.schemes] or [text("nothing")]
+    yield "Widths", _widths(report.layers)
     yield "Worst", _errors({layer.name: layer.error or 0 for layer in report.worst_layers}, "weight")
     dense = []
     for group in report.dense:
@@ -197,7 +231,3 @@ def _readers(report: reports.InspectReport, model: str = "MODEL") -> Rows:
     if report.layers and report.tensor_parallel:
         counts = ", ".join(map(str, report.tensor_parallel))
         yield "GPU splits", [text(f"vLLM's tensor-parallel sizes for the language model: {counts}")]
-
-
-def _warnings(warnings: list[str]) -> Rows:
-    yield "Warning", [text(warning, "bold yellow") for warning in warnings]

@@ -68,6 +68,7 @@ class _Lines(Progress):
         self.console = console
         self.stage, self.done, self.total = "", 0, 0
         self.unit = "bytes"
+        self.warned: set[str] = set()
         self.began = self.shown = time.monotonic()
 
     def start(self, stage: str, total: int | None = None, unit: str = "bytes") -> None:
@@ -81,7 +82,13 @@ class _Lines(Progress):
         self.show(first=False)
 
     def warn(self, message: str) -> None:
-        self.console.print(Text.assemble(("warning: ", "bold yellow"), text(message)), soft_wrap=True)
+        if message not in self.warned:
+            self.warned.add(message)
+            self.console.print(Text.assemble(("warning: ", "bold yellow"), text(message)), soft_wrap=True)
+
+    def sample(self, purpose: str, words: str) -> None:
+        if self.console.file.isatty():  # and never a log
+            self.console.print(Text.assemble(f"The {purpose} data begins: ", text(words, "dim")), soft_wrap=True)
 
     def published(self, words: str) -> None:
         outcome.published = words

@@ -1,8 +1,9 @@
 """The model card: what the model came from, how it was compressed, what that cost, and how to load it."""
 
 import contextlib
+import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,16 @@ from urllib.parse import quote
 
 import yaml
 
-from lowbit.checkpoint.data import sha256
 from lowbit.checkpoint.files import read_text
+from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, GGUF_FILE, RECIPE
+from lowbit.checkpoint.privacy import text_without_paths
+from lowbit.checkpoint.side_files import card_of
 from lowbit.errors import InputError
 from lowbit.recipe.syntax import compose_yaml, without_tabs
 from lowbit.reporting import markdown
-from lowbit.reporting.reports import InspectReport
+from lowbit.reporting.reports import InspectReport, Quality
 from lowbit.reporting.wording import count, size
 from lowbit.version import __version__
 
@@ -25,6 +28,8 @@ LARGEST_CARD = 5_000_000
 # The rest, such as benchmark results, describes the source and not this model.
 _INHERITED = re.compile(r"license(_name|_link)?|language|pipeline_tag|library_name|extra_gated.*")
 _OUR_OPENING = re.compile(r"\s*# .*\n\n.*, (de)?compressed with lowbit \S+\.\n")
+_QUALITY_ROW = re.compile(rb"(?m)^\| \*\*Quality\*\* \| perplexity .*$")
+_PERMISSIVE = re.compile(r"apache-2\.0|mit|bsd.*|cc0-1\.0|unlicense")
 _BASE_HEADING = "## The base model's card\n\nWhat follows describes the model before compression."
 
 
@@ -48,14 +53,20 @@ class BaseCard:
         """Those of `license`, `license_name` and `license_link` that it states."""
         stated = {key: node for key, node in self.metadata.items() if key.startswith("license")}
         items = {key: node.value if isinstance(node, yaml.SequenceNode) else [node] for key, node in stated.items()}
-        return {
+        words = {
             key: ", ".join(n.value for n in nodes if isinstance(n, yaml.ScalarNode)) for key, nodes in items.items()
         }
+        return {key: text.encode(errors="replace").decode() for key, text in words.items()}  # YAML allows half a pair
 
 
 def read_card(path: Path | None) -> BaseCard:
     """Of a card that lowbit wrote, only the part that it took over."""
-    text = read_text(path, LARGEST_CARD) if path and path.is_file() else ""
+    card = _parsed_card(path)
+    return replace(card, text=text_without_paths(card.text))
+
+
+def _parsed_card(path: Path | None) -> BaseCard:
+    text = read_text(path, LARGEST_CARD, "replace") if path and path.is_file() else ""
     if not text.lstrip().startswith("---"):
         return BaseCard({}, text)
     from huggingface_hub.repocard import REGEX_YAML_BLOCK
@@ -86,31 +97,65 @@ def read_base_card(path: Path | None) -> tuple[BaseCard, list[str]]:
     except InputError as error:
         text = ""
         with contextlib.suppress(InputError):
-            text = read_text(path, LARGEST_CARD) if path else ""
+            text = read_text(path, LARGEST_CARD, "replace") if path else ""
         lost = "its licence and other metadata" if text else "all of it"
-        return BaseCard({}, text), [f"{error} Until then, the output's card leaves out {lost}."]
+        return BaseCard({}, text_without_paths(text)), [f"{error} Until then, the output's card leaves out {lost}."]
+
+
+def source_card(source: Checkpoint, data_files: Collection[Path]) -> tuple[BaseCard, list[str]]:
+    """As `read_base_card`, with the terms of a merged adapter, and without the names of the user's data."""
+    card, warnings = read_base_card(card_of(source))
+    metadata = card.metadata
+    if source.adapter:
+        tuned, unread = read_base_card(card_of(source.adapter))
+        metadata, warnings = _joint_terms(card, tuned), list(dict.fromkeys(warnings + unread))
+    return BaseCard(metadata, text_without_paths(card.text, data_files)), warnings
+
+
+def _joint_terms(base: BaseCard, adapter: BaseCard) -> dict[str, yaml.Node]:
+    """Both licences bind a merged model. A permissive one is left to its file, since the other says more."""
+    terms = {key: node for key, node in adapter.metadata.items() if key.startswith(("license", "extra_gated"))}
+    ours, theirs = base.licence.get("license"), adapter.licence.get("license")
+    if not theirs or theirs == ours or (ours and _PERMISSIVE.fullmatch(theirs)):
+        return {key: node for key, node in terms.items() if not key.startswith("license")} | base.metadata
+    if not ours or _PERMISSIVE.fullmatch(ours):
+        return {key: node for key, node in base.metadata.items() if not key.startswith("license")} | terms
+    both = [yaml.ScalarNode(_HubLoader.DEFAULT_SCALAR_TAG, name) for name in f"{ours}, {theirs}".split(", ")]
+    return terms | base.metadata | {"license": yaml.SequenceNode(_HubLoader.DEFAULT_SEQUENCE_TAG, both)}
+
+
+def recipe_of(folder: Path) -> str:
+    return read_text(folder / RECIPE, LARGEST_CARD)
 
 
 def is_edited(folder: Path, manifest: Manifest) -> bool:
-    return (folder / CARD).is_file() and sha256(folder / CARD) != manifest.files.get(CARD)
+    """A card whose new figures did not reach the manifest, because saving them was cut short, is not edited."""
+    if not (folder / CARD).is_file():
+        return False
+    card = (folder / CARD).read_bytes()
+    recorded = markdown.table([("Quality", _quality_lines(manifest.quality))]).rpartition("\n")[2].encode()
+    versions = card, _QUALITY_ROW.sub(lambda _: recorded, card, count=1)
+    return manifest.files.get(CARD) not in [hashlib.sha256(version).hexdigest() for version in versions]
 
 
 def model_card(
     base_card: BaseCard,
-    folder: Path,
+    recipe: str,
     manifest: Manifest,
     contents: InspectReport,
     config: Mapping[str, Any],
     repo: str | None = None,
     base: str | None = None,
 ) -> str:
-    """The card of the output in `folder`. It holds no time and no path, so that every run writes the same one."""
+    """The card of an output. It holds no time and no path, so that every run writes the same one."""
     base = base or manifest.source.id
     relation = "finetune" if manifest.adapter else "quantized"
     metadata: dict[str, Any] = {"base_model": base, "base_model_relation": relation} if base else {}
     metadata["tags"] = ["lowbit", *dict.fromkeys(use.format for use in contents.schemes)]
-    if "gguf" in metadata["tags"]:  # transformers does not load this folder
-        base_card = replace(base_card, metadata={k: v for k, v in base_card.metadata.items() if k != "library_name"})
+    library, is_stated = _library(contents), "library_name" in base_card.metadata
+    base_card = replace(base_card, metadata={k: v for k, v in base_card.metadata.items() if k != "library_name"})
+    if library != "gguf" and (is_stated or library != "transformers"):  # the hub tells these two by their files
+        metadata["library_name"] = library
     title = repo or (f"{base}, compressed" if base else "A compressed model")
     merged = " with a LoRA adapter merged in" if manifest.adapter else ""
     sections = [
@@ -119,10 +164,10 @@ def model_card(
         markdown.table(_facts(manifest, contents)),
         "## How to load it",
         *([] if repo else ["`MODEL` stands for this folder, or for its id on the hub."]),
-        _loading(repo or "MODEL", contents, config),
+        *_loading(repo or "MODEL", contents, config),
         *_serving(repo or "MODEL", contents),
         "## Recipe",
-        markdown.fenced(read_text(folder / RECIPE, LARGEST_CARD), "yaml"),
+        markdown.fenced(recipe, "yaml"),
     ]
     return _card(base_card, metadata, sections)
 
@@ -131,7 +176,7 @@ def dense_card(base_card: BaseCard, compressed: str | None) -> str:
     sections = [
         "# A decompressed model",
         f"{_link(compressed)}, decompressed with lowbit {markdown.escaped(__version__)}.",
-        "It loads as an ordinary dense model. Its weights keep the errors of the compression.",
+        "It loads as an ordinary dense model. Its weights keep the errors of any earlier compression.",
     ]
     return _card(base_card, {"tags": ["lowbit"]}, sections)
 
@@ -153,14 +198,34 @@ def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[
         ("Size", [f"{size(contents.bytes)}, {contents.bits_per_parameter:.2f} bits per parameter"]),
         ("Compressed", [str(use) for use in contents.schemes]),
         ("Weight error", [f"{sum(errors) / len(errors):.2%} on average over {count(len(errors), 'layer')}"]),
-        ("Quality", manifest.quality.lines() if manifest.quality else ["perplexity and KL were not measured"]),
+        ("Quality", _quality_lines(manifest.quality)),
         ("Distilled", [str(manifest.distillation)] if manifest.distillation else []),
         ("Base revision", [manifest.source.revision] if manifest.source.revision else []),
         ("Source", [f"already {scheme}; errors are measured from that" for scheme in manifest.source_schemes]),
         ("Adapter", [str(manifest.adapter)] if manifest.adapter else []),
         ("Loads in", [str(reader) for reader in contents.readers if reader.loads]),
-        ("Does not load in", [str(reader) for reader in contents.readers if not reader.loads]),
+        (
+            "Does not load in",
+            [str(reader) for reader in contents.readers if not (reader.loads or reader.silently_wrong)],
+        ),
+        ("Do not load in", [str(reader) for reader in contents.readers if reader.silently_wrong]),
     ]
+
+
+def _quality_lines(quality: Quality | None) -> list[str]:
+    return quality.lines() if quality else ["perplexity and KL were not measured"]
+
+
+def _library(contents: InspectReport) -> str:
+    """The one whose snippet the hub and the card show."""
+    loads = {reader.name for reader in contents.readers if reader.loads}
+    names = {
+        "sentence-transformers": "sentence-transformers",
+        "transformers": "transformers",
+        "llama.cpp": "gguf",
+        "vLLM": "vllm",
+    }
+    return next((library for reader, library in names.items() if reader in loads), "lowbit")
 
 
 def _running_gguf(repo: str) -> str:
@@ -171,17 +236,21 @@ def _running_gguf(repo: str) -> str:
     return "\n\n".join(f"{title}:\n\n{markdown.fenced(commands, 'sh')}" for title, commands in steps.items())
 
 
-def _loading(repo: str, contents: InspectReport, config: Mapping[str, Any]) -> str:
-    loads = {reader.name for reader in contents.readers if reader.loads}
-    if "llama.cpp" in loads:
-        return _running_gguf(repo)
-    if "transformers" not in loads:
+def _loading(repo: str, contents: InspectReport, config: Mapping[str, Any]) -> list[str]:
+    library, named = _library(contents), str(config.get("architectures") or "")
+    if library == "gguf":
+        return [_running_gguf(repo)]
+    if library == "sentence-transformers":
+        loader = "CrossEncoder" if "ForSequenceClassification" in named else "SentenceTransformer"
+        return [markdown.fenced(f'from sentence_transformers import {loader}\n\nmodel = {loader}("{repo}")', "python")]
+    if library != "transformers":
         command = markdown.fenced(f"lowbit decompress {repo} -o model", "sh")
-        return f"Expand it into a checkpoint that anything loads:\n\n{command}"
-    named = str(config.get("architectures") or "")
+        return [f"transformers needs it expanded into a dense checkpoint first:\n\n{command}"]
     known = re.fullmatch(r"\['(\w+)'\]", named, re.ASCII) if "auto_map" not in config else None
     loader = "AutoModelForCausalLM" if "ForCausalLM" in named else known[1] if known else "AutoModel"
-    return markdown.fenced(f'from transformers import {loader}\n\nmodel = {loader}.from_pretrained("{repo}")', "python")
+    return [
+        markdown.fenced(f'from transformers import {loader}\n\nmodel = {loader}.from_pretrained("{repo}")', "python")
+    ]
 
 
 def _serving(repo: str, contents: InspectReport) -> list[str]:

@@ -88,6 +88,8 @@ def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacke
     rest, stacks, scaled, parent = dict(tensors), {}, [], "mlp"
     matrices: dict[str, Matrix] = {}
     for name, match in found.items():
+        if name.startswith("mtp."):  # a draft layer, which transformers does not build and servers take stacked
+            continue
         if (placed := skeleton.stack_of(name, tensors[name].spec.shape)) is None:
             return untouched
         path, parameter, transposed = placed

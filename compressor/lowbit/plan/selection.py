@@ -234,7 +234,9 @@ def _report_dense(selection: Selection) -> None:
         by_reason.setdefault(reason, []).append(tensor.removesuffix(".weight"))
     if not selection.layers and not selection.problems:
         reasons = "; ".join(f"{len(names)}: {reason}" for reason, names in by_reason.items()) or "it has none"
-        remedy = "Narrow 'ignore'." if IGNORED in by_reason else "Use another recipe, or another model."
+        remedy = "No recipe compresses a model of this kind."
+        remedy = "Widen the recipe's patterns." if by_reason.keys() & {UNTARGETED, UNMATCHED} else remedy
+        remedy = "Narrow 'ignore'." if IGNORED in by_reason else remedy
         remedy = "Set group_size: channel." if INDIVISIBLE in by_reason else remedy
         selection.problems.append(f"The recipe compresses nothing, as every matrix stays dense ({reasons}). {remedy}")
     for reason in (INDIVISIBLE, Role.STACKED, Role.TRANSPOSED, Role.SHARED, Role.CONVERTED):

@@ -41,7 +41,9 @@ def units(plan: Plan, survey: Survey) -> list[list[str]]:
     found: dict[str, list[str]] = {}
     for name in plan.layers:
         module, key = survey.module(name), leaders.get(name, name)
-        if module.role == Role.EXPERT:
+        if plan.one_scheme:
+            key = ""
+        elif module.role == Role.EXPERT:
             key = _pattern(name, survey, plan.target)
         elif not TARGETS[plan.target].joins_layers:
             key = name

@@ -1,6 +1,7 @@
 """Find a recipe, read it, and say what is wrong with it."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ def find_recipe(name: str | os.PathLike[str]) -> Path:
     if short in bundled:
         return bundled[short]
     advice = suggestion(short, bundled) or " Check the path."
+    if found := re.fullmatch(r"[it]?q(\d)_\w+", short):  # llama.cpp's name for a mix of types
+        advice = f" That is llama.cpp's name; the nearest recipe is {'gguf-q8' if found[1] in '678' else 'gguf-q4'}."
     raise InputError(f"The recipe '{name}' is neither a file nor a bundled recipe ({', '.join(bundled)}).{advice}")
 
 

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,11 @@ def check_plot_path(path: Path) -> None:
         raise InputError(f"--plot cannot draw {path.name}. End the name in {', '.join(SUFFIXES)}.")
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"--plot cannot write {path}. Name a file in a folder that exists.")
+
+
+def check_plot_apart(path: Path, inputs: Iterable[Path]) -> None:
+    if path in map(Path.resolve, inputs):
+        raise InputError(f"--plot would replace {path}, which is one of the model's files. Choose another name.")
 
 
 def by_projection(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:

@@ -13,5 +13,8 @@ class Progress:
     def warn(self, message: str) -> None:
         """Something that the user should know before the work ends. The report repeats it."""
 
+    def sample(self, purpose: str, words: str) -> None:
+        """How the first sample of the user's data begins, as the model sees it. It is private: keep it out of files."""
+
     def published(self, words: str) -> None:
         """The job has made something visible. `words` are what to tell the user if it is stopped from here on."""

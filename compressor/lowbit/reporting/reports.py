@@ -8,6 +8,9 @@ from pydantic import BaseModel
 from lowbit.reporting.wording import count
 
 Status = Literal["passed", "failed", "not checked"]
+# What an output may say of the text that it was scored on. The names of the user's files are private.
+BUNDLED_TEXT, GIVEN_TEXT, RANDOM_TOKENS = "lowbit's bundled text", "the user's own data", "random tokens"
+OWN_TEXT = "written by the source model"
 
 
 class Report(BaseModel, frozen=True):
@@ -34,6 +37,7 @@ class Reader(BaseModel, frozen=True):
 class LayerReport(BaseModel, frozen=True):
     name: str
     shape: tuple[int, int]
+    bits: int | None = None  # of a code; None if the weights are not rounded
     format: str
     scheme: str
     error: float | None  # |compressed - source| / |source|
@@ -56,6 +60,27 @@ class DenseGroup(BaseModel, frozen=True):
     bytes: int
 
 
+class Quality(BaseModel, frozen=True):
+    perplexity: float
+    source_perplexity: float
+    kl: float  # the mean KL(source, model) of a prediction, in nats
+    top1_agreement: float
+    text: str
+    windows: int
+    context: int
+
+    def lines(self) -> list[str]:
+        return [
+            f"perplexity {self.source_perplexity:,.2f} -> {self.perplexity:,.2f}",
+            f"KL {self.kl:.4f}, top-1 agreement {self.top1_agreement:.1%}",
+            f"on {self.windows} x {self.context} tokens ({self.text})",
+        ]
+
+    def anonymous(self) -> "Quality":
+        is_public = self.text in (BUNDLED_TEXT, RANDOM_TOKENS, OWN_TEXT)
+        return self if is_public else self.model_copy(update={"text": GIVEN_TEXT})
+
+
 class InspectReport(Report, frozen=True):
     """What a checkpoint holds. Sizes count the weight files, and bits count scales and zero points."""
 
@@ -69,6 +94,7 @@ class InspectReport(Report, frozen=True):
     dense: list[DenseGroup]
     readers: list[Reader]
     tensor_parallel: list[int]  # GPU counts, up to 8, that vLLM can split it over; empty if that is not known
+    quality: Quality | None = None
 
 
 class Check(BaseModel, frozen=True):
@@ -100,23 +126,6 @@ class VerifyReport(Report, frozen=True):
     @property
     def problems(self) -> list[str]:
         return [*self.files.problems, *self.kernels.problems, *self.source.problems]
-
-
-class Quality(BaseModel, frozen=True):
-    perplexity: float
-    source_perplexity: float
-    kl: float  # the mean KL(source, model) of a prediction, in nats
-    top1_agreement: float
-    text: str
-    windows: int
-    context: int
-
-    def lines(self) -> list[str]:
-        return [
-            f"perplexity {self.source_perplexity:,.2f} -> {self.perplexity:,.2f}",
-            f"KL {self.kl:.4f}, top-1 agreement {self.top1_agreement:.1%}",
-            f"on {self.windows} x {self.context} tokens ({self.text})",
-        ]
 
 
 class Distillation(BaseModel, frozen=True):
@@ -170,12 +179,13 @@ class Match(BaseModel, frozen=True):
 class CompressReport(InspectReport, frozen=True):
     output: str
     dry_run: bool
-    damaging: bool  # the recipe is expected to make this model much worse; `warnings` says why
+    damaging: bool  # the recipe is expected to ruin this model, or the default limits find that it has
     source_bytes: int
+    folder_bytes: int  # of every file, which is what --size limits; in a dry run, at most this
     matches: list[Match]
     left_out: list[str]  # files of the source that were not copied
     verification: VerifyReport | None
-    quality: Quality | None
+    quality_command: str | None  # that measures it, if this job has not
     resumed: str | None  # what was reused from an unfinished run
     pushed: PushReport | None = None
     distillation: Distillation | None = None
@@ -187,6 +197,7 @@ class DecompressReport(Report, frozen=True):
     source_bytes: int
     bytes: int
     layers: int
+    left_out: list[str]  # files that were not copied
 
 
 class GenerateReport(Report, frozen=True):

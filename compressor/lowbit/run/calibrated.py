@@ -1,7 +1,5 @@
 """Write an output that needs calibration: a block at a time, in order and on one device."""
 
-import contextlib
-import ctypes
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit.calibration.calibrator import Calibrator
-from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context, sample_windows
+from lowbit.calibration.sampling import check_own_code, filled_up, hidden_size, longest_context, sample_windows
 from lowbit.calibration.text import Text
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
@@ -28,10 +26,11 @@ from lowbit.run.executors import Records, run_steps
 from lowbit.run.output import Output, records_from_json, records_to_json
 from lowbit.run.steps import CacheScale, Compress, read_back, require_finite, store
 from lowbit.runtime.language import reads_text, writes_text
-from lowbit.runtime.lazy_model import LazyModel
+from lowbit.runtime.lazy_model import LazyModel, return_free_memory
 from lowbit.sources.model import StoredModel
 
 CACHE_HEADROOM = 2  # other text has larger keys, and a float type loses next to nothing by leaving room
+FEWEST_TOKENS = 8192  # GPTQ on a few hundred fits them so closely that it does worse than plain rounding
 _STATE = "calibration.safetensors"
 _WINDOWS_FOR_LEVELS = 32  # a channel's size needs far less text than a Hessian does
 _WORK_PER_SAVE = 20  # the state is saved again after this many times as long as the last saving took
@@ -87,7 +86,7 @@ class CalibratedRun:
         device: torch.device,
         cache_scales: Iterable[str],
     ) -> None:
-        self.lazy, self.settings, self.text = LazyModel(source, device), settings, text
+        self.lazy, self.settings = LazyModel(source, device), settings
         self.lazy.check_blocks()
         if not reads_text(self.lazy.model):
             name = type(self.lazy.model).__name__
@@ -95,15 +94,23 @@ class CalibratedRun:
         self.attentions = {name: self.lazy.attention(name) for name in {s.rpartition(".")[0] for s in cache_scales}}
         self.length = min(settings.length, longest_context(self.lazy) or settings.length)
         self.warnings = check_own_code(self.lazy)
-        self.tokens = None if text is None else self._sample(Progress())
+        self.tokens = None
+        if text:
+            self.tokens = sample_windows(self.lazy, text, settings.samples, self.length, settings.seed, Progress())
         self.warnings += text.warnings if text else []
         if text is None and not writes_text(self.lazy.model):
             name = type(self.lazy.model).__name__
             raise InputError(f"{name} cannot write its own calibration text. Give a file with --calibration.")
+        self.windows = settings.samples if self.tokens is None else len(self.tokens)
         if text and self.tokens is not None and self.tokens.numel() < settings.samples * self.length:
+            if writes_text(self.lazy.model):
+                self.windows = max(
+                    self.windows, min(settings.samples * self.length, FEWEST_TOKENS) // self.tokens.shape[1]
+                )
+            more = f", so the source writes {self.windows - len(self.tokens)} more" * (self.windows > len(self.tokens))
             self.warnings.append(
                 f"{text.name} gives {len(self.tokens)} x {self.tokens.shape[1]} tokens, and the recipe asks for "
-                f"{settings.samples} x {self.length}. More text gives a better model."
+                f"{settings.samples} x {self.length}{more}. More text gives a better model."
             )
 
     @property
@@ -154,7 +161,7 @@ class CalibratedRun:
                 due = now + _WORK_PER_SAVE * (time.monotonic() - now) - 1
             progress.advance(sum(steps[name].dense_spec().nbytes for name in result.weights))
             result.weights.clear()
-            _return_free_memory()
+            return_free_memory()
         output.seal(staging.folder)
         if state.unreached:
             names = f"{count(len(state.unreached), 'layer')} ({some(condensed(state.unreached), 2)})"
@@ -188,16 +195,8 @@ class CalibratedRun:
         return state
 
     def _windows(self, staging: Staging, progress: Progress) -> Tensor:
-        """The user's text, or else the model's own, which is written once."""
-        if self.tokens is None and staging.journal.get("own-text") is None:
-            staging.journal.put("own-text", self._sample(progress).tolist())
-        return torch.tensor(staging.journal.get("own-text")) if self.tokens is None else self.tokens
-
-    def _sample(self, progress: Progress) -> Tensor:
-        return sample_windows(self.lazy, self.text, self.settings.samples, self.length, self.settings.seed, progress)
-
-
-def _return_free_memory() -> None:
-    """glibc keeps the holes that each block leaves in its heap, and would grow with the number of blocks."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
-        ctypes.CDLL(None).malloc_trim(0)
+        """The user's text and the model's own, which is written once."""
+        if (saved := staging.journal.get("windows")) is None:
+            saved = filled_up(self.lazy, self.tokens, self.windows, self.length, self.settings.seed, progress).tolist()
+            staging.journal.put("windows", saved)
+        return torch.tensor(saved)

@@ -51,7 +51,7 @@ class DistilledRun:
         devices: Sequence[torch.device],
     ) -> None:
         self.teacher, self.plan, self.devices = lazy_teacher(source, devices[0]), plan, devices[: settings.batch]
-        require_language_model(self.teacher.model)
+        require_language_model(self.teacher.model, "So it cannot be distilled. Use a recipe such as gptq4 or rtn4-hq.")
         self.teacher.check_blocks()
         self.warnings = check_own_code(self.teacher)
         self.codes = sum(layer.size for layer in plan.layers.values())

@@ -9,7 +9,7 @@ from lowbit.checkpoint.header import Location, Rewrite, Spec
 from lowbit.checkpoint.journal import stored_checksum
 from lowbit.checkpoint.manifest import LayerRecord
 from lowbit.checkpoint.shards import Layout, Shard
-from lowbit.checkpoint.side_files import side_files
+from lowbit.checkpoint.side_files import SideFiles
 from lowbit.checkpoint.staging import Staging
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import natural
@@ -74,7 +74,9 @@ class Output:
         return self.shard_bytes + sum(f.stat().st_size if isinstance(f, Path) else len(f) for f in self.files.values())
 
 
-def arrange(source: StoredModel, steps: Sequence[Step], documents: Mapping[str, bytes], layout: Layout) -> Output:
+def arrange(
+    source: StoredModel, steps: Sequence[Step], documents: Mapping[str, bytes], layout: Layout, beside: SideFiles
+) -> Output:
     """Give each tensor its place."""
     stored_as = layout.stored_as
     steps = sorted(steps, key=lambda step: (natural(stored_as(step.name)[0]), stored_as(step.name)[1]))
@@ -88,8 +90,7 @@ def arrange(source: StoredModel, steps: Sequence[Step], documents: Mapping[str, 
             parts[name] = Part(stored, before.nbytes if before else 0, spec, rewrite)
             group[stored] = replace(spec, shape=(before.shape[0] + spec.shape[0], *spec.shape[1:])) if before else spec
     shards = layout.shards(groups.values())
-    copied, left_out = side_files(source.checkpoint)
-    return Output(source, steps, shards, parts, {**copied, **layout.files(shards, documents)}, left_out)
+    return Output(source, steps, shards, parts, {**beside.copied, **layout.files(shards, documents)}, beside.left_out)
 
 
 def write_files(output: Output, staging: Staging) -> None:

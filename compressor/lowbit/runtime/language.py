@@ -21,9 +21,9 @@ def writes_text(model: Any) -> bool:
     return reads_text(model) and bool(model.can_generate()) and "MaskedLM" not in type(model).__name__
 
 
-def require_language_model(model: Any) -> None:
+def require_language_model(model: Any, remedy: str = "") -> None:
     if not writes_text(model):
-        raise InputError(f"{type(model).__name__} does not predict text from text alone. Give a model that does.")
+        raise InputError(f"{type(model).__name__} does not predict text from text alone. {remedy}".strip())
 
 
 def text_inputs(model: Any, tokens: Tensor) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -124,6 +125,7 @@ class LazyModel:
             for parameter in self._filled.get(home, [home]):
                 self._set(parameter, torch.empty_like(self.model.get_parameter_or_buffer(parameter), device="meta"))
         self._tie()
+        return_free_memory()
 
     def _convert(self, parameter: str, parts: list[str]) -> None:
         """With transformers' own converter. Compressed parts are decoded first."""
@@ -226,6 +228,12 @@ class LazyModel:
         )
 
 
+def return_free_memory() -> None:
+    """glibc keeps the holes that each block leaves in its heap, and would grow with the number of blocks."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _callable(module: nn.Module, path: str) -> Iterator[str]:
     """The modules in a list, and in the lists within it."""
     for name, child in module.named_children():
@@ -239,9 +247,9 @@ HOST_RESIDENT_BYTES = 1 << 30
 
 
 @contextlib.contextmanager
-def streamed(lazy: LazyModel, gpu_share: float = 0.5) -> Iterator[Any]:
+def streamed(lazy: LazyModel, gpu_share: float = 0.5, host_bytes: int = HOST_RESIDENT_BYTES) -> Iterator[Any]:
     """The model. Blocks that fit the budget stay loaded, and the others are read anew at each call."""
-    budget = HOST_RESIDENT_BYTES
+    budget = host_bytes
     if lazy.device.type == "cuda":
         budget = int(torch.cuda.mem_get_info(lazy.device)[0] * gpu_share)
     resident, hooks = list(lazy.outside), []

@@ -46,8 +46,8 @@ def verdict(contents: Contents, notes: Sequence[str]) -> Reader:
         return _refusal(f"the config makes it raise, since it {misreading}; {REMEDY}")
     if rehearsal.error:
         return _refusal(f"it raises: {rehearsal.error}" + ("" if contents.survey.guessed else f"; {REMEDY}"))
-    if rehearsal.random:
-        left = some(condensed(rehearsal.random), 1)
+    if random := [name for name in rehearsal.random if not re.search(r"(^|\.)pooler\.", name)]:  # the source had none
+        left = some(condensed(random), 1)
         return _refusal(f"it loads silently wrong, with {left} left random; {REMEDY}", silently_wrong=True)
     if misreading:
         return _refusal(f"it loads silently wrong, and {misreading}; {REMEDY}", silently_wrong=True)

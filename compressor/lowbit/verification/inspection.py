@@ -22,7 +22,14 @@ def describe(
     """`reasons` says why each dense matrix is dense, and `errors` has the layer errors that are known."""
     layers = contents.layers
     reports = [
-        LayerReport(name=x.name, shape=x.shape, format=x.format, scheme=str(x.scheme), error=errors.get(x.name))
+        LayerReport(
+            name=x.name,
+            shape=x.shape,
+            bits=x.grid.bits if x.scheme.weights else None,
+            format=x.format,
+            scheme=str(x.scheme),
+            error=errors.get(x.name),
+        )
         for x in layers
     ]
     parameters = sum(layer.size for layer in layers) + sum(spec.size for spec in plain.values())

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
-from lowbit.calibration.sampling import longest_context, sample_windows
+from lowbit.calibration.sampling import check_own_code, longest_context, sample_windows
 from lowbit.calibration.text import Text
+from lowbit.calibration.text import windows as first_window
 from lowbit.calibration.walks import dense_inputs
 from lowbit.checkpoint.data import CPU, read
 from lowbit.errors import InputError
@@ -15,51 +17,59 @@ from lowbit.reporting.reports import Quality
 from lowbit.runtime.kv_cache import round_cache
 from lowbit.runtime.language import predicted_tokens, require_language_model, text_inputs
 from lowbit.runtime.lazy_model import LazyModel, streamed
-from lowbit.runtime.tokenizer import has_tokenizer, load_tokenizer
+from lowbit.runtime.tokenizer import load_tokenizer
 from lowbit.sources.model import StoredModel
 
 # (windows, tokens in each). The model writes one token at a time, so its own text has more and shorter windows.
 FILE_DEFAULT, OWN_DEFAULT = (8, 1024), (16, 128)
 SEED = 2**31  # past every calibration seed, so that the text was never trained on; torch keeps only 32 bits
 _TOKENS_AT_ONCE = 1024
+_SHOWN_TOKENS = 64
 
 
-def check_measurable(source: StoredModel) -> None:
-    """Raise what `measure_quality` would raise about this kind of model."""
-    lazy = LazyModel(source, CPU)
-    require_language_model(lazy.model)
+def scorable(source: StoredModel, device: torch.device) -> LazyModel:
+    """The source as a model that predicts text. Raises InputError if it is none, or lowbit cannot run it."""
+    lazy = LazyModel(source, device)
+    require_language_model(lazy.model, "So it has no KL. 'lowbit verify DIR --source MODEL' gives each layer's error.")
     lazy.check_blocks()
-    if has_tokenizer(source.checkpoint):
-        load_tokenizer(source.checkpoint)
+    check_own_code(lazy)
+    return lazy
 
 
-def measure_quality(
-    model: StoredModel,
-    source: StoredModel,
-    device: torch.device,
-    progress: Progress,
-    text: Text | None = None,
-    windows: int | None = None,
-    context: int | None = None,
+def compare_models(
+    model: StoredModel, source: StoredModel, tokens: torch.Tensor, text: str, device: torch.device, progress: Progress
 ) -> Quality:
     """Both run in float32, and activations and caches are rounded where the format says so."""
-    original = LazyModel(source, device)
-    require_language_model(original.model)
-    tokens = sample_text(original, text, windows, context, progress)
-    return score(LazyModel(model, device), tokens, predictions(original, tokens, gpu_share=0.35), text, progress)
+    source_logits = predictions(LazyModel(source, device), tokens, gpu_share=0.35)
+    return score(LazyModel(model, device), tokens, source_logits, text, progress)
 
 
 def predictions(lazy: LazyModel, tokens: torch.Tensor, gpu_share: float = 0.5) -> Iterator[torch.Tensor]:
-    """[predicted tokens, vocabulary]: the logits for each batch of windows."""
-    with streamed(lazy, gpu_share) as model:
-        for batch in _batches(tokens.to(lazy.device)):
-            inputs = text_inputs(model, batch)
-            yield model(**inputs).logits[:, -1 - predicted_tokens(inputs).shape[1] : -1].flatten(0, 1)
+    """[predicted tokens, vocabulary]: the logits for each batch of windows.
+
+    A CPU holds one block at a time, and nothing between batches. A GPU keeps what fits, if there are several.
+    """
+    batches = _batches(tokens.to(lazy.device))
+    if lazy.device != CPU and len(batches) > 1:
+        with streamed(lazy, gpu_share) as model:
+            yield from (_logits(model, batch) for batch in batches)
+        return
+    for batch in batches:
+        with streamed(lazy, gpu_share=0, host_bytes=0) as model:
+            logits = _logits(model, batch)
+        yield logits
+
+
+def _logits(model: Any, batch: torch.Tensor) -> torch.Tensor:
+    inputs = text_inputs(model, batch)
+    logits: torch.Tensor = model(**inputs).logits[:, -1 - predicted_tokens(inputs).shape[1] : -1]
+    return logits.flatten(0, 1)
 
 
 def score(
-    lazy: LazyModel, tokens: torch.Tensor, source_logits: Iterable[torch.Tensor], text: Text | None, progress: Progress
+    lazy: LazyModel, tokens: torch.Tensor, source_logits: Iterable[torch.Tensor], text: str, progress: Progress
 ) -> Quality:
+    """`text` says what the tokens are."""
     _round_caches(lazy)
     progress.start("Scoring", tokens.numel(), "tokens")
     totals = torch.zeros(4, dtype=torch.float64)
@@ -77,7 +87,7 @@ def score(
         source_perplexity=_rounded(math.exp(min(source_loss, 700))),
         kl=_rounded(max(kl, 0)),
         top1_agreement=_rounded(agreement),
-        text=text.name if text else "written by the source model",
+        text=text,
         windows=len(tokens),
         context=tokens.shape[1],
     )
@@ -108,12 +118,16 @@ def sample_text(
     return sample_windows(original, text, windows or default_windows, length, SEED, progress)
 
 
+def show_first_sample(purpose: str, text: Text, source: StoredModel, progress: Progress) -> None:
+    tokenizer = load_tokenizer(source.checkpoint)
+    progress.sample(purpose, tokenizer.decode(first_window(text, tokenizer, 1, _SHOWN_TOKENS, len(tokenizer))[0]))
+
+
 def output_errors(
-    model: StoredModel, source: StoredModel, device: torch.device, progress: Progress, text: Text | None
+    model: StoredModel, source: StoredModel, tokens: torch.Tensor, device: torch.device, progress: Progress
 ) -> dict[str, float]:
     """Each layer's |change in output| / |output|, on the source's own inputs. An expert may be reached by none."""
     original, errors = LazyModel(source, device), {}
-    tokens = sample_text(original, text, None, None, progress)
     tokens = tokens[: max(1, 2 * _TOKENS_AT_ONCE // tokens.shape[1])]
     for name, inputs in dense_inputs(original, tokens, model.layers, progress, with_hessians=True):
         exact = source.matrix(name, device).float()

@@ -1,4 +1,4 @@
-"""A note beside an output that its upload is not finished, so that the same command can resume it."""
+"""A note beside an output that the upload or comparison it was made for is unfinished, so that a rerun reuses it."""
 
 import contextlib
 from pathlib import Path
@@ -8,11 +8,11 @@ from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, WORK_SUFFIX
 
 
-class PendingUpload:
-    """It is not in the manifest, since a job's identity holds the times of the source's files."""
+class Receipt:
+    """Ties an output to the job that wrote it. It is kept out of lowbit.json, since it depends on file times."""
 
     def __init__(self, destination: Path) -> None:
-        self.path = destination.with_name(f".{destination.name}.upload{WORK_SUFFIX}")
+        self.path = destination.with_name(f".{destination.name}.receipt{WORK_SUFFIX}")
 
     def exists(self) -> bool:
         return self.path.is_file()
