@@ -9,13 +9,24 @@ import torch
 from timing import Product
 from torch import Tensor
 
-from lowbit_kernels import ActivationFormat, FP4Linear, Sparse24Linear, W2A8Linear, WeightOnlyLinear, bitblas_backend
+from lowbit_kernels import (
+    ActivationFormat,
+    FP4Linear,
+    PackedLinear,
+    Sparse24Linear,
+    TrellisLinear,
+    W2A8Linear,
+    WeightOnlyLinear,
+    bitblas_backend,
+)
 
 Settings = dict[str, object]
 
-BF16, INT8, FP8 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
+BF16, FP16, INT8, FP8 = torch.bfloat16, torch.float16, torch.int8, torch.float8_e4m3fn
 HUMMING_NVFP4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
 HUMMING_MXFP4 = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
+# The outputs of q, k and v, and of gate and up, in Llama-3.1-8B. Trellis codes rotate the input for each of them.
+PARTS = {(6144, 4096): (4096, 1024, 1024), (28672, 4096): (14336, 14336)}
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,15 @@ def mxfp8(n: int, k: int) -> Product:
 
 def ternary(n: int, k: int) -> W2A8Linear:
     return W2A8Linear(torch.randint(-1, 2, (n, k), dtype=INT8, device="cuda"), random(BF16, n))
+
+
+def trellis(bits: float, book: str, n: int, k: int) -> Product:
+    def part(outputs: int) -> TrellisLinear:
+        wide, tall = k + -k % 128, outputs + -outputs % 128
+        codes = random(INT8, wide // 16, tall // 16, int(32 * bits)).view(torch.int16)
+        return TrellisLinear(codes, random(FP16, wide), random(FP16, tall) / 64, book=book, shape=(outputs, k))
+
+    return PackedLinear.joined([*map(part, PARTS[n, k])]) if (n, k) in PARTS else part(n)
 
 
 def from_rounded(build: Callable[[int, int], Any], n: int, k: int) -> Product:
@@ -134,6 +154,11 @@ CONTENDERS = {
     "humming-mxfp4": Contender(partial(humming, HUMMING_MXFP4, None), 4.25),
     "fp8-block": Contender(block_fp8, 8.125),
     "mxfp8": Contender(mxfp8, 8.5),
+    "trellis4": Contender(partial(trellis, 4, "mul1"), 4),
+    "trellis4-fp16": Contender(partial(trellis, 4, "mul1"), 4, FP16),
+    "trellis4-mcg": Contender(partial(trellis, 4, "mcg"), 4),
+    "trellis3": Contender(partial(trellis, 3, "mul1"), 3),
+    "trellis2": Contender(partial(trellis, 2, "mul1"), 2),
     "ternary": Contender(ternary, 2),
     "ternary-from-int8": Contender(partial(from_rounded, ternary), 2, INT8),
     "humming-w2a8": Contender(partial(humming, {"dtype": "int2", "group_size": 0}, {"dtype": "int8"}), 2),

@@ -1,18 +1,21 @@
 """Launch every kind of kernel on ragged shapes, for compute-sanitizer to watch. `make sanitize` runs it."""
 
 import torch
-from contenders import BF16, CONTENDERS, INT8, random, ternary, weight_only
+from contenders import BF16, CONTENDERS, INT8, random, ternary, trellis, weight_only
 
 from lowbit_kernels import (
     ActivationFormat,
     ExpertLinear,
     PackedExperts,
+    PackedLinear,
     attention,
     fake_quantize,
     feedback,
     pointwise,
     routing,
     staged,
+    trellis_linear,
+    viterbi,
 )
 from lowbit_kernels.argmax import argmax
 
@@ -52,6 +55,17 @@ def products() -> None:
     feedback.round_in_turn(ones[0].clone(), ones, torch.eye(100, device="cuda"))
 
 
+def trellis_codes() -> None:
+    joined = PackedLinear.joined([trellis(4, "mul1", n, 1152) for n in (256, 128)])
+    for layer in (joined, trellis(3.5, "mul1", 330, 100), trellis(3, "mcg", 130, 4200)):
+        for m in (1, 3, 13, 50, 130):
+            layer(random(BF16, m, layer.in_features))
+        # Not through a large batch, since racecheck reports hazards in cuBLAS's own kernels.
+        trellis_linear.expand(layer.codes, layer.suh, layer.floats("svh"), layer.parts, layer.book, BF16)
+    for bits in (1, 3, 8):  # rings of 8 positions, since racecheck is too slow for 256
+        viterbi.search(random(INT8, 2, 8).int().abs() * 16, bits)
+
+
 def decoding() -> None:
     norm, rows = pointwise.Norm(random(BF16, 8640), 1e-5), random(BF16, 3, 8640)
     for outputs, width, gate in ((2330, 8640, None), (17312, 3200, "silu")):
@@ -78,5 +92,6 @@ if __name__ == "__main__":
     with torch.no_grad():
         decoding()
         products()
+        trellis_codes()
     torch.cuda.synchronize()
     print("Every kernel ran.")

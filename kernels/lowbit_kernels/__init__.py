@@ -9,6 +9,7 @@ from lowbit_kernels.ops import PackedLinear
 from lowbit_kernels.rounding import rounding_twin
 from lowbit_kernels.routing import Routes, combine, dispatch
 from lowbit_kernels.sparse24 import Sparse24Linear
+from lowbit_kernels.trellis_linear import TrellisLinear
 from lowbit_kernels.w2a8 import W2A8Linear
 from lowbit_kernels.w8a8 import W8A8Linear
 from lowbit_kernels.weight_only import WeightOnlyLinear
@@ -22,6 +23,7 @@ __all__ = [
     "PackedLinear",
     "Routes",
     "Sparse24Linear",
+    "TrellisLinear",
     "UnsupportedError",
     "W2A8Linear",
     "W8A8Linear",

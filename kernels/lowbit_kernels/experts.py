@@ -16,6 +16,7 @@ from lowbit_kernels.ops import PackedLinear
 from lowbit_kernels.rounding import round_activations, rounding_twin
 from lowbit_kernels.routing import Routes, combine, dispatch
 from lowbit_kernels.tiled import launch_tiled
+from lowbit_kernels.trellis_linear import TrellisLinear
 from lowbit_kernels.unpacking import UnpackingLinear
 from lowbit_kernels.w8a8 import W8A8Linear
 
@@ -51,6 +52,8 @@ class ExpertLinear(torch.nn.Module):
     @staticmethod
     def obstacle(layers: Sequence[PackedLinear], experts: int) -> str | None:
         """What the kernel needs and these layers lack, if anything."""
+        if any(isinstance(layer, TrellisLinear) for layer in layers):
+            return "weights other than trellis codes"
         outputs = [layer.out_features for layer in layers]
         if any(size % TILE_ROWS for size in (sum(outputs) // experts, *outputs)):
             return f"matrices whose outputs are a multiple of {TILE_ROWS}"

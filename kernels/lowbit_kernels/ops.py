@@ -30,6 +30,7 @@ class PackedLinear(torch.nn.Module):
     """A linear layer, for inference, whose weights stay packed. It lives where its codes were."""
 
     bias: Tensor | None
+    joins_at = TILE_ROWS  # the outputs of layers that are joined must be multiples of this
     _decode: Callable[[], Tensor] | None = None
 
     def __init__(self, like: Tensor, bias: Tensor | None) -> None:
@@ -121,7 +122,7 @@ class PackedLinear(torch.nn.Module):
             return type(layer), settings, shapes
 
         first = traits(layers[0])
-        whole = all(isinstance(layer, PackedLinear) and layer.out_features % TILE_ROWS == 0 for layer in layers)
+        whole = all(isinstance(layer, PackedLinear) and layer.out_features % layer.joins_at == 0 for layer in layers)
         return whole and all(traits(layer) == first for layer in layers)
 
     @staticmethod
@@ -132,9 +133,12 @@ class PackedLinear(torch.nn.Module):
         packed = cast(Sequence[PackedLinear], layers)
         joined = packed[0].with_buffers(sum(layer.out_features for layer in packed))
         joined._home, joined._decode = next(joined.buffers()).device, None
-        names = [name for name, _ in joined.named_buffers() if name != "input_scale"]
-        joined.hold(**{name: torch.cat([layer.get_buffer(name) for layer in packed]) for name in names})
+        joined.hold_joined(packed)
         return joined
+
+    def hold_joined(self, layers: Sequence[Self]) -> None:
+        names = [name for name, _ in self.named_buffers() if name != "input_scale"]
+        self.hold(**{name: torch.cat([layer.get_buffer(name) for layer in layers]) for name in names})
 
     def check_rounded(self, x: Tensor, x_scales: Tensor, dtype: torch.dtype) -> None:
         if x.dtype != dtype or x.shape != (len(x_scales), self.in_features) or x_scales.dtype != torch.float32:

@@ -45,17 +45,22 @@ def product(
     if rounds and not tiling.fuses_rounding(m, k):
         (x, x_scales), rounds = round_activations(x, codec.activations, x_scales), False
     operands = Operands(*map(pointer, (codes, scales, extra, x, x_scales, bias, y)), m, n, k)
-    (tiles, steps), units = codes.shape[:2], multiprocessors(x.device)
     if tiling.prefers_tiled(codec, m, architecture(x.device)):
-        launch_tiled(codec, *tiling.choose_block(m, n, k, units), operands, (codes, scales, extra, x), y.dtype)
-        return y
-    shape = tiling.choose_tiling(codec, m, tiles, steps, units)
+        block, splits = tiling.choose_block(m, n, k, multiprocessors(x.device))
+        launch_tiled(codec, block, splits, operands, (codes, scales, extra, x), y.dtype)
+    else:
+        launch_product(codec, operands, codes, y.dtype, rounds)
+    return y
+
+
+def launch_product(codec: Codec, operands: Operands, codes: Tensor, out: torch.dtype, rounds: bool = False) -> None:
+    m, k, (tiles, steps) = operands.M, operands.K, codes.shape[:2]
+    shape = tiling.choose_tiling(codec, m, tiles, steps, multiprocessors(codes.device))
     launch(
-        kernel(codec, y.dtype, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds),
-        x.device,
+        kernel(codec, out, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds),
+        codes.device,
         grid=(-(-tiles // shape.tiles), -(-m // (8 * shape.batch8))),
         threads=32 * shape.warps,
         arguments=[operands],
         shared_bytes=k if rounds else 0,
     )
-    return y

@@ -80,7 +80,7 @@ def launch_tiled(
     launch(
         kernel(codec, out, block, batches > 0),
         device,
-        grid=(across, 1, batches) if batches else (-(-len(x) // block.batch) * splits, across),
+        grid=(across, 1, batches) if batches else (-(-operands.M // block.batch) * splits, across),
         threads=block.multiplying_threads + (128 if block.tiles * block.batch > 128 else 32),
         arguments=[ctypes.create_string_buffer(b"".join(maps), 512), operands, ctypes.c_int(splits)],
         shared_bytes=block.shared_bytes(codec),

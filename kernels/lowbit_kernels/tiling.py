@@ -33,8 +33,11 @@ def prefers_tiled(codec: Codec, m: int, arch: int) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_block(m: int, n: int, k: int, multiprocessors: int) -> tuple[Block, int]:
-    """The tiled kernel's block, and how many of them split K: whichever is cheapest by a model of its waves."""
+def choose_block(m: int, n: int, k: int, multiprocessors: int, widths: tuple[int, ...] = ()) -> tuple[Block, int]:
+    """The tiled kernel's block, and how many of them split K: whichever is cheapest by a model of its waves.
+
+    If there are `widths`, the block has one of them.
+    """
     batch, steps = next((size for size in BLOCKS if m <= size), 128), -(-k // 128)
 
     def cost(choice: tuple[Block, int]) -> float:
@@ -46,6 +49,7 @@ def choose_block(m: int, n: int, k: int, multiprocessors: int) -> tuple[Block, i
         return waves * (multiplying + (4 if splits == 1 else 6) * (block.width + 128))
 
     blocks = [Block(groups, tiles, batch, resident) for groups, tiles, resident in BLOCKS[batch]]
+    blocks = [block for block in blocks if not widths or block.width in widths]
     return min(((block, splits) for block in blocks for splits in range(1, min(steps, 6) + 1)), key=cost)
 
 
@@ -67,6 +71,13 @@ def choose_tiling(codec: Codec, m: int, tiles: int, steps: int, multiprocessors:
     resident = min(-(-tiles // (shared * multiprocessors)), room // 2)
     warps = max(count for count in (2, 4, 8, 16) if count == 2 or count <= min(room // resident, steps // unroll))
     return Tiling(shared, -(-m // 8), warps, resident, unroll)
+
+
+def choose_few_rows(m: int, tiles: int, steps: int, multiprocessors: int) -> Tiling:
+    """For `few_rows` in `cuda/trellis.cu`. More tiles share a warp's rotation of x, where that leaves enough warps."""
+    shared = 8 if tiles * steps * m >= 256 * multiprocessors else 4
+    warps, resident = (8, 4) if m <= 2 else (4, 6)
+    return Tiling(shared, batch8=1, warps=warps, resident=resident, unroll=2)
 
 
 def _is_ternary(codec: Codec) -> bool:

@@ -13,7 +13,7 @@ from lowbit_kernels.ops import PackedLinear
 from lowbit_kernels.product import product
 
 # Where the tiled kernel cannot run, larger batches unpack the matrix once and call cuBLAS.
-_LARGEST_UNTILED_BATCH = 128
+LARGEST_UNTILED_BATCH = 128
 _EXPAND_WARPS = 4
 
 # Lane 4g + t holds rows g and g + 8 (rh), and columns 8t to 8t + 7 of each 32-column chunk (c). Those
@@ -48,7 +48,7 @@ def expand_kernel(codec: Codec) -> Kernel:
 def unpacking_product(
     codec: Codec, x: Tensor, codes: Tensor, n: int, scales: Tensor, extra: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    if len(x) <= _LARGEST_UNTILED_BATCH or tiling.prefers_tiled(codec, len(x), architecture(x.device)):
+    if len(x) <= LARGEST_UNTILED_BATCH or tiling.prefers_tiled(codec, len(x), architecture(x.device)):
         return product(codec, x, codes, n, scales=scales, extra=extra, bias=bias)
     tiles, steps = codes.shape[:2]
     dense = x.new_empty(tiles * TILE_ROWS, steps * STEP_COLUMNS)

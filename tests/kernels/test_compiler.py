@@ -21,7 +21,9 @@ from lowbit_kernels import (
     sparse24,
     staged,
     tiled,
+    trellis_linear,
     unpacking,
+    viterbi,
     w2a8,
     weight_only,
 )
@@ -29,6 +31,7 @@ from lowbit_kernels.tiling import (
     choose_block,
     choose_expert_block,
     choose_expert_tiling,
+    choose_few_rows,
     choose_tiling,
     prefers_tiled,
 )
@@ -85,7 +88,14 @@ def kernels(arch):
     yield attention.attend_kernel(BF16, 100, cluster=arch == 90, resident=2 if arch == 90 else 3)
     yield from (activations.kernel(BF16, "fp4", 16, "e4m3"), activations.kernel(FP16, "fp8", 32, "e8m0"))
     yield from (activations.kernel(BF16, "int8", 0, "input"), activations.kernel(FP16, "fp8", 0, "fixed"))
+    yield trellis_linear.few_rows_kernel(BF16, 1024, 4, choose_few_rows(4, 256, 32, 132))
+    yield from (trellis_linear.input_kernel(BF16, arch == 90), trellis_linear.output_kernel(FP16, 4), viterbi.kernel(4))
+    if arch == 80:
+        codec = trellis_linear.codec("mcg", 768)
+        yield product.kernel(codec, FP32, choose_tiling(codec, 8, 256, 32, 132), ragged=False, rounds=False)
+        yield trellis_linear.expand_kernel(FP16, trellis_linear.codec("3inst", 1280))
     if arch == 90:
+        yield tiled.kernel(trellis_linear.codec("mul1", 896, True), BF16, tiled.Block(2, 1, 64, 2))
         yield staged.kernel(BF16, 5, 25, branch_norm=True, residual=True, norm=True, gate="silu")
         yield staged.kernel(FP16, 2, 68, branch_norm=False, residual=False, norm=False, gate=None)
     if arch >= 89:

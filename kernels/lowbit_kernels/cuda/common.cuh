@@ -119,6 +119,11 @@ __device__ inline uint2 stream(const uint2* address) {
   asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1},[%2];" : "=r"(v.x), "=r"(v.y) : "l"(address));
   return v;
 }
+__device__ inline u32 stream(const u32* address) {
+  u32 v;
+  asm volatile("ld.global.L1::no_allocate.u32 %0,[%1];" : "=r"(v) : "l"(address));
+  return v;
+}
 
 // Starts to bring memory into L2 (sm_90 and later). The address and the size are multiples of 16.
 __device__ inline void prefetch(const void* address, u32 bytes) {

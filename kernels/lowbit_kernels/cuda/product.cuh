@@ -42,6 +42,17 @@ struct Operands {
   }
 };
 
+// Whether a codec's weights lie between two Hadamard rotations. x then holds M rows for each part of the layer, and
+// `extra` has the part of each 128 outputs.
+template <class Codec>
+constexpr bool ROTATED = false;
+
+template <class Codec>
+__device__ int first_row_of_part(const Operands& op, int column) {
+  if constexpr (ROTATED<Codec>) return static_cast<const int*>(op.extra)[column / 128] * op.M;
+  else return 0;
+}
+
 // Turn sums into outputs. Thread i fetches those of the block's column i and row i before it multiplies, and
 // shares them afterwards, so that the end of a kernel never waits for memory.
 template <class Codec, class Out>
@@ -146,6 +157,7 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands o
                                     RAGGED ? min(step + u, steps - 1) : step + u);
   };
   load_weights(first);
+  const int part = first_row_of_part<Codec>(op, blockIdx.x * TILES * TILE_ROWS);
   wait_for_previous_kernel();
 
   Activations<BATCH8, 2 * INPUT_BYTES, RAGGED, Codec::SPARSE && BATCH8 <= 2> x;
@@ -162,7 +174,8 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) product(const Operands o
   } else {
     const u32 last_row = batch.end - 1 + (batch.input - batch.first);
 #pragma unroll
-    for (int b = 0; b < BATCH8; b++) x.rows[b] = op.x + size_t(min(batch.input + b * 8 + lane / 4, last_row)) * x.end;
+    for (int b = 0; b < BATCH8; b++)
+      x.rows[b] = op.x + size_t(part + min(batch.input + b * 8 + lane / 4, last_row)) * x.end;
   }
 
   typename Codec::Sum sums[TILES][BATCH8][4] = {};

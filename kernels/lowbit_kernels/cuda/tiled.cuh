@@ -13,6 +13,7 @@
 #pragma once
 #include "hopper.cuh"
 #include "product.cuh"
+#include "vectors.cuh"
 
 struct TensorMaps {
   TensorMap codes, scales, extra, x;
@@ -134,6 +135,11 @@ __device__ void write_tile(const Operands& op, const typename Codec::Sum* partia
     if (splits == 1) add(own);
 #pragma unroll 2
     for (int other = 0; other < splits && splits > 1; other++) add(in_block(own, other));
+    if constexpr (ROTATED<Codec>) {
+      static_assert(WIDTH % 128 == 0);
+#pragma unroll
+      for (int r = 0; r < IN_FLIGHT; r++) hadamard(total[r].of);
+    }
 #pragma unroll
     for (int r = 0; r < IN_FLIGHT; r++) {
       if (row + r * STRIDE >= end) break;
@@ -188,6 +194,7 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
       const int tile = batch.expert * op.tiles() + column_block * Slot::ALL_TILES;
       prefetch(maps.x);
       for (int i = 0; i < min(count, STAGES); i++) work.stages[i].copy_weights(maps, tile, first + i, full[i]);
+      const int part = first_row_of_part<Codec>(op, column_block * WIDTH);
       wait_for_previous_kernel();
       release_next_kernel();  // any earlier, and its blocks would crowd onto the multiprocessors that come free first
       for (int i = 0; i < count; i++) {
@@ -196,7 +203,7 @@ __global__ void __launch_bounds__(GROUPS * 128 + COPYING_THREADS<TILES, BATCH>, 
           empty[slot].wait((i / STAGES - 1) % 2);
           work.stages[slot].copy_weights(maps, tile, first + i, full[slot]);
         }
-        work.stages[slot].copy_inputs(maps, first + i, batch.input, full[slot]);
+        work.stages[slot].copy_inputs(maps, first + i, part + batch.input, full[slot]);
       }
     }
   } else {

@@ -37,3 +37,22 @@ __device__ float sum_lanes(float value) {
   for (int offset = LANES / 2; offset > 0; offset /= 2) value += __shfl_xor_sync(~0u, value, offset);
   return value;
 }
+
+// Multiplies SIZE values, VALUES in each of a run of lanes, by Sylvester's Hadamard matrix of ones and minus ones.
+template <int SIZE = 128, int VALUES>
+__device__ void hadamard(float (&v)[VALUES]) {
+#pragma unroll
+  for (int bit = 1; bit < VALUES; bit *= 2)
+#pragma unroll
+    for (int i = 0; i < VALUES; i++)
+      if (i & bit) {
+        const float low = v[i - bit];
+        v[i - bit] = low + v[i], v[i] = low - v[i];
+      }
+#pragma unroll
+  for (int bit = 1; bit < SIZE / VALUES; bit *= 2) {
+    const float sign = threadIdx.x & bit ? -1 : 1;
+#pragma unroll
+    for (int i = 0; i < VALUES; i++) v[i] = v[i] * sign + __shfl_xor_sync(~0u, v[i], bit);
+  }
+}
