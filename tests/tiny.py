@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.sources.model import open_model
+from lowbit.sources import open_model
 
 SIZES = {
     "vocab_size": 96,

@@ -22,7 +22,7 @@ from random_checkpoint import SHAPES, write
 from transformers import AutoTokenizer
 
 import lowbit
-from lowbit.run.distilled import HELD_OUT, PASSES
+from lowbit.job.distilled import HELD_OUT, PASSES
 from lowbit.training.distill import CHECKS
 
 SHAPE, BLOCKS = "llama-8b", 2
@@ -53,8 +53,8 @@ def small_card() -> Iterator[None]:
     torch.cuda.set_per_process_memory_fraction((CARD - CONTEXT) / torch.cuda.mem_get_info()[1])
     with (
         mock.patch("torch.cuda.mem_get_info", lambda *_: (CARD - CONTEXT - torch.cuda.memory_reserved(), CARD)),
-        mock.patch("lowbit.training.memory.total_memory", lambda _: CARD),
-        mock.patch("lowbit.run.distilled.total_memory", lambda _: CARD),
+        mock.patch("lowbit.training.student.total_memory", lambda _: CARD),
+        mock.patch("lowbit.job.distilled.total_memory", lambda _: CARD),
     ):
         yield
 

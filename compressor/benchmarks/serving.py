@@ -19,13 +19,13 @@ import transformers
 from random_checkpoint import SHAPES, write
 
 import lowbit
-from lowbit.api.bench import time_requests
+from lowbit.api.run import time_requests
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.reporting.progress import Progress
-from lowbit.run.pool import choose_device
 from lowbit.runtime.decoding import PlainDecoder, decoder_for
 from lowbit.runtime.loading import load_model
-from lowbit.sources.model import open_model
+from lowbit.sources import open_model
+from lowbit.workers import choose_device
 from lowbit_kernels import PackedLinear
 
 SPARSE_FP8 = {"prune": {"method": "magnitude"}, "quantize": {"type": "fp8", "activations": "token"}}

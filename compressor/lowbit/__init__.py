@@ -8,17 +8,14 @@ from lowbit.reporting.progress import Progress
 from lowbit.version import __version__
 
 if TYPE_CHECKING:
-    from lowbit.api.bench import bench
     from lowbit.api.compare import compare
     from lowbit.api.compress import compress
     from lowbit.api.decompress import decompress
     from lowbit.api.evaluate import evaluate
-    from lowbit.api.generate import generate
-    from lowbit.api.inspect import inspect
-    from lowbit.api.load import load
     from lowbit.api.push import push
-    from lowbit.api.recipes import recipes
-    from lowbit.api.verify import verify
+    from lowbit.api.run import bench, generate, load
+    from lowbit.api.verify import inspect, verify
+    from lowbit.recipe.bundled import recipes
 
 __all__ = [
     "CheckError",
@@ -39,10 +36,15 @@ __all__ = [
     "recipes",
     "verify",
 ]
+_MODULES = {
+    **dict.fromkeys(("load", "generate", "bench"), "api.run"),
+    "inspect": "api.verify",
+    "recipes": "recipe.bundled",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import a function when it is first used, since most of them need torch."""
     if name in __all__:
-        return getattr(import_module(f"lowbit.api.{name}"), name)
+        return getattr(import_module(f"lowbit.{_MODULES.get(name, f'api.{name}')}"), name)
     raise AttributeError(f"module 'lowbit' has no attribute '{name}'")

@@ -2,8 +2,7 @@
 
 import logging
 
-TESTED_VLLM = "0.35"
-LOGGER = "vllm.lowbit"  # vLLM prints only the loggers under its own name
+from lowbit_vllm.names import LOGGER, misfit
 
 
 def register() -> None:
@@ -14,10 +13,3 @@ def register() -> None:
         claims.register()
     except Exception as error:
         logging.getLogger(LOGGER).warning(misfit(error))
-
-
-def misfit(error: Exception) -> str:
-    return (
-        f"lowbit's plugin does not fit this vLLM ({error}), so it cannot serve 2:4, BitNet or LOWBIT_KERNELS=1. "
-        f"Install vllm=={TESTED_VLLM}.*, or a newer lowbit. Other models are not affected."
-    )

@@ -19,15 +19,15 @@ from lowbit.errors import InputError, ResourceError
 from lowbit.formats import FORMATS
 from lowbit.formats.pack_quantized import pack_rows, words_for
 from lowbit.models.families import FAMILIES
+from lowbit.models.stored import TernarySettings
 from lowbit.quant.grid import CHANNEL, TENSOR
 from lowbit.quant.scheme import ternary_scheme
 from lowbit.targets import bitnet
-from lowbit.targets.base import BitNetSettings
 from lowbit_kernels import PackedLinear
 from lowbit_kernels.launcher import OLDEST_ARCH
 from lowbit_vllm import internals, packing
-from lowbit_vllm.claims import NAME
 from lowbit_vllm.linear import LowbitLinearMethod
+from lowbit_vllm.names import NAME
 
 
 class BitNetConfig(QuantizationConfig):
@@ -35,7 +35,7 @@ class BitNetConfig(QuantizationConfig):
         super().__init__()
         self.format = format
         self.scheme = ternary_scheme(TENSOR if format == "bitnet" else CHANNEL, torch.float32, inverse_scales)
-        self.settings = BitNetSettings(dense_modules=tuple(dense_modules))
+        self.settings = TernarySettings(dense_modules=tuple(dense_modules))
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BitNetConfig":
@@ -67,7 +67,7 @@ class BitNetConfig(QuantizationConfig):
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         names = list(self.settings.dense_modules)
-        self.settings = BitNetSettings(dense_modules=tuple({*names, *hf_to_vllm_mapper.apply_list(names)}))
+        self.settings = TernarySettings(dense_modules=tuple({*names, *hf_to_vllm_mapper.apply_list(names)}))
 
     def get_checkpoint_weight_mapper(self) -> WeightsMapper:
         if self.format != "bitblas":

@@ -9,10 +9,7 @@ from vllm.model_executor.layers.quantization import (
     register_quantization_config,
 )
 
-from lowbit_vllm import misfit
-
-# Two names, since the name is in the key of vLLM's cache of compiled graphs, and LOWBIT_KERNELS is not.
-NAME, NAME_WITH_KERNELS = "lowbit", "lowbit-kernels"
+from lowbit_vllm.names import NAME, NAME_WITH_KERNELS, misfit
 
 
 class Claim(QuantizationConfig):

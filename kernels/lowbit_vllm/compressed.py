@@ -8,10 +8,9 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats import WRITABLE
+from lowbit.formats import FORMATS
 from lowbit.quant.scheme import PRUNED, Scheme
-from lowbit.targets.compressed_tensors.reading import declared_scheme
-from lowbit.targets.compressed_tensors.schema import SPARSE
+from lowbit.targets.compressed_tensors.reading import SPARSE, declared_scheme
 from lowbit_vllm import internals
 from lowbit_vllm.bitnet import add_tensor_parallel_plan
 from lowbit_vllm.experts import LowbitExpertsMethod
@@ -58,7 +57,7 @@ class CompressedConfig(CompressedTensorsConfig):
         format = SPARSE if is_sparse or group is None else group["format"]
         scheme = _scheme(group, torch.float32 if is_sparse else layer.params_dtype, is_sparse) if group else PRUNED
         obstacle: str | None = "the plugin has no kernel for the scheme"
-        if scheme and format in (SPARSE, *_PACKED) and WRITABLE[format].holds(scheme) and not self.transform_config:
+        if scheme and format in (SPARSE, *_PACKED) and FORMATS[format].holds(scheme) and not self.transform_config:
             kind = LowbitExpertsMethod if isinstance(layer, RoutedExperts) else LowbitLinearMethod
             method = kind(layer, scheme, format)
             if not (obstacle := method.obstacle()):

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from lowbit_vllm.claims import NAME, NAME_WITH_KERNELS
+from lowbit_vllm.names import NAME, NAME_WITH_KERNELS
 
 # What the plugin overrides or calls, with the arguments that it knows.
 _HOOKS = {

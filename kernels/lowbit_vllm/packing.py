@@ -14,10 +14,10 @@ from lowbit.errors import InputError
 from lowbit.formats import FORMATS
 from lowbit.quant.grid import CHANNEL, TENSOR
 from lowbit.quant.scheme import Layer
+from lowbit.readers.vllm import column_multiple
 from lowbit.runtime.layers import packed_linear
-from lowbit.targets.in_vllm import column_multiple
 from lowbit_kernels import KernelError, PackedLinear, check_gpu
-from lowbit_vllm import LOGGER
+from lowbit_vllm.names import LOGGER
 
 logger = init_logger(LOGGER)
 

@@ -10,12 +10,12 @@ from lowbit.calibration.calibrator import Calibrator
 from lowbit.calibration.walks import record_calls
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.methods import Treatment
+from lowbit.methods import LayerMethods
 from lowbit.quant.grid import Block, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.runtime import lazy_model
 from lowbit.runtime.lazy_model import LazyModel
-from lowbit.sources.model import open_model
+from lowbit.sources import open_model
 from lowbit.verification import quality
 
 SMALL = {"samples": 8, "length": 32}
@@ -108,7 +108,7 @@ def test_an_encoder_needs_a_text_file(text, tmp_path, out):
 
 
 def test_refinement_that_does_harm_is_undone(talker, tmp_path, monkeypatch):
-    monkeypatch.setattr("lowbit.calibration.refine.RATE", 50.0)
+    monkeypatch.setattr("lowbit.calibration.calibrator.RATE", 50.0)
     for epochs in (0, 1):
         lowbit.compress(
             talker, {"prune": {"refine": epochs}, "calibration": SMALL}, tmp_path / str(epochs), verify=False
@@ -118,13 +118,14 @@ def test_refinement_that_does_harm_is_undone(talker, tmp_path, monkeypatch):
 
 def test_the_dense_stream_goes_through_each_block_once_when_two_methods_need_it(talker):
     lazy, scheme = assemble(talker), Scheme(IntGrid(4, Block(1, 32)))
-    treatments = {
-        tiny.Q_PROJ: Treatment(quantize="gptq"),
-        "model.layers.0.mlp.up_proj": Treatment("magnitude", 1, "rtn"),
+    methods = {
+        tiny.Q_PROJ: LayerMethods(quantize="gptq"),
+        "model.layers.0.mlp.up_proj": LayerMethods("magnitude", 1, "rtn"),
     }
-    layers = {name: Layer(name, *lazy.specs[f"{name}.weight"].shape, torch.float32, scheme, "") for name in treatments}
-    calibrator = Calibrator(lazy, tiny.IDS, layers, treatments, seed=0)
-    next(calibrator.results(0, {}, stored=None))
+    layers = {name: Layer(name, *lazy.specs[f"{name}.weight"].shape, torch.float32, scheme, "") for name in methods}
+    calibrator = Calibrator(lazy, tiny.IDS, layers, methods, seed=0)
+    calibrator.compress_block(*next(blocks := calibrator.walk.blocks(0)))
+    blocks.close()
     with torch.no_grad():
         expected = tiny.load(talker, dtype=torch.float32)(tiny.IDS, output_hidden_states=True).hidden_states[1]
     assert tiny.distance(torch.cat(calibrator.walk.streams.dense), expected) < 0.02

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowbit.formats.microscaled import from_exponents, pack_fp4, to_exponents, unpack_fp4
-from lowbit.methods import Treatment
+from lowbit.methods import LayerMethods
 from lowbit.quant.grid import GRIDS, Block, NVFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
 
@@ -49,7 +49,7 @@ def test_weights_of_any_size_round_well_and_alike_on_every_device(device, kind, 
 
     def rounded(source, clip):
         largest = float(source.abs().max())
-        return Treatment(quantize="rtn", clip=clip).quantize_matrix(source, None, layer, largest=lambda _: largest)
+        return LayerMethods(quantize="rtn", clip=clip).quantize_matrix(source, None, layer, largest=[largest])
 
     plain, clipped = rounded(matrix, False), rounded(matrix, True)
     assert clipped.is_finite() and clipped.error(matrix) <= plain.error(matrix) <= most_error

@@ -11,8 +11,8 @@ import transformers
 import llama_cpp
 import lowbit
 import tiny
+from lowbit import readers
 from lowbit.checkpoint.header import Rewrite
-from lowbit.targets import tested
 from lowbit.targets.gguf.architectures import Architecture
 
 CLOSE = 0.06  # at 8 bits, with llama.cpp's own rounding of activations
@@ -64,7 +64,7 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, out, name):
 
 
 @pytest.mark.llama_cpp
-@pytest.mark.parametrize(("family", "types"), tested.LOADS["llama.cpp"].items(), ids=tested.LOADS["llama.cpp"])
+@pytest.mark.parametrize(("family", "types"), readers.LOADS["llama.cpp"].items(), ids=readers.LOADS["llama.cpp"])
 def test_what_the_report_calls_tested(tmp_path, out, family, types):
     """One file holds every type, each in other layers."""
     kind, settings = MODELS[{"gemma3_text": "gemma3", "llama, llama3 rope": "llama3 rope"}.get(family, family)]
@@ -76,7 +76,7 @@ def test_what_the_report_calls_tested(tmp_path, out, family, types):
     patterns = dict.fromkeys(re.sub(r"(?<=experts\.)\d+", "*", name) for name in names)
     overrides = [{"match": x, "quantize": {"type": type.lower()}} for x, type in zip(patterns, itertools.cycle(types))]
     report = lowbit.compress(source, {"quantize": {"type": "q8_0"}, "overrides": overrides}, out, verify=False)
-    assert {tested.scheme_name(use.format, use.scheme) for use in report.schemes} == set(types)
+    assert {readers.scheme_name(use.format, use.scheme) for use in report.schemes} == set(types)
     lowbit.decompress(out, tmp_path / "dense")
     assert llama_cpp.distance(out / "model.gguf", tiny.load(tmp_path / "dense", dtype=torch.float32)) < CLOSE
     assert [(r.name, r.evidence) for r in report.readers] == [("llama.cpp", "tested"), ("Ollama", "untested")]

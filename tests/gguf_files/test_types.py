@@ -16,8 +16,8 @@ import lowbit
 import tiny
 from lowbit.formats import FORMATS
 from lowbit.formats.gguf import scheme_of
-from lowbit.methods import Treatment
-from lowbit.methods.statistics import Statistics
+from lowbit.methods import LayerMethods
+from lowbit.methods.gptq import Statistics
 from lowbit.quant.scheme import Layer
 
 TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "TQ2_0"]
@@ -47,7 +47,7 @@ def assert_same(found, expected):
 def test_the_package_decodes_what_was_rounded(type, seed, size, clip):
     matrix, layer = random(6, 512, seed=seed) * size, layer_of(type)
     matrix[0], matrix[1], matrix[2, :32], matrix[3, 7], matrix[4] = 0, size, 0, 50 * size, -matrix[4].abs()
-    weights = Treatment(quantize="rtn", clip=clip).quantize_matrix(matrix, None, layer)
+    weights = LayerMethods(quantize="rtn", clip=clip).quantize_matrix(matrix, None, layer)
     tensors = FORMAT.encode(weights, layer)
     assert_same(weights.dense(), by_package(tensors["blocks"], type))
     assert FORMAT.decode(tensors, layer).fingerprint() == weights.fingerprint()
@@ -78,7 +78,7 @@ def test_each_method_improves_on_the_one_before(type, device):
     inputs.add(x)
     errors = []
     for method, clip in (("rtn", False), ("rtn", True), ("gptq", True)):
-        weights = Treatment(quantize=method, clip=clip).quantize_matrix(matrix, None, layer, inputs)
+        weights = LayerMethods(quantize=method, clip=clip).quantize_matrix(matrix, None, layer, inputs)
         assert FORMAT.decode(FORMAT.encode(weights, layer), layer).fingerprint() == weights.fingerprint()
         errors.append(inputs.output_energy(weights.dense() - matrix))
     assert errors[2] < errors[1] < errors[0]
@@ -96,7 +96,7 @@ def test_llama_cpp_decodes_the_same_and_rounds_no_better(type):
         return result
 
     matrix, layer = random(64, 512) * 0.05, layer_of(type, 64)
-    weights = Treatment(quantize="rtn", clip=True).quantize_matrix(matrix, None, layer)
+    weights = LayerMethods(quantize="rtn", clip=True).quantize_matrix(matrix, None, layer)
     blocks = FORMAT.encode(weights, layer)["blocks"]
     assert_same(weights.dense(), call(f"dequantize_row_{name}", blocks, torch.empty_like(matrix)))
     theirs = by_package(call(f"quantize_row_{name}_ref", matrix, torch.empty_like(blocks)), type)

@@ -12,7 +12,8 @@ from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressRep
 import lowbit
 import tiny
 from fake_hub import WRITER, Refusal, rate_limit
-from lowbit.checkpoint import download, staging
+from lowbit.checkpoint import staging
+from lowbit.hub import download
 
 FULL = "Private repository storage limit reached, please upgrade your plan"
 

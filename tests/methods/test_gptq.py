@@ -7,10 +7,9 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 import lowbit
 import tiny
 from lowbit.calibration.blocks import OutputCache
-from lowbit.methods import solver
-from lowbit.methods.gptq import gptq
+from lowbit.methods import gptq as gptq_module
+from lowbit.methods.gptq import Statistics, gptq
 from lowbit.methods.rtn import round_to_nearest
-from lowbit.methods.statistics import Statistics
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid
 from lowbit_kernels import KernelError, feedback
 
@@ -37,7 +36,9 @@ def test_it_is_the_papers_algorithm_in_float64(symmetric, device):
     x, matrix, grid = problem(IntGrid(3, Block(1, 32), zero_points=not symmetric), device)
     found = gptq(matrix, grid, statistics(x), None, False)
     hessian, weights = x.double().t() @ x.double(), matrix.double()
-    inverse = torch.linalg.inv(hessian + solver.DAMPING * hessian.diagonal().mean() * torch.eye(192, device=device))
+    inverse = torch.linalg.inv(
+        hessian + gptq_module.DAMPING * hessian.diagonal().mean() * torch.eye(192, device=device)
+    )
     codes = torch.empty_like(found.codes)
     for i in hessian.diagonal().argsort(descending=True).tolist():
         scale, zero = found.scales[:, i // 32].double(), 0 if symmetric else found.zeros[:, i // 32]

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowbit.formats import FORMATS
-from lowbit.methods import PRUNERS, solver
-from lowbit.methods.statistics import Statistics
+from lowbit.methods import PRUNERS
+from lowbit.methods import gptq as gptq_module
+from lowbit.methods.gptq import Statistics
 from lowbit.quant.scheme import PRUNED, Layer
-from lowbit.quant.sparsity import keep_largest
-from lowbit.quant.weights import Weights
+from lowbit.quant.weights import Weights, keep_largest
 
 
 def random(*shape, seed=0):
@@ -53,7 +53,7 @@ def test_each_method_beats_the_simpler_one_on_output_error(device):
 
 
 def test_sparsegpt_finds_the_best_pair_and_the_best_values_for_one_group(monkeypatch):
-    monkeypatch.setattr(solver, "DAMPING", 1e-7)
+    monkeypatch.setattr(gptq_module, "DAMPING", 1e-7)
     x, matrix = random(200, 4) @ random(4, 4, seed=1), random(30, 4, seed=2)
     pruned, _ = PRUNERS["sparsegpt"].run(matrix, statistics(x))
     x, wanted = x.double(), x.double() @ matrix.double().t()

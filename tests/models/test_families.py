@@ -85,7 +85,7 @@ def test_a_run_whose_blocks_share_state_resumes_to_the_same_bytes(family, tmp_pa
             if self.blocks == 3:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr("lowbit.run.calibrated._WORK_PER_SAVE", 0)
+    monkeypatch.setattr("lowbit.checkpoint.journal._WORK_PER_SAVE", 0)
     with pytest.raises(KeyboardInterrupt):
         lowbit.compress(family("gemma4"), GPTQ, tmp_path / "cut", device="cpu", progress=Interrupting())
     assert lowbit.compress(family("gemma4"), GPTQ, tmp_path / "cut", device="cpu").resumed == "3 finished blocks"

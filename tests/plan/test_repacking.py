@@ -12,9 +12,8 @@ import tiny
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.quant.grid import Block, IntGrid
-from lowbit.quant.regrid import holds, regrid
-from lowbit.quant.weights import Weights
-from lowbit.sources.model import open_model
+from lowbit.quant.weights import Weights, holds, regrid
+from lowbit.sources import open_model
 from tiny import DOWN_PROJ, Q_PROJ
 
 FOREIGN = Path(__file__).parents[1] / "sources/foreign"

@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 
 from lowbit import InputError
 from lowbit.recipe.bundled import GROUPS, bundled_recipes
-from lowbit.recipe.load import load_recipe
+from lowbit.recipe.load import load_recipe, parse_yaml
 from lowbit.recipe.schema import Recipe
-from lowbit.recipe.syntax import parse_yaml
 
 CLEAN = 'quantize:\n  bits: 3\n  group_size: 32\n  symmetric: false\nignore: ["*.mlp.*"]\n'
 

@@ -7,8 +7,8 @@ from torch import nn
 import any_family
 import lowbit
 import tiny
-from lowbit.models.experts import ExpertLayout, takes_equal_batches
 from lowbit.models.families import EXPERT_SPELLINGS
+from lowbit.models.matrix import ExpertLayout, takes_equal_batches
 from lowbit.runtime.experts import GroupedExperts, SeparateExperts, group_experts, separate
 from lowbit_kernels import WeightOnlyLinear
 

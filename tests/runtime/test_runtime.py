@@ -9,9 +9,8 @@ import any_family
 import lowbit
 import tiny
 from lowbit.models.families import FAMILIES, Family
-from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, decoder_for
+from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, decoder_for, has_static_cache
 from lowbit.runtime.fused import FusedSteps, can_fuse
-from lowbit.runtime.static import has_static_cache
 from lowbit_kernels import PackedLinear, staged
 
 STACK = {"prune": {"method": "magnitude"}, "calibration": {"samples": 8, "length": 32}}

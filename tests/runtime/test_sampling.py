@@ -6,8 +6,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import lowbit
 import tiny
-from lowbit.runtime.decoding import GraphDecoder, PlainDecoder
-from lowbit.runtime.sampling import Sampling
+from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, Sampling
 
 
 @pytest.mark.parametrize(

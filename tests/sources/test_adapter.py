@@ -16,10 +16,10 @@ from safetensors.torch import load_file, save_file
 import lowbit
 import tiny
 from lowbit.checkpoint.data import CPU
-from lowbit.checkpoint.locate import Origin
+from lowbit.checkpoint.folder import Origin
 from lowbit.reporting.progress import Progress
+from lowbit.runtime.language import load_tokenizer
 from lowbit.runtime.loading import load_model
-from lowbit.runtime.tokenizer import load_tokenizer
 from lowbit.sources.adapter import open_source
 from tiny import DOWN_PROJ, Q_PROJ
 

@@ -14,7 +14,7 @@ import lowbit
 import tiny
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.sources.model import open_model
+from lowbit.sources import open_model
 from sources.test_adapter import train
 from tiny import Q_PROJ
 

@@ -10,7 +10,6 @@ import torch
 import lowbit
 import tiny
 from lowbit.checkpoint.data import CPU
-from lowbit.training import memory
 
 SHORT = {"calibration": {"samples": 4, "length": 32}}
 INT3 = {"quantize": {"bits": 3, "group_size": 32}}
@@ -173,7 +172,7 @@ def test_a_model_too_large_to_train_whole_trains_its_scales_block_by_block(talke
     lowbit.compress(
         talker, recipe(steps=3, rate=20, train="scales"), tmp_path / "roomy", calibration=text, device="cpu"
     )
-    for module in (memory.__name__, "lowbit.run.distilled"):
+    for module in ("lowbit.training.student", "lowbit.job.distilled"):
         monkeypatch.setattr(f"{module}.total_memory", lambda device: 1 << 20)
     outcome = lowbit.compress(
         talker, recipe(steps=3, rate=20), tmp_path / "tight", calibration=text, device="cpu"

@@ -15,7 +15,7 @@ import lowbit
 import tiny
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.sources.model import open_model
+from lowbit.sources import open_model
 
 HERE = Path(__file__).parent
 PROMPTS = [tiny.random_ids(length, seed=length).tolist() for length in (5, 8, 12, 45)]

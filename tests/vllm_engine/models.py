@@ -7,7 +7,7 @@ import transformers
 import lowbit
 import tested_cases
 import tiny
-from lowbit.targets import tested
+from lowbit import readers
 from tested_cases import PRUNED
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.06, "head_dim": 64}
@@ -48,7 +48,7 @@ RECIPES = {
 # The schemes of the table of tests, and short names for those that store 2:4 in 8 bits.
 RECIPES |= tested_cases.RECIPES | {
     f"sparse-{'fp8' if kind == 'fp' else kind}-{weights}-{inputs}": tested_cases.RECIPES[scheme]
-    for (kind, weights, inputs), scheme in tested.SPARSE_W8A8.items()
+    for (kind, weights, inputs), scheme in readers.SPARSE_W8A8.items()
 }
 
 

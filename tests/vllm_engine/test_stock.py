@@ -3,7 +3,7 @@
 import pytest
 
 import lowbit
-from lowbit.targets import tested
+from lowbit import readers
 from tested_cases import assert_is_the_entry, each
 from vllm_engine.harness import Refused, assert_agrees, gaps, in_transformers, with_decoded_weights
 
@@ -23,7 +23,7 @@ def test_dense_experts_beside_packed_attention(stock, models):
     assert gaps(served, in_transformers(folder)).max() < 1e-4
 
 
-@each(tested.LOADS, "vLLM")
+@each(readers.LOADS, "vLLM")
 def test_what_the_report_calls_tested(stock, models, family, scheme):
     folder = models.compressed(family, scheme)
     served = stock.serve(folder)
@@ -32,7 +32,7 @@ def test_what_the_report_calls_tested(stock, models, family, scheme):
     assert_is_the_entry(folder, "vLLM", scheme)
 
 
-@each(tested.REFUSES, "vLLM")
+@each(readers.REFUSES, "vLLM")
 def test_what_it_refuses(stock, models, family, scheme):
     with pytest.raises(Refused, match=r"Sparsity support has been removed|Unknown quantization method"):
         stock.serve(models.compressed(family, scheme))
@@ -57,4 +57,4 @@ def test_the_plugin_changes_nothing_that_was_served_before(stock, one_rank, mode
     folder = models.compressed("llama", recipe) if recipe else models.source("llama")
     before, after = stock.serve(folder), one_rank.serve(folder)
     assert (after.logprobs, after.layers, after.quantization) == (before.logprobs, before.layers, before.quantization)
-    assert after.imported_at_start == ["lowbit_vllm", "lowbit_vllm.claims"]
+    assert after.imported_at_start == ["lowbit_vllm", "lowbit_vllm.claims", "lowbit_vllm.names"]

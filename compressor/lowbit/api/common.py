@@ -9,21 +9,19 @@ from pathlib import Path
 
 import torch
 
-from lowbit.checkpoint.adapter import look_up_source
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.checkpoint.locate import PathLike
-from lowbit.checkpoint.manifest import Manifest, read_manifest
-from lowbit.checkpoint.names import ADAPTER_CONFIG, MANIFEST
+from lowbit.checkpoint.manifest import Manifest, manifest_in
+from lowbit.checkpoint.names import ADAPTER_CONFIG, MANIFEST, PathLike
+from lowbit.equalize.balance import EqualizedModel
+from lowbit.equalize.folds import fits, unrecorded_folds, usable_folds
 from lowbit.errors import InputError, ResourceError
-from lowbit.models.fold_rules import unrecorded_folds
-from lowbit.models.folds import fits, usable_folds
-from lowbit.recipe.sizes import byte_size
+from lowbit.hub.locate import look_up_source
+from lowbit.models.stored import StoredModel
+from lowbit.recipe.schema import byte_size
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line, some
-from lowbit.run.equalized import EqualizedModel
+from lowbit.sources import container_of, open_model
 from lowbit.sources.adapter import open_source
-from lowbit.sources.language_model import language_model
-from lowbit.sources.model import StoredModel, open_model
 from lowbit_kernels import KernelError
 
 DEFAULT_SHARD_SIZE = "2GB"
@@ -87,7 +85,7 @@ def open_source_of(
         snapshot.fetch_weights()
     original = open_source(origin)
     check_same_model(stored, manifest, original, source)
-    return language_model(original) if stored.checkpoint.is_gguf else original
+    return container_of(stored.checkpoint).part_of(original)
 
 
 def check_no_adapter(stored: StoredModel) -> None:
@@ -99,8 +97,7 @@ def check_no_adapter(stored: StoredModel) -> None:
 
 
 def check_same_model(stored: StoredModel, manifest: Manifest | None, original: StoredModel, source: PathLike) -> None:
-    if stored.checkpoint.is_gguf:
-        original = language_model(original)
+    original = container_of(stored.checkpoint).part_of(original)
     theirs, ours = ({name: spec.shape for name, spec in model.specs().items()} for model in (original, stored))
     # A tied weight may be stored twice in one and once in the other.
     twins = {name for name in theirs.keys() ^ ours.keys() if re.search("head|embed|predictions.decoder", name)}
@@ -134,7 +131,3 @@ def as_compressed(
     balanced.input_levels.update(levels)
     balanced.balance(device, progress)
     return balanced
-
-
-def manifest_in(folder: Path) -> Manifest | None:
-    return read_manifest(folder / MANIFEST) if (folder / MANIFEST).exists() else None

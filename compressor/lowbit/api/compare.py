@@ -21,29 +21,30 @@ from lowbit.api.common import (
     parse_size,
     resource_failures,
 )
-from lowbit.api.compress import check_output, plan_job
+from lowbit.api.compress import check_output, finished_earlier
 from lowbit.api.evaluate import scored_data, unknown_rounding
-from lowbit.api.job import Job
-from lowbit.api.settings import Parts, Settings, calibration_data
 from lowbit.calibration.sampling import check_own_code
 from lowbit.checkpoint import data
-from lowbit.checkpoint.adapter import look_up_source
-from lowbit.checkpoint.destination import check_apart
 from lowbit.checkpoint.header import Location, Spec
-from lowbit.checkpoint.locate import PathLike, absolute, locate, model_name
-from lowbit.checkpoint.receipt import Receipt
+from lowbit.checkpoint.journal import Receipt
+from lowbit.checkpoint.names import PathLike, absolute, model_name
+from lowbit.checkpoint.staging import check_apart
 from lowbit.errors import InputError
+from lowbit.hub.locate import locate, look_up_source
+from lowbit.job import Job, stages
+from lowbit.job.output import on_devices
+from lowbit.job.settings import Parts, Settings, calibration_data
 from lowbit.recipe.load import RecipeSource, load_recipe
 from lowbit.reporting.plot import check_plot_apart, check_plot_path, draw_comparison
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import OWN_TEXT, CompareReport, Contender
-from lowbit.run.executors import on_devices
-from lowbit.run.pool import choose_device, choose_devices
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.sources.adapter import open_source
+from lowbit.targets import settled
 from lowbit.verification.gate import MAX_KL
 from lowbit.verification.kernels import choose_backend
 from lowbit.verification.quality import predictions, sample_text, scorable, score, show_first_sample
+from lowbit.workers import choose_device, choose_devices
 
 _SCRATCH = "lowbit-compare-"
 
@@ -126,7 +127,7 @@ def compare(
             settings = replace(shared, destination=home / name, calibration=samples)
             check_apart(absolute(settings.destination), given.values(), "a model to compare")
             check_output(settings)
-            jobs[name] = plan_job(origin, recipe.settled(has_text=bool(calibration)), settings, _Named(progress, name))
+            jobs[name] = Job(origin, settled(recipe, has_text=bool(calibration)), settings, _Named(progress, name))
         if documents:
             show_first_sample("evaluation", documents, original.stored, progress)
         if samples := next((job.settings.calibration for job in jobs.values() if job.uses_text), None):
@@ -138,8 +139,8 @@ def compare(
         logits = _saved(predictions(original, tokens), scratch)
         for name in names:
             folder, seconds, start = given.get(name, home / name), None, time.perf_counter()
-            if (job := jobs.pop(name, None)) and not job.finished_earlier():
-                job.run()
+            if (job := jobs.pop(name, None)) and not finished_earlier(job):
+                stages.run(job)
                 seconds = round(time.perf_counter() - start + job.planning_seconds, 1)
             stored, _ = open_output(folder)
             warnings += [f"{name}: {warning}" for warning in unknown_rounding(stored)]

@@ -2,38 +2,37 @@
 
 import os
 import shlex
-import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lowbit.api.common import DEFAULT_SHARD_SIZE, parse_size, resource_failures
-from lowbit.api.job import Job
-from lowbit.api.settings import Parts, Settings, calibration_data, data_set, kl_limit
-from lowbit.checkpoint.adapter import look_up_source
-from lowbit.checkpoint.destination import check_apart, check_destination
+from lowbit.api.verify import verify as verify_folder
 from lowbit.checkpoint.files import read_json
-from lowbit.checkpoint.locate import Origin, PathLike, absolute, model_name
+from lowbit.checkpoint.journal import Receipt
 from lowbit.checkpoint.manifest import read_manifest
-from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST, QUANTIZER_CONFIGS
-from lowbit.checkpoint.receipt import Receipt
+from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST, QUANTIZER_CONFIGS, PathLike, absolute, model_name
+from lowbit.checkpoint.staging import check_apart, check_destination
 from lowbit.errors import InputError
 from lowbit.hub.card import read_card
+from lowbit.hub.locate import look_up_source
+from lowbit.job import Job, stages
+from lowbit.job.output import on_devices
+from lowbit.job.ray_cluster import on_ray
+from lowbit.job.settings import Parts, Settings, calibration_data, data_set, kl_limit
+from lowbit.models.stored import QUANTIZATION_CONFIG
 from lowbit.plan.measurements import needs_weights
 from lowbit.recipe.load import RecipeSource, load_recipe, with_budget
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import CompressReport
-from lowbit.run.executors import on_devices
-from lowbit.run.pool import choose_device, choose_devices
-from lowbit.run.ray_cluster import on_ray
-from lowbit.targets.base import QUANTIZATION_CONFIG
+from lowbit.targets import settled
 from lowbit.verification.kernels import choose_backend
+from lowbit.workers import choose_device, choose_devices
 
 if TYPE_CHECKING:
-    from lowbit.checkpoint.download import Snapshot
+    from lowbit.hub.download import Snapshot
 
 
 @resource_failures()
@@ -83,7 +82,7 @@ def compress(
     progress = progress or Progress()
     recipe_name, parsed = load_recipe(recipe)
     parsed = with_budget(parsed, None if size is None else parse_size(size, "--size"), bits)
-    parsed = parsed.settled(has_text=bool(calibration))
+    parsed = settled(parsed, has_text=bool(calibration))
     if require_gpu and not verify:
         raise InputError("--require-gpu asks for verification, and --no-verify skips it. Leave out one of them.")
     if push_to_hub and not verify:
@@ -132,17 +131,17 @@ def compress(
         read_card(origin.folder / CARD)  # raises now what would stop the upload later
     if snapshot and _can_rehearse(snapshot, parsed):
         with snapshot.stand_in() as files:
-            rehearsal = plan_job(replace(origin, files=files), parsed, settings, progress)
+            rehearsal = Job(replace(origin, files=files), parsed, settings, progress)
             if dry_run:
                 rehearsal.announce()
                 return rehearsal.report()
     if snapshot:
         snapshot.fetch_weights()
-    job = plan_job(origin, parsed, settings, progress)
+    job = Job(origin, parsed, settings, progress)
     job.announce()
     if dry_run:
         return job.report()
-    report = job.finished_earlier() or job.run()
+    report = finished_earlier(job) or stages.run(job)
     if push_to_hub and report.verification:
         manifest = read_manifest(settings.destination / MANIFEST)
         pushed = push_verified(settings.destination, manifest, target, base_model, report.verification, progress)
@@ -159,17 +158,17 @@ def check_output(settings: Settings) -> None:
         check_destination(settings.destination, settings.overwrite)
 
 
-def plan_job(origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> Job:
-    began, job_of = time.perf_counter(), partial(Job, origin, settings=settings, progress=progress)
-    if recipe.budget is None:
-        job = job_of(recipe)
-    else:
-        from lowbit.api.budget import job_within
-
-        job = job_within(recipe.budget, recipe, job_of)
-    job.check_readers()
-    job.planning_seconds = time.perf_counter() - began
-    return job
+def finished_earlier(job: Job) -> CompressReport | None:
+    """The report of a job's output, if an earlier run published it and it still verifies."""
+    folder = job.settings.destination
+    if not (manifest := job.published_earlier()):
+        return None
+    if not (verification := verify_folder(folder, require_gpu=job.settings.require_gpu, progress=job.progress)).ok:
+        return None
+    job.records, job.quality, job.verification = dict(manifest.layers), manifest.quality, verification
+    job.distillation, job.resumed = manifest.distillation, "the finished output"
+    job.folder_bytes = sum((folder / name).stat().st_size for name in (*manifest.files, MANIFEST))
+    return job.report()
 
 
 def _can_rehearse(snapshot: "Snapshot", recipe: Recipe) -> bool:

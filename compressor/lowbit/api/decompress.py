@@ -2,29 +2,38 @@
 
 import glob
 
-from lowbit.api.common import DEFAULT_SHARD_SIZE, manifest_in, open_output, parse_size, resource_failures
-from lowbit.checkpoint.adapter import locate_source, record_of
-from lowbit.checkpoint.destination import check_apart, check_destination
+from lowbit.api.common import DEFAULT_SHARD_SIZE, open_output, parse_size, resource_failures
 from lowbit.checkpoint.files import json_bytes
-from lowbit.checkpoint.locate import Origin, PathLike, absolute
-from lowbit.checkpoint.manifest import Manifest, SourceRecord
-from lowbit.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, MANIFEST, RECIPE, VOCABULARIES
+from lowbit.checkpoint.folder import Origin
+from lowbit.checkpoint.manifest import Manifest, SourceRecord, manifest_in
+from lowbit.checkpoint.names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CARD,
+    CONFIG,
+    MANIFEST,
+    RECIPE,
+    PathLike,
+    absolute,
+)
 from lowbit.checkpoint.shards import Layout
 from lowbit.checkpoint.side_files import side_files, without_local_paths
-from lowbit.checkpoint.staging import check_space, stage
+from lowbit.checkpoint.staging import check_apart, check_destination, check_space, stage
 from lowbit.errors import CheckError, InputError
 from lowbit.hub.card import dense_card, source_card
-from lowbit.models.experts import SEPARATE
+from lowbit.hub.locate import locate_source
+from lowbit.job.output import arrange, on_devices, write_files, write_shards
+from lowbit.job.steps import dense_steps
+from lowbit.models.matrix import SEPARATE
+from lowbit.models.stored import StoredModel
 from lowbit.plan.repacking import source_schemes
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import DecompressReport
-from lowbit.run.executors import on_devices
-from lowbit.run.output import arrange, write_files, write_shards
-from lowbit.run.pool import choose_device
-from lowbit.run.steps import dense_steps
+from lowbit.sources import compression_of, container_of
 from lowbit.sources.adapter import merge_adapter
-from lowbit.sources.model import StoredModel, compression_of
+from lowbit.sources.peft import record_of
 from lowbit.verification.checks import checksum_files, checksum_problems, stray_problems
+from lowbit.workers import choose_device
 
 
 @resource_failures()
@@ -47,25 +56,23 @@ def decompress(
     check_destination(destination, overwrite)
     source = _open_checked(origin, dry_run, progress)
     checkpoint, adapter = source.checkpoint, source.checkpoint.adapter
-    is_stale = compression_of(checkpoint) and not source.bitnet.master_weights
-    if not (source.layers or adapter or is_stale or (checkpoint.is_gguf and source.plain)):
+    container = container_of(checkpoint)
+    is_stale = compression_of(checkpoint) and not source.ternary.master_weights
+    if not (source.layers or adapter or is_stale or (source.plain and not container.loads_in_transformers)):
         raise InputError(f"{origin.folder} is not compressed. Use it as it is.")
     check_apart(destination, [*checkpoint.files.values(), *(adapter or checkpoint).files.values()])
-    if source.bitnet.input_norm_eps is not None:
+    if source.ternary.input_norm_eps is not None:
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
     has_experts = any(SEPARATE.match(name) for name in (*source.layers, *source.matrices))
     steps = dense_steps(source, source.specs(), source.survey().stacks if has_experts else {})
-    config = source.config
-    if checkpoint.is_gguf and not source.layers:  # so that loading does not round F16 or F32 weights to bf16
-        largest = max(source.specs().values(), key=lambda spec: spec.size)
-        config = config | {"dtype": str(largest.dtype).removeprefix("torch.")}
+    config, notes = container.decompressed(source)
     documents, private = without_local_paths({CONFIG: json_bytes(config)})
     earlier = manifest_in(origin.folder)
     beside = side_files(checkpoint, [glob.escape(name) for name in earlier.included] if earlier else ())
     layout = arrange(source, steps, documents, Layout(shard_size), beside)
     check_space(destination, layout.nbytes)
     base_card, warnings = source_card(checkpoint, ())
-    warnings += private + beside.warnings
+    warnings += private + beside.warnings + notes
     if not dry_run:
         with stage(destination, overwrite) as staging, source.checkpoint.blamed_if_changed():
             write_files(layout, staging)
@@ -85,8 +92,6 @@ def decompress(
             warnings += staging.publish(progress)
     if any(layer.scheme.activations for layer in source.layers.values()):
         warnings.append("The dense model does not round its activations, so its outputs differ a little.")
-    if source.checkpoint.is_gguf and source.checkpoint.files.keys().isdisjoint(VOCABULARIES):
-        warnings.append("No tokenizer lies beside the GGUF, so the output has none. Copy the original model's.")
     return DecompressReport(
         output=str(destination),
         dry_run=dry_run,

@@ -8,28 +8,26 @@ from lowbit.api.common import (
     adapter_warnings,
     as_compressed,
     check_no_adapter,
-    manifest_in,
     open_output,
     open_source_of,
     resource_failures,
 )
-from lowbit.api.inspect import inspect
-from lowbit.api.settings import DataSet, Parts, data_set, kl_limit
-from lowbit.api.verify import verify
+from lowbit.api.verify import inspect, verify
 from lowbit.calibration.sampling import check_own_code
 from lowbit.checkpoint.files import replace_files
-from lowbit.checkpoint.locate import PathLike, absolute, locate
-from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import CARD, MANIFEST
+from lowbit.checkpoint.manifest import Manifest, manifest_in
+from lowbit.checkpoint.names import CARD, MANIFEST, PathLike, absolute
 from lowbit.errors import CheckError, InputError
 from lowbit.formats.read_only import OpaqueLayer
 from lowbit.hub.card import is_edited, model_card, read_base_card, recipe_of
+from lowbit.hub.locate import locate
+from lowbit.job.settings import DataSet, Parts, data_set, kl_limit
+from lowbit.models.stored import StoredModel
 from lowbit.reporting.plot import check_plot_apart, check_plot_path, draw_errors
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import OWN_TEXT, EvaluateReport, Quality
-from lowbit.run.pool import choose_device
-from lowbit.sources.model import StoredModel
 from lowbit.verification.quality import compare_models, output_errors, sample_text, scorable, show_first_sample
+from lowbit.workers import choose_device
 
 
 @resource_failures()

@@ -3,14 +3,21 @@
 import hashlib
 from pathlib import Path
 
-from lowbit.api.common import manifest_in, open_output, resource_failures
-from lowbit.api.inspect import inspect
-from lowbit.api.verify import verify
+from lowbit.api.common import open_output, resource_failures
+from lowbit.api.verify import inspect, verify
 from lowbit.checkpoint.files import read_text
-from lowbit.checkpoint.locate import PathLike, absolute
-from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import CARD, GIT_FILES, MANIFEST, OWN_FILES, is_gguf, is_loaded
-from lowbit.checkpoint.receipt import Receipt
+from lowbit.checkpoint.journal import Receipt
+from lowbit.checkpoint.manifest import Manifest, manifest_in
+from lowbit.checkpoint.names import (
+    CARD,
+    GIT_FILES,
+    MANIFEST,
+    OWN_FILES,
+    PathLike,
+    absolute,
+    is_loaded,
+    is_single_file_model,
+)
 from lowbit.checkpoint.side_files import is_licence, needed_files, without_local_paths
 from lowbit.errors import CheckError, InputError, ResourceError
 from lowbit.hub.card import LARGEST_CARD, is_edited, model_card, read_card, recipe_of
@@ -94,7 +101,11 @@ def _public_files(folder: Path, manifest: Manifest) -> tuple[dict[str, Path | by
     """
     written = {name: folder / name for name in manifest.files if name not in GIT_FILES}
     known = {*needed_files(written), *manifest.included, *OWN_FILES}
-    strays = [name for name in written if not (name in known or is_licence(name) or is_loaded(name) or is_gguf(name))]
+    strays = [
+        name
+        for name in written
+        if not (name in known or is_licence(name) or is_loaded(name) or is_single_file_model(name))
+    ]
     files, warnings = without_local_paths({name: path for name, path in written.items() if name not in strays})
     checksums = {name: checksum for name, checksum in manifest.files.items() if name not in strays}
     checksums |= {name: hashlib.sha256(file).hexdigest() for name, file in files.items() if isinstance(file, bytes)}

@@ -1,19 +1,19 @@
-"""`lowbit.verify`."""
+"""`lowbit.verify` and `lowbit.inspect`, which look at a stored checkpoint and change nothing."""
 
-from lowbit.api.common import (
-    adapter_warnings,
-    as_compressed,
-    manifest_in,
-    open_output,
-    open_source_of,
-    resource_failures,
-)
-from lowbit.checkpoint.locate import PathLike, locate
+from lowbit.api.common import adapter_warnings, as_compressed, open_output, open_source_of, resource_failures
+from lowbit.checkpoint.manifest import manifest_in
+from lowbit.checkpoint.names import ADAPTER_CONFIG, PathLike
 from lowbit.errors import InputError
+from lowbit.hub.locate import locate
+from lowbit.models.roles import Survey
+from lowbit.readers import Contents
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import SourceCheck, VerifyReport
+from lowbit.reporting.reports import InspectReport, SourceCheck, VerifyReport
+from lowbit.sources import container_of
+from lowbit.targets import target_of
 from lowbit.verification import checks
 from lowbit.verification.checks import examine
+from lowbit.verification.inspection import describe
 from lowbit.verification.kernels import choose_backend
 
 
@@ -44,9 +44,7 @@ def verify(
     if not stored.layers and manifest is None:
         raise InputError(f"{folder} is not compressed, so there is nothing to verify. Give the output of 'compress'.")
 
-    if backend == "bitblas" and not any(layer.scheme.is_ternary for layer in stored.layers.values()):
-        raise InputError(f"BitBLAS runs only ternary layers, and {folder} has none. Leave out --backend.")
-
+    chosen.check_fit(stored)
     original = None if source is None else open_source_of(stored, manifest, source, adapter, progress)
     original = original and as_compressed(original, stored, manifest, chosen.device, progress)
     listed = manifest.files if manifest else {}
@@ -61,3 +59,32 @@ def verify(
         warnings=checks.file_warnings(stored.checkpoint, manifest, findings.checksums)
         + adapter_warnings(manifest, original),
     )
+
+
+@resource_failures()
+def inspect(model: PathLike, *, revision: str | None = None, progress: Progress | None = None) -> InspectReport:
+    """Describe a checkpoint, compressed or not, from its headers."""
+    folder = locate(model, revision, progress or Progress()).folder
+    stored, manifest = open_output(folder)
+    survey, layers = stored.survey(), list(stored.layers.values())
+    tensors = {name: location.spec for name, location in stored.checkpoint.tensors.items()}
+    contents = Contents(stored.checkpoint.config, tensors, layers, survey, stored.checkpoint.files)
+    readers = container_of(stored.checkpoint).own_readers(contents)
+    report = describe(
+        contents,
+        readers or target_of(layers[0].format if layers else "dense").readers(contents),
+        stored.dense_specs(),
+        stored.checkpoint.shard_bytes,
+        reasons=manifest.dense if manifest and manifest.layers else _roles(survey),
+        errors={name: record.error for name, record in manifest.layers.items()} if manifest else {},
+    )
+    report = report.model_copy(update={"quality": manifest and manifest.quality})
+    if ADAPTER_CONFIG in stored.checkpoint.files:
+        note = "An adapter lies beside these weights, and is not counted here. transformers and lowbit load it too."
+        return report.model_copy(update={"warnings": [*report.warnings, note]})
+    return report
+
+
+def _roles(survey: Survey) -> dict[str, str]:
+    modules = survey.modules
+    return {name: f"{m.role}, not compressed" if m.role.compressible else m.role.value for name, m in modules.items()}

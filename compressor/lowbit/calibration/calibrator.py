@@ -1,24 +1,29 @@
 """Compress a model block by block, each on the outputs of the compressed blocks before it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lowbit.calibration.blocks import Call, OutputCache, fast_products
-from lowbit.calibration.inputs import Stage, advance_dense, cache_ranges, collecting, compare_inputs
-from lowbit.calibration.refine import refine_
+from lowbit.calibration.blocks import (
+    Call,
+    OutputCache,
+    Stage,
+    advance_dense,
+    cache_ranges,
+    collecting,
+    compare_inputs,
+    fast_products,
+)
 from lowbit.calibration.walks import start_walk
 from lowbit.errors import InputError
-from lowbit.methods import Needs, Treatment
-from lowbit.methods.statistics import Statistics
-from lowbit.quant.regrid import regrid
+from lowbit.methods import LayerMethods, Needs, compress_layer
+from lowbit.methods.gptq import Statistics
 from lowbit.quant.scheme import Layer
-from lowbit.quant.sparsity import masked
-from lowbit.quant.weights import Weights
+from lowbit.quant.weights import Weights, masked
 from lowbit.runtime.lazy_model import LazyModel
 
 
@@ -35,56 +40,46 @@ class Calibrator:
         lazy: LazyModel,
         tokens: Tensor,
         layers: Mapping[str, Layer],
-        treatments: Mapping[str, Treatment],
+        methods: Mapping[str, LayerMethods],
         seed: int,
         attentions: Mapping[str, Any] | None = None,
     ) -> None:
         """`attentions` are the modules whose keys and values get scales."""
-        self.attentions, self.largest = attentions or {}, partial(lazy.stored.largest, device=lazy.device)
-        self.lazy, self.layers, self.treatments, self.seed = lazy, layers, treatments, seed
-        self.epochs = max(treatment.refine for treatment in treatments.values())
+        self.attentions = attentions or {}
+        self.lazy, self.layers, self.methods, self.seed = lazy, layers, methods, seed
+        self.epochs = max(methods[name].refine for name in layers)
         self.walk = start_walk(lazy, tokens, follow_dense=bool(self.epochs) or any(map(self._corrects_drift, layers)))
 
-    def results(self, start: int, done: Collection[str], stored: Callable[[str], Weights]) -> Iterator[BlockResult]:
-        """Compress each block in turn. The caller enters each result's layers in `done`, and `stored` reads them back.
+    def linears(self, block: int) -> dict[str, Any]:
+        return self.lazy.linears(block, self.layers)
 
-        Only one block's weights are in memory at a time.
-        """
-        for index, calls in self.walk.blocks(start):
-            self.lazy.load(self.lazy.contents[index])
-            linears = self.lazy.linears(index, self.layers)
-            repeated = any(name in done for name in linears)  # the model calls it again, or a resumed run catches up
-            result = self._repeat(linears, calls, stored) if repeated else self._compress(index, linears, calls)
-            self.lazy.unload(self.lazy.contents[index])
-            if result:
-                yield result
-        for name in [name for name in self.layers if name not in done]:
-            treatment = self.treatments[name]
-            unreached = [name] if treatment.pruner_needs or treatment.quantizer_needs else []
-            yield BlockResult({name: self._without_inputs(name)}, unreached)
+    def compress_block(self, index: int, calls: list[Call]) -> BlockResult:
+        """Only this block's weights are in memory meanwhile."""
+        self.lazy.load(self.lazy.contents[index])
+        result = self._compress(index, self.linears(index), calls)
+        self.lazy.unload(self.lazy.contents[index])
+        return result
 
     @torch.no_grad()
-    def _repeat(self, linears: Mapping[str, Any], calls: list[Call], stored: Callable[[str], Weights]) -> None:
+    def repeat_block(self, index: int, calls: list[Call], compressed: Iterable[tuple[str, Weights]]) -> None:
+        """Run a block that is compressed already: the model calls it again, or a resumed run catches up."""
+        self.lazy.load(self.lazy.contents[index])
         if self.walk.streams.dense:
             advance_dense({}, calls, self.walk.streams.dense)
-        for name, linear in linears.items():
-            linear.weight.data = stored(name).dense()
+        linears = self.linears(index)
+        for name, weights in compressed:
+            linears[name].weight.data = weights.dense()
         self.walk.advance(calls)
+        self.lazy.unload(self.lazy.contents[index])
 
-    def _without_inputs(self, name: str) -> Weights:
+    def compress_unreached(self, name: str) -> BlockResult:
         """For a layer in a block that text never enters, or one that transformers does not run as a layer."""
-        layer, treatment = self.layers[name], self.treatments[name]
+        layer, methods, source = self.layers[name], self.methods[name], self.lazy.stored
         if layer.scheme.has_input_scale:
             raise _no_input_scale(name)
-        matrix = self.lazy.stored.matrix(name, self.lazy.device)
-        matrix, mask = Treatment(prune="magnitude" if treatment.prune else None).prune_matrix(matrix)
-        return self._quantize(name, matrix, mask, None)
-
-    def _quantize(self, name: str, matrix: Tensor, mask: Tensor | None, inputs: Statistics | None) -> Weights:
-        layer, treatment = self.layers[name], self.treatments[name]
-        if treatment.repack:
-            return regrid(self.lazy.stored.weights(name, self.lazy.device), layer.grid)
-        return treatment.quantize_matrix(matrix, mask, layer, inputs, self.largest)
+        blind = replace(methods, prune="magnitude" if methods.prune else None)
+        weights = compress_layer(source, layer, blind, source.matrix(name, self.lazy.device))
+        return BlockResult({name: weights}, [name] if methods.pruner_needs or methods.quantizer_needs else [])
 
     @torch.no_grad()
     def _compress(self, index: int, linears: Mapping[str, Any], calls: list[Call]) -> BlockResult:
@@ -102,9 +97,11 @@ class Calibrator:
             for name, inputs in self._inputs_in_turn(linears, calls, stages, remembering):
                 weight = linears[name].weight
                 matrix = masked(weight.data, masks[name]) if name in masks else weight.data
-                results[name] = self._quantize(name, matrix, masks.get(name), inputs)
+                results[name] = compress_layer(
+                    self.lazy.stored, self.layers[name], self.methods[name], matrix, masks.get(name), inputs
+                )
                 weight.data = results[name].dense()
-                if inputs is None and self.treatments[name].quantizer_needs:
+                if inputs is None and self.methods[name].quantizer_needs:
                     unreached.append(name)
             with collecting(static, hessians=()) as seen, cache_ranges(self.attentions) as ranges:
                 self.walk.advance(calls)
@@ -119,15 +116,15 @@ class Calibrator:
         self, linears: Mapping[str, Any], calls: Sequence[Call], index: int
     ) -> tuple[dict[str, Tensor], list[str]]:
         """Prune and refine in place. A layer that no token reaches is pruned by magnitude."""
-        needs = {name: self.treatments[name].pruner_needs for name in linears if self.treatments[name].pruner_needs}
+        needs = {name: self.methods[name].pruner_needs for name in linears if self.methods[name].pruner_needs}
         inputs = self._collect(linears, needs, calls)
         masks, unreached = {}, [name for name in needs if name not in inputs]
         for name, linear in linears.items():
-            treatment = Treatment(prune="magnitude") if name in unreached else self.treatments[name]
-            linear.weight.data, mask = treatment.prune_matrix(linear.weight.data, inputs.pop(name, None))
+            methods = LayerMethods(prune="magnitude") if name in unreached else self.methods[name]
+            linear.weight.data, mask = methods.prune_matrix(linear.weight.data, inputs.pop(name, None))
             if mask is not None:
                 masks[name] = mask
-        if trained := [(linears[name].weight, masks[name]) for name in masks if self.treatments[name].refine]:
+        if trained := [(linears[name].weight, masks[name]) for name in masks if self.methods[name].refine]:
             samples = list(zip(calls, self.walk.streams.compressed, self.walk.streams.dense, strict=True))
             refine_(trained, samples, self.epochs, torch.Generator().manual_seed(self.seed + index))
         return masks, unreached
@@ -137,14 +134,14 @@ class Calibrator:
 
         A pruned layer is too far from the dense one, and the two models send different tokens to an expert.
         """
-        treatment = self.treatments[name]
-        return treatment.quantizer_needs == Needs.HESSIAN and not treatment.prune and ".experts." not in name
+        methods = self.methods[name]
+        return methods.quantizer_needs == Needs.HESSIAN and not methods.prune and ".experts." not in name
 
     def _inputs_in_turn(
         self, linears: Mapping[str, Any], calls: Sequence[Call], stages: Sequence[Stage], cache: OutputCache | None
     ) -> Iterator[tuple[str, Statistics | None]]:
         """Each layer with the statistics that its quantizer needs, gathered once the stage before is rounded."""
-        needs = {name: self.treatments[name].quantizer_needs for name in linears}
+        needs = {name: self.methods[name].quantizer_needs for name in linears}
         yield from ((name, None) for name in needs if not needs[name])
         waiting = {name: need for name, need in needs.items() if need}
         for stage in stages:
@@ -184,3 +181,51 @@ def _no_input_scale(name: str) -> InputError:
     return InputError(
         f"No calibration text reaches {name}, so it has no input scale. Ignore it, or use activations: token."
     )
+
+
+RATE = 5e-3  # the first learning rate, as a share of each matrix's root mean square, in which models differ tenfold
+_VALIDATION_SAMPLES = 4
+
+
+@fast_products()
+def refine_(
+    masked: Sequence[tuple[Tensor, Tensor]],
+    samples: Sequence[tuple[Call, Tensor, Tensor]],
+    epochs: int,
+    generator: torch.Generator,
+) -> None:
+    """`masked` has (weight, mask) pairs, and `samples` (call, input, target). A worse result is undone."""
+    weights = [weight for weight, _ in masked]
+    originals, before = [weight.clone() for weight in weights], _validation_loss(samples)
+    rates = [RATE * float(weight.square().mean().mul(2).sqrt()) for weight in weights]
+    optimizer = torch.optim.Adam([{"params": [weight]} for weight in weights], eps=1e-12, fused=True)
+    order = torch.cat([torch.randperm(len(samples), generator=generator) for _ in range(epochs)]).tolist()
+    # A GPU's fused attention adds its gradients in no fixed order.
+    backends = [SDPBackend.MATH] if weights[0].is_cuda else [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
+    for weight in weights:
+        weight.requires_grad_(True)
+    for step, index in enumerate(order):
+        with torch.enable_grad(), sdpa_kernel(backends):
+            loss = _loss(*samples[index])
+        if loss.requires_grad:  # not if the sample reaches none of these experts
+            loss.backward()
+        for (weight, mask), group, rate in zip(masked, optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * (1 - step / len(order))
+            if weight.grad is not None:
+                weight.grad *= mask
+        optimizer.step()
+        optimizer.zero_grad()
+    for weight in weights:
+        weight.requires_grad_(False)
+    if not _validation_loss(samples) < before:
+        for weight, original in zip(weights, originals, strict=True):
+            weight.copy_(original)
+
+
+def _loss(call: Call, hidden: Tensor, target: Tensor) -> Tensor:
+    """Each token's error over its own size, or the few tokens with huge activations would decide it all."""
+    return ((call(hidden) - target).square().mean(-1) / target.square().mean(-1).clamp(min=1e-12)).mean()
+
+
+def _validation_loss(samples: Sequence[tuple[Call, Tensor, Tensor]]) -> float:
+    return sum(float(_loss(*sample)) for sample in samples[:_VALIDATION_SAMPLES])

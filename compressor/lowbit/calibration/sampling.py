@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
-from lowbit.calibration.text import Text, start_tokens, windows
+from lowbit.data.text import Text, start_tokens, windows
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line
-from lowbit.runtime.language import plain_generation
+from lowbit.runtime.language import has_tokenizer, load_tokenizer, plain_generation
 from lowbit.runtime.lazy_model import LazyModel, streamed
-from lowbit.runtime.tokenizer import has_tokenizer, load_tokenizer
 
 CACHE_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # fixed, since the batch size changes the rounding
 

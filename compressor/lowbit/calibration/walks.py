@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
-from lowbit.calibration.blocks import Call, fast_products, hidden_of
-from lowbit.calibration.inputs import collecting
-from lowbit.methods.statistics import Statistics
+from lowbit.calibration.blocks import Call, collecting, fast_products, hidden_of
+from lowbit.methods.gptq import Statistics
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel

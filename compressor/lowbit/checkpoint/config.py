@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lowbit.checkpoint.files import read_json
-from lowbit.checkpoint.locate import is_hub_id
+from lowbit.checkpoint.names import is_hub_id
 from lowbit.errors import InputError
 
 LARGEST_CONFIG = 16_000_000

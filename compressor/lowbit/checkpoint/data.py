@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.header import FETCH_AGAIN, Location, Spec
-from lowbit.checkpoint.pickled import unpickled
+from lowbit.checkpoint.header import FETCH_AGAIN, Location, Spec, unpickled
 from lowbit.errors import InputError
 from lowbit.quant.pieces import empty
 

@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lowbit.checkpoint.config import LARGEST_CONFIG, read_config
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.gguf import read_gguf_header
-from lowbit.checkpoint.header import FETCH_AGAIN, Location, read_header
+from lowbit.checkpoint.header import FETCH_AGAIN, Location, read_header, read_pickle_header
 from lowbit.checkpoint.names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -22,14 +22,16 @@ from lowbit.checkpoint.names import (
     SINGLE_PICKLE,
     SINGLE_SHARD,
     is_clutter,
-    is_gguf,
     is_inside,
     is_loaded,
     is_only_adapter,
+    is_single_file_model,
 )
-from lowbit.checkpoint.pickled import read_pickle_header
 from lowbit.errors import InputError
 from lowbit.reporting.wording import natural, some
+
+if TYPE_CHECKING:
+    pass
 
 Stamp = tuple[int, int, int]  # a file's size and times
 _WEIGHTS_KEY = "transformers_weights"  # in a config: the weight file or index to read, in place of the usual one
@@ -51,7 +53,7 @@ class Checkpoint:
 
     @property
     def is_gguf(self) -> bool:
-        return is_gguf(self.shards[0])
+        return is_single_file_model(self.shards[0])
 
     def identity(self) -> list[tuple[str, Stamp | None]]:
         return [(name, _stamp(path)) for name, path in self.files.items()]
@@ -153,7 +155,7 @@ def _only_gguf(folder: Path, names: Collection[str]) -> str | None:
     names = [name for name in names if "/" not in name and not is_clutter(name)]
     if any(map(is_loaded, names)):
         return None
-    if len(found := sorted(filter(is_gguf, names))) > 1:
+    if len(found := sorted(filter(is_single_file_model, names))) > 1:
         raise InputError(f"{folder} has several GGUF files ({some(found)}). Give the path of one.")
     return found[0] if found else None
 
@@ -198,3 +200,12 @@ def _shards_without_index(folder: Path, files: Mapping[str, Path]) -> list[str]:
     if found:
         raise InputError(f"{folder} has several weight files ({some(found)}) and no {INDEX}. Add the index.")
     raise InputError(f"{folder} has no {SINGLE_SHARD}, {SINGLE_PICKLE} or index. Download the weights.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Path
+    hub_id: str | None = None
+    revision: str | None = None  # a commit
+    files: Mapping[str, Path] | None = None  # by name, if they are not simply those in the folder
+    adapter: "Origin | None" = None  # one to merge into the model

@@ -1,7 +1,9 @@
 """The record of finished work from which an interrupted job resumes."""
 
+import contextlib
 import json
 import shutil
+import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +16,27 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lowbit.checkpoint.data import CHUNK_BYTES
+from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.header import Location
+from lowbit.checkpoint.manifest import Manifest
+from lowbit.checkpoint.names import CARD, WORK_SUFFIX
 
 _PIECE = 1 << 18  # bytes, which stay in the processor's cache
 _THREADS = 8
+_WORK_PER_SAVE = 20
+
+
+class SavePacer:
+    """Keeps saving to a twentieth of a run's time. On a GPU, saving the state can take as long as the work."""
+
+    due = began = 0.0
+
+    def is_due(self) -> bool:
+        self.began = time.monotonic()
+        return self.began >= self.due
+
+    def saved(self) -> None:
+        self.due = self.began + _WORK_PER_SAVE * (time.monotonic() - self.began) - 1
 
 
 class Journal:
@@ -101,3 +120,27 @@ def stored_checksum(places: Iterable[Location]) -> int:
     spans = [(place.path, place.offset, place.spec.nbytes) for place in places]
     with ThreadPoolExecutor(_THREADS) as pool:
         return zlib.crc32(str([*pool.map(of_spans, (spans[i::_THREADS] for i in range(_THREADS)))]).encode())
+
+
+class Receipt:
+    """Ties an output to the job that wrote it. It is kept out of lowbit.json, since it depends on file times."""
+
+    def __init__(self, destination: Path) -> None:
+        self.path = destination.with_name(f".{destination.name}.receipt{WORK_SUFFIX}")
+
+    def exists(self) -> bool:
+        return self.path.is_file()
+
+    def record(self, job: str, manifest: Manifest) -> None:
+        self.path.write_bytes(_note(job, manifest))
+
+    def is_of(self, job: str, manifest: Manifest) -> bool:
+        return self.exists() and self.path.read_bytes() == _note(job, manifest)
+
+    def forget(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+
+def _note(job: str, manifest: Manifest) -> bytes:
+    return json_bytes({"job": job, "files": {name: sha for name, sha in manifest.files.items() if name != CARD}})

@@ -8,9 +8,9 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, PlainSerializer, ValidationError
 
 from lowbit.checkpoint.files import json_bytes, read_json
-from lowbit.checkpoint.names import is_inside
+from lowbit.checkpoint.names import MANIFEST, is_inside
 from lowbit.errors import InputError
-from lowbit.quant.fold import Fold
+from lowbit.quant.scheme import Fold
 from lowbit.reporting.reports import Distillation, Quality
 from lowbit.version import __version__
 
@@ -88,3 +88,7 @@ def read_manifest(path: Path) -> Manifest:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
         raise InputError(f"{path} is damaged ({key}: {fault['msg']}). Fetch it again, or compress again.") from None
+
+
+def manifest_in(folder: Path) -> Manifest | None:
+    return read_manifest(folder / MANIFEST) if (folder / MANIFEST).exists() else None

@@ -1,8 +1,17 @@
 """The names of files in a checkpoint folder, and which of them travel to the output."""
 
+import errno
+import os
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from pathlib import PurePath
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Literal
+
+from lowbit.errors import InputError
+
+if TYPE_CHECKING:
+    pass
 
 CONFIG = "config.json"
 SINGLE_SHARD = "model.safetensors"
@@ -81,7 +90,8 @@ def is_loaded(name: str) -> bool:
     return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _LOADED)
 
 
-def is_gguf(name: str) -> bool:
+def is_single_file_model(name: str) -> bool:
+    """Whether a file holds a whole model, with its config and tokenizer."""
     return name.lower().endswith(".gguf")
 
 
@@ -98,3 +108,30 @@ def is_only_adapter(names: Iterable[str]) -> bool:
 def is_weights(name: str) -> bool:
     """Weights in a subfolder, as of a sentence-transformers module, are side files and not the model's own."""
     return is_loaded(name) or any(fnmatchcase(name, pattern) for pattern in _EXPORTED)
+
+
+PathLike = str | os.PathLike[str]
+
+
+def absolute(path: PathLike) -> Path:
+    if "\0" in os.fspath(path) or not os.fspath(path):
+        raise InputError(f"{os.fspath(path)!r} is no path. Give a folder.")
+    real = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on an unknown user
+    try:
+        real.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(f"{path} leads into a loop of links. Remove the link, or give another path.") from None
+    return real
+
+
+def model_name(model: PathLike) -> str:
+    return absolute(model).name if Path(model).name in ("", "..") else Path(model).name
+
+
+Wanted = Literal["model", "adapter", "either"]
+
+
+def is_hub_id(text: str) -> bool:
+    """Whether it has the form of one. A short relative path has that too."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text))

@@ -16,7 +16,7 @@ READER_LEFT = 141  # what a shell reports for SIGPIPE, as in `lowbit inspect mod
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
-    from lowbit.cli.dispatch import dispatch
+    from lowbit.cli.commands import dispatch
 
     return dispatch(arguments)
 

@@ -1,27 +1,39 @@
 """Storage formats. A format packs `Weights` into named tensors and back, and knows no method and no reader."""
 
-from lowbit.formats.base import Format
-from lowbit.formats.bitsandbytes import BitsAndBytes4, BitsAndBytes8
-from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
-from lowbit.formats.gguf import GGUF
-from lowbit.formats.gptq import AWQ, GPTQ, GPTQModel, GPTQv2
-from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4, MXFP4Blocks
-from lowbit.formats.pack_quantized import PackQuantized
-from lowbit.formats.read_only import ByLibrary, FP8Blocks, ModelOptFP4
-from lowbit.formats.reordered import Reordered
-from lowbit.formats.sparse24 import Dense, Sparse24
-from lowbit.formats.ternary import BitBLAS, BitNet
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
 
-# `format: auto` takes the first that holds a layer's scheme.
-WRITABLE: dict[str, Format] = {
-    format.name: format
-    for format in (
-        *(Sparse24(), BitNet(), PackQuantized(), IntQuantized(), FloatQuantized(), NVFP4(), MXFP4(), MXFP8()),
-        *(BitBLAS(), MXFP4Blocks(), GGUF(), Dense()),
-    )
-}
-_READ_ONLY = (
-    *(FP8Blocks(), ModelOptFP4(), AWQ(), GPTQ(), GPTQModel(), GPTQv2(), Reordered(), ByLibrary()),
-    *(BitsAndBytes4(), BitsAndBytes8()),
-)
-FORMATS: dict[str, Format] = WRITABLE | {format.name: format for format in _READ_ONLY}
+from torch import Tensor
+
+from lowbit.checkpoint.header import Spec
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.quant.weights import Weights
+
+FORMATS: dict[str, "Format"] = {}  # by name; each subclass enters itself
+
+
+class Format(ABC):
+    """One way to store a layer. Tensors are named by their suffix after the module's name."""
+
+    name: ClassVar[str]
+    sparse: ClassVar[bool] = False  # whether it leaves pruned weights out
+    multiples: ClassVar[tuple[int, int]] = (1, 1)  # a layer's rows and columns must be multiples of these
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FORMATS[cls.name] = cls()
+
+    @abstractmethod
+    def specs(self, layer: Layer) -> dict[str, Spec]: ...
+
+    @abstractmethod
+    def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
+        """`tensors` agree with `specs`. Raises InputError if their contents break the format's rules."""
+
+    def holds(self, scheme: Scheme) -> bool:
+        """Whether lowbit can write this scheme in this format."""
+        return False
+
+    def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
+        raise NotImplementedError(f"{self.name} is only read")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from lowbit.checkpoint.header import Spec
-from lowbit.formats.base import Format
+from lowbit.formats import Format
 from lowbit.quant.grid import TENSOR, FP8Grid, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights

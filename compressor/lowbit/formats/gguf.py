@@ -10,7 +10,7 @@ from torch import Tensor
 from lowbit.checkpoint.gguf import Blocks, block_of, library
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
-from lowbit.formats.base import Format
+from lowbit.formats import Format
 from lowbit.formats.microscaled import from_exponents, nibbles, to_exponents
 from lowbit.quant.ggml import GGML_GRIDS, IQ4_LEVELS, GGMLGrid
 from lowbit.quant.grid import Block, MXFP4Grid
@@ -132,8 +132,8 @@ def type_of(scheme: Scheme) -> str:
     return scheme.weights.type.upper()
 
 
-class GGUF(Format):
-    name = target = "gguf"
+class GGUFBlocks(Format):
+    name = "gguf"
 
     def holds(self, scheme: Scheme) -> bool:
         return isinstance(scheme.weights, GGMLGrid | MXFP4Grid) and scheme.is_weight_only and not scheme.sparse

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit.checkpoint.header import Spec
-from lowbit.formats.base import Format
+from lowbit.formats import Format
 from lowbit.quant.grid import MXFP4Grid, MXFP8Grid, NVFP4Grid
 from lowbit.quant.pieces import empty, pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
@@ -70,7 +70,7 @@ class MXFP4(Format):
 class MXFP4Blocks(Format):
     """gpt-oss's own layout. A layer is one expert's slice of a stack, and so has a first dimension of 1."""
 
-    name = target = "mxfp4"
+    name = "mxfp4"
 
     def holds(self, scheme: Scheme) -> bool:
         return isinstance(scheme.weights, MXFP4Grid) and scheme.is_weight_only

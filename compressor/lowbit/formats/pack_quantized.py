@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lowbit.checkpoint.header import Spec
-from lowbit.formats.base import Format
+from lowbit.formats import Format
 from lowbit.formats.ternary import ternary_weights
 from lowbit.quant.grid import IntGrid
 from lowbit.quant.pieces import pieces, reinterpret

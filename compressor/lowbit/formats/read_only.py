@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.header import FLOATS, Location, Spec
+from lowbit.checkpoint.data import read
+from lowbit.checkpoint.header import FETCH_AGAIN, FLOATS, Location, Spec
 from lowbit.errors import InputError
-from lowbit.formats.base import Format
-from lowbit.formats.microscaled import unpack_fp4
+from lowbit.formats import Format
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid
+from lowbit.quant.pieces import copied_pieces
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
 from lowbit.reporting.wording import first_line
@@ -67,29 +68,6 @@ class FP8Blocks(Format):
         return Weights(tensors["weight"], layer.grid, tensors["weight_scale"].float())
 
 
-class ModelOptFP4(Format):
-    """NVFP4 as ModelOpt stores it. Its global scales multiply, where those of compressed-tensors divide."""
-
-    name = "modelopt-nvfp4"
-
-    def specs(self, layer: Layer) -> dict[str, Spec]:
-        specs = {
-            "weight": Spec(torch.uint8, (layer.rows, layer.columns // 2)),
-            "weight_scale": Spec(torch.float8_e4m3fn, layer.scale_shape),
-            "weight_scale_2": Spec(torch.float32, (1,)),
-        }
-        return specs | {"input_scale": Spec(torch.float32, (1,))} if layer.scheme.activations else specs
-
-    def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
-        return Weights(
-            unpack_fp4(tensors["weight"]),
-            layer.grid,
-            tensors["weight_scale"].float(),
-            input_scale=tensors["input_scale"].reciprocal() if layer.scheme.activations else None,
-            global_scale=tensors["weight_scale_2"].reciprocal(),
-        )
-
-
 @dataclass(frozen=True)
 class OpaqueLayer(Layer):
     """A layer whose scheme lowbit has no grid for."""
@@ -125,3 +103,43 @@ class ByLibrary(Format):
             raise InputError(
                 f"compressed-tensors cannot decode {layer.name} ({first_line(error)}). Upgrade it, or use the original."
             ) from error
+
+
+@dataclass(frozen=True)
+class ReorderedLayer(Layer):
+    packing: Format  # of its codes and scales
+
+
+class Reordered(Format):
+    name = "g_idx"
+
+    @classmethod
+    def adopt(cls, layer: Layer, packing: Format, suffix: str, tensors: dict[str, Location]) -> Layer:
+        """The layer as its index `suffix` shows it to be. An index that says nothing new is dropped from `tensors`."""
+        name, group = f"{layer.name}.{suffix}", layer.scheme.group_size or layer.columns
+        if name not in tensors:
+            return layer
+        location = tensors.pop(name)
+        if location.spec != Spec(torch.int32, (layer.columns,)):
+            raise InputError(f"{name} is {location.spec}, not int32 [{layer.columns}]. {FETCH_AGAIN}")
+        index = read(location)
+        is_unset = bool((index == -1).all())  # compressed-tensors fills it so at first
+        if layer.columns % group == 0 and (is_unset or (index == torch.arange(layer.columns) // group).all()):
+            return layer
+        if index.min() < 0 or index.max() >= layer.scale_shape[1]:
+            raise InputError(f"{name} names groups that the layer does not have. {FETCH_AGAIN}")
+        tensors[f"{layer.name}.g_idx"] = location
+        return ReorderedLayer(layer.name, *layer.shape, layer.dtype, layer.scheme, cls.name, packing)
+
+    def specs(self, layer: Layer) -> dict[str, Spec]:
+        assert isinstance(layer, ReorderedLayer)
+        return layer.packing.specs(layer) | {"g_idx": Spec(torch.int32, (layer.columns,))}
+
+    def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
+        assert isinstance(layer, ReorderedLayer)
+        stored, index = layer.packing.decode(tensors, layer), tensors["g_idx"]
+        matrix = torch.empty_like(stored.codes, dtype=torch.float32)
+        for rows, codes in copied_pieces(stored.codes):
+            zeros = None if stored.zeros is None else stored.zeros[rows][:, index]
+            matrix[rows] = layer.grid.decode_(codes, stored.block_scales[rows][:, index], zeros)
+        return Weights(matrix, input_scale=stored.input_scale)

@@ -8,12 +8,11 @@ from torch.nn.functional import pad
 
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
-from lowbit.formats.base import Format
+from lowbit.formats import Format
 from lowbit.formats.eight_bit import scale_specs, scale_tensors, scaled_weights
 from lowbit.quant.pieces import INTEGERS, pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
-from lowbit.quant.sparsity import is_two_of_four, keep_largest, kept_of_four
-from lowbit.quant.weights import Weights
+from lowbit.quant.weights import Weights, is_two_of_four, keep_largest, kept_of_four
 
 _GATHER = 0x0102040810204080  # times eight bytes of 0 or 1, it puts them in the top byte, lowest first
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
-from lowbit.formats.base import Format
+from lowbit.formats import Format
 from lowbit.quant.grid import CHANNEL, TENSOR, TernaryGrid
 from lowbit.quant.pieces import pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
@@ -17,7 +17,7 @@ from lowbit.quant.weights import Weights
 class BitNet(Format):
     """The rows are cut into four slabs, and each byte holds one weight of each."""
 
-    name = target = "bitnet"
+    name = "bitnet"
     multiples = (4, 1)
 
     def holds(self, scheme: Scheme) -> bool:
@@ -49,7 +49,7 @@ class BitNet(Format):
 class BitBLAS(Format):
     """In each run of 16 columns, column i goes to byte i % 4, at bit 2 * (i // 4)."""
 
-    name = target = "bitblas"
+    name = "bitblas"
     multiples = (1, 16)
 
     def holds(self, scheme: Scheme) -> bool:

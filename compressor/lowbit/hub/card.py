@@ -14,14 +14,14 @@ import yaml
 from lowbit.checkpoint.files import read_text
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import CARD, GGUF_FILE, RECIPE
-from lowbit.checkpoint.privacy import text_without_paths
-from lowbit.checkpoint.side_files import card_of
+from lowbit.checkpoint.names import CARD, RECIPE
+from lowbit.checkpoint.side_files import card_of, text_without_paths
 from lowbit.errors import InputError
-from lowbit.recipe.syntax import compose_yaml, without_tabs
+from lowbit.recipe.load import compose_yaml, without_tabs
 from lowbit.reporting import markdown
 from lowbit.reporting.reports import InspectReport, Quality
 from lowbit.reporting.wording import count, size
+from lowbit.targets import target_of
 from lowbit.version import __version__
 
 LARGEST_CARD = 5_000_000
@@ -154,7 +154,8 @@ def model_card(
     metadata["tags"] = ["lowbit", *dict.fromkeys(use.format for use in contents.schemes)]
     library, is_stated = _library(contents), "library_name" in base_card.metadata
     base_card = replace(base_card, metadata={k: v for k, v in base_card.metadata.items() if k != "library_name"})
-    if library != "gguf" and (is_stated or library != "transformers"):  # the hub tells these two by their files
+    usage = target_of(contents.schemes[0].format).usage(repo or "MODEL")
+    if not usage and (is_stated or library != "transformers"):  # the hub tells the others by their files
         metadata["library_name"] = library
     title = repo or (f"{base}, compressed" if base else "A compressed model")
     merged = " with a LoRA adapter merged in" if manifest.adapter else ""
@@ -164,7 +165,8 @@ def model_card(
         markdown.table(_facts(manifest, contents)),
         "## How to load it",
         *([] if repo else ["`MODEL` stands for this folder, or for its id on the hub."]),
-        *_loading(repo or "MODEL", contents, config),
+        *(f"{heading}:\n\n{markdown.fenced(commands, 'sh')}" for heading, commands in usage.items()),
+        *([] if usage else _loading(repo or "MODEL", contents, config)),
         *_serving(repo or "MODEL", contents),
         "## Recipe",
         markdown.fenced(recipe, "yaml"),
@@ -219,27 +221,11 @@ def _quality_lines(quality: Quality | None) -> list[str]:
 def _library(contents: InspectReport) -> str:
     """The one whose snippet the hub and the card show."""
     loads = {reader.name for reader in contents.readers if reader.loads}
-    names = {
-        "sentence-transformers": "sentence-transformers",
-        "transformers": "transformers",
-        "llama.cpp": "gguf",
-        "vLLM": "vllm",
-    }
-    return next((library for reader, library in names.items() if reader in loads), "lowbit")
-
-
-def _running_gguf(repo: str) -> str:
-    path = f"{repo.rpartition('/')[2]}/{GGUF_FILE}"
-    fetch = f"hf download {repo} {GGUF_FILE} --local-dir {repo.rpartition('/')[2]}"
-    ollama = f"echo 'FROM ./{path}' > Modelfile\nollama create my-model\nollama run my-model"
-    steps = {"From the hub": fetch, "With llama.cpp": f"llama-server -m {path}", "With Ollama": ollama}
-    return "\n\n".join(f"{title}:\n\n{markdown.fenced(commands, 'sh')}" for title, commands in steps.items())
+    return next((name.lower() for name in ("sentence-transformers", "transformers", "vLLM") if name in loads), "lowbit")
 
 
 def _loading(repo: str, contents: InspectReport, config: Mapping[str, Any]) -> list[str]:
     library, named = _library(contents), str(config.get("architectures") or "")
-    if library == "gguf":
-        return [_running_gguf(repo)]
     if library == "sentence-transformers":
         loader = "CrossEncoder" if "ForSequenceClassification" in named else "SentenceTransformer"
         return [markdown.fenced(f'from sentence_transformers import {loader}\n\nmodel = {loader}("{repo}")', "python")]

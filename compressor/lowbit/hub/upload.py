@@ -14,10 +14,10 @@ from urllib.parse import quote
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token, is_offline_mode
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id  # type: ignore[attr-defined]
 
-from lowbit.checkpoint.hub_errors import Result, reason_of, retrying, status_of
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import BITBLAS_CONFIG, GIT_FILES, MANIFEST, is_loaded, is_weights
 from lowbit.errors import InputError, LowbitError, ResourceError
+from lowbit.hub.download import Result, reason_of, retrying, status_of
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import some
 

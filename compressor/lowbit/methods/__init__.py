@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from lowbit.methods import pruning
-from lowbit.methods.gptq import gptq
+from lowbit.methods.gptq import Statistics, gptq
 from lowbit.methods.rtn import round_to_nearest
-from lowbit.methods.statistics import Statistics
 from lowbit.methods.ternary import ternarize
 from lowbit.quant.grid import Grid, NVFP4Grid
 from lowbit.quant.pieces import empty
 from lowbit.quant.scheme import Layer
-from lowbit.quant.weights import Weights
+from lowbit.quant.weights import Weights, regrid
 
 
 class Needs(IntEnum):
@@ -57,7 +57,7 @@ PRUNERS = {
 
 
 @dataclass(frozen=True)
-class Treatment:
+class LayerMethods:
     """The methods for one layer, in the order in which they run."""
 
     prune: str | None = None
@@ -86,28 +86,47 @@ class Treatment:
         mask: Tensor | None,
         layer: Layer,
         inputs: Statistics | None = None,
-        largest: Callable[[str], float] | None = None,
+        largest: Sequence[float] = (),
     ) -> Weights:
         """Every grid has zero on it, so pruned weights stay exactly zero.
 
-        `largest` gives a layer's largest magnitude in the source, which a global scale needs.
+        `largest` has the magnitude that sets a global scale, for each layer that `matrix` joins by rows.
         """
         if self.quantize is None:
             return Weights(matrix.to(layer.dtype), mask=mask)
         run, grid = QUANTIZERS[self.quantize].run, layer.grid
         if not isinstance(grid, NVFP4Grid):
             return replace(run(matrix, grid, inputs, mask, self.clip), mask=mask)
-        assert largest is not None
-        shared = [max(map(largest, self.fused or [layer.name]))]
-        weights = with_global_scales(matrix, grid, shared, lambda scaled: run(scaled, grid, inputs, mask, self.clip))
-        return replace(weights, mask=mask)
+        scales, scaled = [*map(grid.global_scale, largest)], empty(matrix.shape, matrix.dtype, matrix.device)
+        for scale, part, out in zip(scales, matrix.chunk(len(scales)), scaled.chunk(len(scales)), strict=True):
+            torch.mul(part, scale, out=out)
+        global_scale = matrix.new_tensor(scales, dtype=torch.float32)
+        return replace(run(scaled, grid, inputs, mask, self.clip), global_scale=global_scale, mask=mask)
 
 
-def with_global_scales(
-    matrix: Tensor, grid: NVFP4Grid, largest: Sequence[float], quantize: Callable[[Tensor], Weights]
+class SourceWeights(Protocol):
+    def weights(self, name: str, device: torch.device) -> Weights: ...
+    def largest(self, name: str, device: torch.device) -> float: ...
+
+
+def compress_layer(
+    source: SourceWeights,
+    layer: Layer,
+    methods: LayerMethods,
+    matrix: Tensor,
+    mask: Tensor | None = None,
+    inputs: Statistics | None = None,
+    fused_sets: Sequence[Sequence[str]] = (),
 ) -> Weights:
-    """`matrix` is layers joined by rows, and `largest` has the magnitude that sets each one's global scale."""
-    scales, scaled = [*map(grid.global_scale, largest)], empty(matrix.shape, matrix.dtype, matrix.device)
-    for scale, layer, out in zip(scales, matrix.chunk(len(scales)), scaled.chunk(len(scales)), strict=True):
-        torch.mul(layer, scale, out=out)
-    return replace(quantize(scaled), global_scale=matrix.new_tensor(scales, dtype=torch.float32))
+    """Repack a layer, or else prune and quantize its `matrix`. Plain, calibrated and batched jobs all come here.
+
+    `mask` says that the matrix is pruned already. If it joins several layers by rows, `fused_sets` has each one's.
+    """
+    if methods.repack:
+        return regrid(source.weights(layer.name, matrix.device), layer.grid)
+    if mask is None:
+        matrix, mask = methods.prune_matrix(matrix)
+    sets = fused_sets or [methods.fused or [layer.name]]
+    has_global_scale = isinstance(layer.scheme.weights, NVFP4Grid)
+    largest = [max(source.largest(name, matrix.device) for name in names) for names in sets if has_global_scale]
+    return methods.quantize_matrix(matrix, mask, layer, inputs, largest)

@@ -4,15 +4,114 @@ Columns go in order of falling input energy. Groups and their scales are fixed b
 order is the plain one, and no loader needs a `g_idx`.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from lowbit.methods.rtn import fit_scales, round_to_nearest
-from lowbit.methods.solver import Solver
-from lowbit.methods.statistics import Statistics
 from lowbit.quant.grid import Grid
 from lowbit.quant.weights import Weights
 from lowbit_kernels import feedback
+
+DAMPING = 0.01
+_BATCH = 128  # columns whose effect on the rest is applied in one product
+
+# Compresses a batch of columns in place, given its block of U and the columns' numbers. Returns their e.
+BatchUpdate = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Solver:
+    """For columns that are taken in `order`. A singular Hessian is damped harder, and at worst ignored."""
+
+    def __init__(self, hessian: Tensor, order: Tensor) -> None:
+        self.order, self.restore = order, order.argsort()
+        self.unit = hessian.diagonal().mean().clamp(min=1e-30)
+        backwards = order.flip(0)
+        for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING):
+            damped = hessian[backwards[:, None], backwards].div_(self.unit)
+            damped.diagonal().add_(damping)
+            lower, failed = torch.linalg.cholesky_ex(damped)
+            del damped
+            if not failed and lower.isfinite().all():  # reversed, H = R R^T with R upper, and U = R^-1
+                self.factor = _inverted_(lower.flip(0, 1))
+                return
+        self.factor = torch.eye(len(hessian), device=hessian.device)
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """rows H^-1"""
+        return (rows[:, self.order].div_(self.unit) @ self.factor.t() @ self.factor)[:, self.restore]
+
+    def sweep(self, matrix: Tensor, update: BatchUpdate) -> Tensor:
+        """The matrix, in float32, once every column is compressed."""
+        matrix = matrix[:, self.order].float()
+        for first in range(0, matrix.shape[1], _BATCH):
+            batch, rest = slice(first, first + _BATCH), slice(first + _BATCH, None)
+            columns = matrix[:, batch].contiguous()
+            errors = update(columns, self.factor[batch, batch], self.order[batch])
+            matrix[:, batch] = columns
+            matrix[:, rest].addmm_(errors, self.factor[batch, rest], alpha=-1)
+        return matrix[:, self.restore]
+
+
+def _inverted_(upper: Tensor) -> Tensor:
+    """In place and by halves, which takes less work and memory than solving for the identity."""
+    if len(upper) <= 1024:
+        identity = torch.eye(len(upper), device=upper.device)
+        return upper.copy_(torch.linalg.solve_triangular(upper, identity, upper=True))
+    half = len(upper) // 2
+    first, second = _inverted_(upper[:half, :half]), _inverted_(upper[half:, half:])
+    upper[:half, half:] = (first @ upper[:half, half:] @ second).neg_()
+    return upper
+
+
+@dataclass
+class Statistics:
+    tokens: int
+    largest: Tensor  # magnitude
+    squares: Tensor  # [K], each column's sum of squares
+    hessian: Tensor | None  # [K, K], X^T X
+    drift: Tensor | None = None  # [K, K], (D - X)^T X, where D are the dense model's inputs
+
+    @classmethod
+    def empty(cls, columns: int, device: torch.device, with_hessian: bool) -> "Statistics":
+        hessian = torch.zeros(columns, columns, device=device) if with_hessian else None
+        return cls(0, torch.zeros((), device=device), torch.zeros(columns, device=device), hessian)
+
+    def add(self, inputs: Tensor, dense: Tensor | None = None) -> None:
+        x = inputs.reshape(-1, inputs.shape[-1]).float()
+        if len(x):
+            self.tokens += len(x)
+            self.largest = torch.maximum(self.largest, torch.maximum(x.amax(), -x.amin()))
+            self.squares += x.square().sum(0)
+            if self.hessian is not None and dense is None:
+                self.hessian.addmm_(x.t(), x)
+            elif self.hessian is not None and dense is not None:
+                self.drift = torch.zeros_like(self.hessian) if self.drift is None else self.drift
+                _add_product_(self.hessian, x, x)
+                _add_product_(self.drift, dense.reshape(x.shape) - x, x)
+
+    def output_energy(self, matrix: Tensor) -> float:
+        """The sum of the squares of `matrix`'s outputs for these inputs."""
+        assert self.hessian is not None
+        return max(float((matrix @ self.hessian * matrix).sum()), 0)
+
+    @cached_property
+    def solver(self) -> Solver:
+        """For columns in order of falling energy. Layers with one input share it."""
+        assert self.hessian is not None
+        return Solver(self.hessian, self.squares.argsort(descending=True, stable=True))
+
+
+def _add_product_(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a^T b. Under autocast a CPU is twice as fast when the one product is rounded to bf16."""
+    if total.is_cuda:
+        total.addmm_(a.t(), b)
+    else:
+        total += a.t() @ b
+
 
 # How far the weights first move toward the least-squares fit of the dense model's outputs. All the way overfits.
 DRIFT_CORRECTION = 0.5

@@ -5,9 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from lowbit.methods.solver import Solver
-from lowbit.methods.statistics import Statistics
-from lowbit.quant.sparsity import keep_largest, masked
+from lowbit.methods.gptq import Solver, Statistics
+from lowbit.quant.weights import keep_largest, masked
 
 _DROPPED = [[i in pair for i in range(4)] for pair in itertools.combinations(range(4), 2)][::-1]
 

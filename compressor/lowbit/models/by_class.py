@@ -12,8 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lowbit.checkpoint.header import Spec
-from lowbit.models.experts import SEPARATE, spelling_of
-from lowbit.models.matrix import Stack
+from lowbit.models.matrix import SEPARATE, Stack, spelling_of
 from lowbit.models.roles import Module, Role, Section, Survey, role_of_linear, role_of_other
 from lowbit.models.skeleton import Skeleton, UnknownModel
 from lowbit.reporting.wording import some

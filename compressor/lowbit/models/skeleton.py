@@ -21,8 +21,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from lowbit.models.experts import SEPARATE, ExpertLayout, spelling_of
 from lowbit.models.families import family_of
+from lowbit.models.matrix import SEPARATE, ExpertLayout, spelling_of
 from lowbit.reporting.wording import first_line
 
 

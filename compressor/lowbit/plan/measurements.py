@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 
 from lowbit.checkpoint.data import same_bytes
 from lowbit.checkpoint.header import FLOATS
+from lowbit.equalize.folds import FoundFolds, find_folds
 from lowbit.methods.ternary import exact_scales
-from lowbit.models.folds import FoundFolds, find_folds
 from lowbit.models.roles import Survey
+from lowbit.models.stored import StoredModel
 from lowbit.plan.repacking import global_scales
-from lowbit.quant.sparsity import is_two_of_four
+from lowbit.quant.grid import CHANNEL
+from lowbit.quant.weights import is_two_of_four
 from lowbit.recipe.schema import Recipe
-from lowbit.sources.model import StoredModel
+from lowbit.targets.base import Target
 
 _TERNARY_SAMPLE = 1 << 16  # weights of each layer
 _SPARSE_SAMPLE = 4  # rows, which rule out nearly every dense matrix before the rest is read
@@ -31,7 +33,7 @@ def needs_weights(recipe: Recipe) -> bool:
     return bool(recipe.prune) or recipe.is_ternary
 
 
-def measure(source: StoredModel, survey: Survey, recipe: Recipe) -> Measurements:
+def measure(target: Target, source: StoredModel, survey: Survey, recipe: Recipe) -> Measurements:
     sparse = {name for name, layer in source.layers.items() if layer.scheme.sparse}
     ternary = {name for name, layer in source.layers.items() if layer.scheme.is_ternary}
     names = [name for name in survey.compressible if name in source.matrices] if needs_weights(recipe) else []
@@ -42,7 +44,7 @@ def measure(source: StoredModel, survey: Survey, recipe: Recipe) -> Measurements
             continue
         if recipe.is_ternary:
             sample = matrix.select(slice(_TERNARY_SAMPLE // columns + 1)).read()
-            if exact_scales(sample, by_row=recipe.ternary_by_row) is not None:
+            if exact_scales(sample, by_row=target.ternary_block == CHANNEL) is not None:
                 ternary.add(name)
         elif columns % 4 == 0 and all(is_two_of_four(m.read()) for m in (matrix.select(slice(_SPARSE_SAMPLE)), matrix)):
             sparse.add(name)

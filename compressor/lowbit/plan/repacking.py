@@ -9,15 +9,15 @@ import torch
 from lowbit.checkpoint.data import read
 from lowbit.checkpoint.header import FLOATS
 from lowbit.errors import InputError
-from lowbit.formats.reordered import Reordered
-from lowbit.methods import Treatment
-from lowbit.quant.grid import FP8Grid, IntGrid
-from lowbit.quant.regrid import holds
-from lowbit.quant.scheme import PRUNED, Layer
+from lowbit.formats.read_only import Reordered
+from lowbit.methods import LayerMethods
+from lowbit.models.stored import StoredModel
+from lowbit.quant.grid import IntGrid
+from lowbit.quant.scheme import PRUNED, Layer, Scheme
+from lowbit.quant.weights import holds
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.sources.adapter import EQUALIZED, was_equalized
-from lowbit.sources.model import StoredModel, container_of
-from lowbit.sources.modelopt import ModelOpt
+from lowbit.targets.base import Target
 
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 
@@ -29,24 +29,21 @@ def global_scales(source: StoredModel) -> dict[str, float]:
 
 
 def repackable(
-    layers: Mapping[str, Layer], treatments: Mapping[str, Treatment], source: StoredModel, scales: Mapping[str, float]
+    layers: Mapping[str, Layer], methods: Mapping[str, LayerMethods], source: StoredModel, scales: Mapping[str, float]
 ) -> dict[str, Layer]:
     """The layers that hold the source's numbers exactly, each with the source's type of scale."""
-    fitted_anew = not isinstance(container_of(source.checkpoint), ModelOpt)
     found = {}
     for name, layer in layers.items():
         old = source.layers.get(name)
         if old is None or not (_is_quantized(old) and old.scheme.weights and layer.scheme.weights):
             continue
-        if old.format == Reordered.name or (treatments[name].prune and not old.scheme.sparse):
+        if old.format == Reordered.name or (methods[name].prune and not old.scheme.sparse):
             continue
-        if fitted_anew and isinstance(old.grid, FP8Grid) and not layer.grid.block.columns:
-            continue  # such a job keeps the bytes that it has always given
         if holds(layer.grid, old.grid, layer.shape):
             found[name] = _with_scale_dtype(layer, old.grid.scale_dtype)
 
     def shares_its_global_scale(name: str) -> bool:
-        fused = treatments[name].fused if found[name].grid.has_global_scale else ()
+        fused = methods[name].fused if found[name].grid.has_global_scale else ()
         return all(other in found and scales.get(other) == scales.get(name) for other in fused)
 
     return {name: layer for name, layer in found.items() if shares_its_global_scale(name)}
@@ -73,7 +70,9 @@ def source_schemes(source: StoredModel) -> list[str]:
     return sorted(schemes)
 
 
-def warnings(layers: Mapping[str, Layer], repacked: Mapping[str, Layer], source: StoredModel) -> Iterator[str]:
+def warnings(
+    target: Target, layers: Mapping[str, Layer], repacked: Mapping[str, Layer], source: StoredModel
+) -> Iterator[str]:
     quantized = [layer for layer in source.declared.layers if _is_quantized(layer)]
     if repacked:
         note = f"Repacked from the source's own codes, with no new loss: {count(len(repacked), 'layer')}."
@@ -86,17 +85,17 @@ def warnings(layers: Mapping[str, Layer], repacked: Mapping[str, Layer], source:
         yield (
             f"Rounded twice, so that the errors add up: {count(len(twice), 'layer')}, "
             f"{some(condensed(x.name for x in twice), 2)}. The source has {first.scheme}. The original model gives a "
-            f"better result.{_way_to_repack(first, layers[first.name], source)}"
+            f"better result.{_way_to_repack(target, first, layers[first.name], source)}"
         )
     if decoded := [x.name for x in quantized if x.name not in layers]:
         yield f"Decoded, and left dense: {count(len(decoded), 'layer')}, {some(condensed(decoded), 2)}."
 
 
-def _way_to_repack(old: Layer, new: Layer, source: StoredModel) -> str:
+def _way_to_repack(target: Target, old: Layer, new: Layer, source: StoredModel) -> str:
     grid = old.scheme.weights
     if (
         grid is None
-        or new.format == "gguf"
+        or not any(format.holds(Scheme(grid)) for format in target.formats)
         or old.name not in source.layers
         or old.format == Reordered.name
         or holds(new.grid, grid, old.shape)

@@ -3,23 +3,20 @@
 import glob
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import torch
 
 from lowbit.checkpoint.header import FLOATS, Spec
-from lowbit.formats import WRITABLE
-from lowbit.methods import Treatment
+from lowbit.methods import LayerMethods
 from lowbit.models.families import Family
 from lowbit.models.roles import Module, Role, Survey
-from lowbit.plan import gguf
-from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block
-from lowbit.quant.scheme import PRUNED, Layer, Scheme, ternary_scheme
+from lowbit.models.stored import StoredModel, loaded_dtype
+from lowbit.quant.scheme import PRUNED, Layer, Scheme
+from lowbit.recipe.llm_compressor import TranslatedRecipe
 from lowbit.recipe.patterns import is_plain_name, matcher
 from lowbit.recipe.schema import Override, Quantize, Recipe
 from lowbit.reporting.reports import Match
 from lowbit.reporting.wording import condensed, count, some, suggestion
-from lowbit.targets.base import loaded_dtype
+from lowbit.targets import WRITABLE
+from lowbit.targets.base import Target
 
 AUTO_GROUPS = (128, 64, 32)
 _MOST_ADVICE = 20  # it is slow to find
@@ -33,20 +30,50 @@ INDIVISIBLE = "no group of 128, 64 or 32 divides its width"
 class Selection:
     """What `select` has found. It is filled in step by step, so that every problem is reported at once."""
 
+    target: Target
     recipe: Recipe  # with every default filled in; it selects the same layers again
     layers: dict[str, Layer] = field(default_factory=dict)
-    treatments: dict[str, Treatment] = field(default_factory=dict)  # by layer
+    methods: dict[str, LayerMethods] = field(default_factory=dict)  # by layer
     dense: dict[str, str] = field(default_factory=dict)  # tensor -> why it is not compressed
     matches: list[Match] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def select(
-    recipe: Recipe, survey: Survey, specs: Mapping[str, Spec], config: Mapping[str, Any], kept: Mapping[str, str]
-) -> Selection:
+def with_targeted_layers(survey: Survey, specs: Mapping[str, Spec], recipe: Recipe) -> Survey:
+    """Where a survey's roles are only guessed, the recipe's `targets` say what is a linear layer."""
+    if not survey.guessed:
+        return survey
+    patterns, modules = [matcher(pattern) for pattern in recipe.targets], dict(survey.modules)
+    for tensor, module in modules.items():
+        is_matrix = tensor.endswith(".weight") and len(specs[tensor].shape) == 2
+        if is_matrix and module.role != Role.EXPERT and any(matches(module.name) for matches in patterns):
+            modules[tensor] = replace(module, role=Role.LINEAR)
+    return replace(survey, modules=modules)
+
+
+def without_idle_patterns(recipe: Recipe, survey: Survey) -> tuple[Recipe, list[str]]:
+    """llm-compressor allows patterns that match nothing, so its recipes lose them, with a warning."""
+    if not isinstance(recipe, TranslatedRecipe):
+        return recipe, []
+    modules = survey.modules.values()
+    every = [*survey.unstored, *(name for module in modules for name in module.names)]
+    layers = [name for module in modules if module.role.compressible for name in module.names]
+
+    def matching(patterns: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(pattern for pattern in patterns if any(map(matcher(pattern), names)))
+
+    overrides = [o.model_copy(update={"match": matching(o.match, layers)}) for o in recipe.overrides]
+    update = {"ignore": matching(recipe.ignore, every), "overrides": tuple(o for o in overrides if o.match)}
+    stated = (*recipe.ignore, *(pattern for override in recipe.overrides for pattern in override.match))
+    unmatched = [f"'{pattern}'" for pattern in stated if not matching([pattern], every)]
+    notes = [*recipe.notes, *([f"No module matches {some(unmatched)} of the recipe."] if unmatched else [])]
+    return recipe.model_copy(update=update), notes
+
+
+def select(target: Target, recipe: Recipe, source: StoredModel, survey: Survey, kept: Mapping[str, str]) -> Selection:
     """`kept` has modules that must stay dense whatever the recipe says, and why."""
-    selection = Selection(recipe)
+    selection, specs = Selection(target, recipe), source.specs()
     wanted = _apply_patterns(selection, survey, kept)
     by_section: dict[str | None, dict[str, Quantize | None]] = {None: {}}
     for tensor, settings in wanted.items():
@@ -57,38 +84,31 @@ def select(
         if spec.dtype not in FLOATS or spec.size == 0:
             selection.problems.append(f"{tensor} is {spec}, not a bf16, fp16 or fp32 matrix. Use the original model.")
         elif tensor not in selection.dense:
-            spec = replace(spec, dtype=loaded_dtype(config, spec.dtype)) if settings else spec
-            _add_layer(selection, module, spec, settings, groups[module.section], survey.family)
-    if recipe.is_gguf:
-        by_layer = {survey.modules[tensor].name: settings for tensor, settings in wanted.items() if settings}
-        selection.warnings += gguf.substitutions(by_layer, selection.layers)
+            spec = replace(spec, dtype=loaded_dtype(source.config, spec.dtype)) if settings else spec
+            _add_layer(selection, module, spec, settings and settings.with_group(groups[module.section]), survey.family)
+    by_layer = {survey.modules[tensor].name: settings for tensor, settings in wanted.items() if settings}
+    selection.warnings += target.warnings(selection.layers, by_layer)
     selection.recipe = _resolved(selection, groups)
     selection.problems = list(dict.fromkeys(selection.problems))
     _report_dense(selection)
     return selection
 
 
-def _add_layer(
-    selection: Selection, module: Module, spec: Spec, settings: Quantize | None, auto_group: int, family: Family
-) -> None:
+def _add_layer(selection: Selection, module: Module, spec: Spec, settings: Quantize | None, family: Family) -> None:
     recipe = selection.recipe
     prune = None if module.section else recipe.prune
     scheme, wanted = PRUNED, "auto" if module.section else recipe.format
-    if settings and recipe.format == "gguf":
-        scheme, wanted = gguf.scheme_for(settings, spec.shape[1]), "gguf"
-    elif settings:
+    if settings:
         # Readers take no zero points on experts or embeddings, and vLLM misreads those of some families.
         symmetric = module.role in (Role.EXPERT, Role.EMBEDDING) or bool(family.misread_zero_points)
-        scheme = replace(_scheme(settings, auto_group, spec.dtype, recipe, symmetric), sparse=bool(prune))
-    if wanted == "auto" and family.expert_format and WRITABLE[family.expert_format].holds(scheme):
-        wanted = family.expert_format
-    format = _format(wanted, scheme, selection.problems)
+        scheme = replace(selection.target.scheme_for(settings, spec, symmetric), sparse=bool(prune))
+    format = _format(selection, wanted, scheme)
     if settings:  # a format may store the zeros of pruned weights
         scheme = replace(scheme, sparse=WRITABLE[format].sparse)
     selection.layers[module.name] = Layer(module.name, spec.shape[0], spec.shape[1], spec.dtype, scheme, format)
     pruner, refine = (prune.method, prune.refine) if prune else (None, 0)
     method, clip = (settings.method, settings.clips) if settings else (None, False)
-    selection.treatments[module.name] = Treatment(pruner, refine, method, clip)
+    selection.methods[module.name] = LayerMethods(pruner, refine, method, clip)
 
 
 def _apply_patterns(selection: Selection, survey: Survey, kept: Mapping[str, str]) -> dict[str, Quantize | None]:
@@ -176,26 +196,10 @@ def _choose_auto_group(selection: Selection, wanted: Mapping[str, Quantize | Non
     return next(group for group in AUTO_GROUPS if all(width % group == 0 for width in divisible))
 
 
-def _scheme(settings: Quantize, auto_group: int, dtype: torch.dtype, recipe: Recipe, auto_symmetric: bool) -> Scheme:
-    """Scales have the model's dtype, since loaders cast them to it."""
-    if settings.is_bitnet:
-        return ternary_scheme(CHANNEL if recipe.ternary_by_row else TENSOR, dtype)
-    assert settings.bits is not None
-    kind, block = GRIDS[settings.type], settings.block or Block(1, auto_group)
-    symmetric = auto_symmetric if settings.symmetric == "auto" else settings.symmetric
-    scale_dtype = torch.float32 if kind.fixed_group else dtype
-    # vLLM's kernel for FP8 activations folds integer weights' scales into a table, as magnitudes.
-    positive = settings.activation_type == "fp8" and not kind.is_float
-    weights = kind(settings.bits, block, scale_dtype, zero_points=not symmetric, positive_scales=positive)
-    if settings.activations == "none":
-        return Scheme(weights)
-    spans = {"token": TOKEN, "tensor": TENSOR, "group": Block(1, block.columns)}
-    inputs = GRIDS[settings.activation_type or settings.type]
-    return Scheme(weights, inputs(max(inputs.widths), spans[settings.activations], scale_dtype))
-
-
-def _format(wanted: str, scheme: Scheme, problems: list[str]) -> str:
-    able = [name for name, format in WRITABLE.items() if format.holds(scheme)]
+def _format(selection: Selection, wanted: str, scheme: Scheme) -> str:
+    """The target's own formats come first. Another's is taken only so that the problem can name it."""
+    problems = selection.problems
+    able = [format.name for format in (*selection.target.formats, *WRITABLE.values()) if format.holds(scheme)]
     if wanted in able:
         return wanted
     if wanted == "dense" and scheme.sparse:  # quantized, with its zeros stored
@@ -209,8 +213,7 @@ def _format(wanted: str, scheme: Scheme, problems: list[str]) -> str:
 
 def _resolved(selection: Selection, auto_groups: Mapping[str | None, int]) -> Recipe:
     def resolve(settings: Quantize, section: str | None = None) -> Quantize:
-        full, auto_group = settings.resolved(), auto_groups.get(section, AUTO_GROUPS[0])
-        return full.model_copy(update={"group_size": auto_group}) if full.group_size == "auto" else full
+        return settings.resolved().with_group(auto_groups.get(section, AUTO_GROUPS[0]))
 
     recipe = selection.recipe
     skipped = [tensor.removesuffix(".weight") for tensor, why in selection.dense.items() if why == INDIVISIBLE]

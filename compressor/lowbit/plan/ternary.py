@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from lowbit.methods import Treatment
+from lowbit.methods import LayerMethods
 from lowbit.models.roles import Survey
+from lowbit.models.stored import StoredModel
 from lowbit.plan.measurements import Measurements
 from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.reporting.wording import condensed, some
-from lowbit.sources.model import StoredModel
+from lowbit.targets.base import Target
 
 NOT_TERNARY = "not ternary in the source"
 
@@ -19,17 +20,17 @@ def kept_dense(source: StoredModel, survey: Survey) -> dict[str, str]:
     """Layers that a BitNet source leaves in full precision, and that rounding would ruin."""
     if _ternary(source.layers):
         return {name: NOT_TERNARY for name in survey.compressible if name not in source.layers}
-    return {name: NOT_TERNARY for name in survey.compressible if source.bitnet.leaves_dense(name)}
+    return {name: NOT_TERNARY for name in survey.compressible if source.ternary.leaves_dense(name)}
 
 
-def problems(layers: Mapping[str, Layer], source: StoredModel, survey: Survey) -> Iterator[str]:
+def problems(target: Target, layers: Mapping[str, Layer], source: StoredModel, survey: Survey) -> Iterator[str]:
     """Ways in which a recipe would break a BitNet source."""
     kept, chosen = kept_dense(source, survey), _ternary(layers)
     rounded = [name for name in survey.compressible if name not in kept]
-    if source.bitnet.input_norm_eps is not None:
-        if any(name not in chosen or chosen[name].format != "bitnet" for name in rounded):
+    if source.ternary.input_norm_eps is not None:
+        if not target.holds_input_norms or any(name not in chosen for name in rounded):
             yield "The source's layers each have a norm (use_rms_norm) that only bitnet holds. Use the recipe ternary."
-    elif source.bitnet.master_weights and (others := [name for name in rounded if name not in chosen]):
+    elif source.ternary.master_weights and (others := [name for name in rounded if name not in chosen]):
         yield (
             f"The source holds BitNet master weights, which work only when rounded to ternary, and the recipe does "
             f"not round {some(condensed(others), 2)} so. Use a ternary recipe, with nothing ignored."
@@ -40,25 +41,26 @@ def problems(layers: Mapping[str, Layer], source: StoredModel, survey: Survey) -
 
 
 def is_untrained(
-    treatments: Mapping[str, Treatment], source: StoredModel, survey: Survey, measured: Measurements
+    methods: Mapping[str, LayerMethods], source: StoredModel, survey: Survey, measured: Measurements
 ) -> bool:
     """Whether layers are made ternary with no sign that the model was trained for it."""
-    exact = {name for name, treatment in treatments.items() if treatment.quantize == "ternary"} <= measured.ternary
-    return not (exact or source.bitnet.master_weights or survey.family.trained_ternary)
+    exact = {name for name in methods if methods[name].quantize == "ternary"} <= measured.ternary
+    return not (exact or source.ternary.master_weights or survey.family.trained_ternary)
 
 
-def with_stored_scales(layers: Mapping[str, Layer], source: StoredModel, measured: Measurements) -> dict[str, Layer]:
+def with_stored_scales(
+    target: Target, layers: Mapping[str, Layer], source: StoredModel, measured: Measurements
+) -> dict[str, Layer]:
     """The layers, with each ternary one's scale stored so that a source that is ternary already loses nothing."""
     result, chosen = dict(layers), _ternary(layers)
     exact = chosen.keys() <= measured.ternary
     biased = any(f"{name}.bias" in source.plain for name in chosen)
     for name, layer in chosen.items():
-        if layer.format == "gguf":  # its scales have one form
+        if layer.grid.fixed_group:  # its scales have one form
             continue
         stored = source.layers[name].scheme.weights if name in source.layers else None
         was_inverse = stored is not None and stored.inverse_scales
-        # bitnet's usual convention divides. Its other one keeps an exact scale, but wrongly scales a bias.
-        inverse = layer.format == "bitblas" or (layer.format == "bitnet" and (not exact or was_inverse or biased))
+        inverse = target.inverts_ternary_scales(exact, was_inverse, biased)
         dtype = stored.scale_dtype if stored else layer.dtype
         if exact and inverse != was_inverse:
             dtype = torch.float32  # an inverse needs more digits

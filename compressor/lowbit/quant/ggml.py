@@ -12,6 +12,7 @@ from torch import Tensor
 from lowbit.quant.grid import Block, Grid, TernaryGrid
 
 _LEAST_HALF = 2.0**-24
+TYPE_BY_BITS = {4: "q4_k", 5: "q5_k", 6: "q6_k", 8: "q8_0"}
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -20,6 +21,7 @@ class GGMLGrid(Grid):
     """Integer codes about zero, in groups of 32, unless a subclass says otherwise."""
 
     code_dtype, evenly_spaced = torch.int8, True
+    clips_by_default, has_full_search, types_by_bits = True, True, TYPE_BY_BITS
     fixed_group: ClassVar[int] = 32
 
     @classmethod
@@ -71,6 +73,7 @@ class Q5_0(GGMLGrid):
 
 class Q8_0(GGMLGrid):
     type, widths, default_bits = "q8_0", (8,), 8
+    clips_by_default = False
     limits = (-127, 127)  # llama.cpp's products negate codes in a byte, which -128 does not survive
 
 
@@ -192,6 +195,5 @@ class TernaryInQ4_0(TQ2_0):
 GGML_GRIDS: dict[str, type[GGMLGrid]] = {
     grid.type: grid for grid in (Q8_0, Q4_0, Q4_1, Q5_0, IQ4_NL, Q4_K, Q5_K, Q6_K, TQ2_0)
 }
-TYPE_BY_BITS = {4: "q4_k", 5: "q5_k", 6: "q6_k", 8: "q8_0"}
 # What stands in for a type with blocks of 256 weights, where those do not divide a row.
 NARROWER: dict[str, type[GGMLGrid]] = {"q4_k": IQ4_NL, "q5_k": Q5_0, "q6_k": Q8_0, "tq2_0": TernaryInQ4_0}

@@ -5,7 +5,7 @@ Only elementwise IEEE operations are used, so a CPU and a GPU give the same bits
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -72,6 +72,9 @@ class Grid(ABC):
     takes_zero_points: ClassVar[bool] = False
     evenly_spaced: ClassVar[bool] = False  # every integer within its limits is a code
     clips: ClassVar[Sequence[float]] = ()  # the multiples of a group's range that `clip` tries
+    clips_by_default: ClassVar[bool] = False
+    has_full_search: ClassVar[bool] = False  # `clip` runs the slow search of scales even without calibration
+    types_by_bits: ClassVar[Mapping[int, str]] = {}  # where each bit width is a type of its own: the best of each
     real_zeros: ClassVar[bool] = False  # zero points are float32, and may lie between codes
     superblock: ClassVar[int] = 1  # adjacent groups whose scales are stored as small multiples of one number
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowbit.errors import InputError
+
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by size, for moving values without converting them
 _PIECE = {"cpu": 1 << 18, "cuda": 1 << 24}  # elements: within a core's L2 cache, or enough to fill a GPU
 
@@ -69,3 +71,9 @@ def portable_sum_(values: Tensor, dim: int | None = None) -> Tensor:
         for _ in range(3):
             values = Tensor.add_(*values.chunk(2, halved))
     return values.sum(dim, dtype=torch.float64)
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    if not all_finite(tensor):
+        kind = "NaN" if tensor.isnan().any() else "Inf"
+        raise InputError(f"{name} holds {kind}, so the model is damaged. Fetch or export it again.")

@@ -1,14 +1,23 @@
 """The value in which methods and formats meet: a compressed matrix, not yet packed."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lowbit.quant.grid import Grid
-from lowbit.quant.pieces import all_finite, copied_pieces, empty, has_fp8_nan, portable_sum_, reinterpret
+from lowbit.quant.grid import Block, Grid
+from lowbit.quant.pieces import (
+    INTEGERS,
+    all_finite,
+    copied_pieces,
+    empty,
+    has_fp8_nan,
+    pieces,
+    portable_sum_,
+    reinterpret,
+)
 
 _GOLDEN = -0x61C8864680B583EB  # 2^64 over the golden ratio, as a signed number
 
@@ -116,3 +125,63 @@ def _checksums(matrix: Tensor, layers: int) -> Tensor:
         mixed.mul_(odd[: words.shape[1]])
         sums.append(mixed.bitwise_xor_(mixed >> 32).sum(1))
     return (torch.cat(sums).view(layers, -1) * odd[: len(words) // layers]).sum(1)
+
+
+def holds(new: Grid, old: Grid, shape: Sequence[int]) -> bool:
+    """Whether any matrix on `old` is on `new` too, if its scales keep their type."""
+    if new.type != old.type or new.positive_scales:  # nothing says that the old scales are positive
+        return False
+    needed = old.bits + (old.zero_points and not new.zero_points)  # a code less its zero point takes one more bit
+    sides = zip((new.block.rows, new.block.columns), (old.block.rows, old.block.columns), shape, strict=True)
+    return new.bits >= needed and all(_within(inner or side, outer or side, side) for inner, outer, side in sides)
+
+
+def _within(inner: int, outer: int, side: int) -> bool:
+    return outer >= side or outer % inner == 0
+
+
+def regrid(weights: Weights, grid: Grid) -> Weights:
+    """The same matrix on a grid that `holds` it. An input scale belongs to the old activations, and is dropped."""
+    assert weights.grid is not None
+    codes, old, zeros = weights.codes, weights.grid.block, weights.zeros
+    scales = _spread(weights.block_scales, old, grid.block, codes.shape).to(grid.scale_dtype)
+    if zeros is not None and grid.zero_points:
+        zeros = _spread(zeros, old, grid.block, codes.shape)
+    elif zeros is not None:
+        codes, zeros = codes - _spread(zeros, old, Block(1, 1), codes.shape), None
+    elif grid.zero_points:
+        zeros = torch.zeros_like(scales, dtype=torch.int8)
+    return replace(weights, codes=codes, grid=grid, scales=scales, zeros=zeros, input_scale=None)
+
+
+def _spread(values: Tensor, old: Block, new: Block, shape: Sequence[int]) -> Tensor:
+    """A value for each old block -> one for each new block, which takes that of the block in which it begins."""
+    for dim, (inner, outer) in enumerate(((new.rows, old.rows), (new.columns, old.columns))):
+        starts = torch.arange(0, shape[dim], inner or shape[dim], device=values.device)
+        values = values.index_select(dim, starts // (outer or shape[dim]))
+    return values
+
+
+def keep_largest(scores: Tensor) -> Tensor:
+    """The two highest scores of each four. A tie goes to the earlier column, on every device."""
+    mask = torch.empty_like(scores, dtype=torch.bool)
+    for rows in pieces(scores):
+        a, b, c, d = scores[rows].reshape(-1, 4).t().float().contiguous()
+        ab, ac, ad, bc, bd, cd = a >= b, a >= c, a >= d, b >= c, b >= d, c >= d
+        wins = ((ab, ac, ad), (~ab, bc, bd), (~ac, ~bc, cd), (~ad, ~bd, ~cd))
+        mask[rows] = torch.stack([x & y | z & (x | y) for x, y, z in wins], 1).view(-1, scores.shape[1])
+    return mask
+
+
+def kept_of_four(mask: Tensor) -> Tensor:
+    """[N, K] -> [N, K/4]: how many of each four are set. Multiplying adds a word's bytes in its top one."""
+    return mask.contiguous().view(-1).view(torch.int32).view(len(mask), -1) * 0x01010101 >> 24
+
+
+def is_two_of_four(matrix: Tensor) -> bool:
+    return all(kept_of_four(matrix[rows] != 0).max() <= 2 for rows in pieces(matrix))
+
+
+def masked(matrix: Tensor, mask: Tensor) -> Tensor:
+    """With exactly +0 outside the mask, in any dtype."""
+    return (matrix.view(INTEGERS[matrix.itemsize]) * mask).view(matrix.dtype)

@@ -1,13 +1,14 @@
 """What a recipe may say, and the defaults for what it leaves out."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     GetPydanticSchema,
@@ -18,11 +19,25 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from lowbit.methods import PRUNERS, QUANTIZERS
-from lowbit.quant.ggml import GGML_GRIDS, TYPE_BY_BITS
-from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block, Grid
+from lowbit.quant.ggml import GGML_GRIDS
+from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block, Grid, TernaryGrid
 from lowbit.recipe.patterns import MOST_PATTERNS, is_plain_name, matcher
-from lowbit.recipe.sizes import byte_size
 from lowbit.reporting.wording import suggestion
+
+
+class _Size(ByteSize):
+    byte_string_pattern = rf"{ByteSize.byte_string_pattern}\s*$"  # pydantic's own would read 2,5GB as 2 bytes
+    byte_string_re = re.compile(byte_string_pattern)
+    byte_sizes = ByteSize.byte_sizes | {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def byte_size(size: object) -> int:
+    """Bytes, from a number or from text such as `500MB` or `2 GiB`."""
+    try:
+        return int(TypeAdapter[int](Annotated[_Size, Field(gt=0, lt=2**63)]).validate_python(str(size)))
+    except (ValueError, OverflowError):
+        raise ValueError(f"'{size}' is no size. Write it like 2GB or 500MB.") from None
+
 
 TYPES: dict[str, type[Grid]] = {**GRIDS, **GGML_GRIDS}
 
@@ -114,35 +129,36 @@ class Quantize(Section):
 
     @property
     def clips(self) -> bool:
-        """Unless `clip` is stated, scales are searched where a method has text, and where llama.cpp does so."""
-        is_usual = self.method in ("imatrix", "gptq") or (self.type in GGML_GRIDS and self.type != "q8_0")
+        """Unless `clip` is stated, scales are searched where a method has text, and for some types."""
+        is_usual = self.method in ("imatrix", "gptq") or TYPES[self.type].clips_by_default
         return is_usual if self.clip is None else self.clip
 
     @property
-    def is_bitnet(self) -> bool:
-        """Ternary in groups is not: it is stored as ordinary 2-bit weights, and leaves the activations alone."""
+    def is_absmean(self) -> bool:
+        """BitNet b1.58's scheme: one scale a matrix, and 8-bit activations. Ternary in groups has neither."""
         return self.method == "ternary" and not isinstance(self.group_size, int)
 
     @property
     def has_any_width(self) -> bool:
-        is_integer = self.type == "int" or (self.type in GGML_GRIDS and self.type != "tq2_0")
+        grid = TYPES[self.type]
+        is_integer = self.type == "int" or (bool(grid.types_by_bits) and not issubclass(grid, TernaryGrid))
         return is_integer and self.method != "ternary" and self.activations == "none"
 
     @property
     def _fixed_by_ternary(self) -> Mapping[str, object]:
-        return _TERNARY if self.is_bitnet else _TERNARY_IN_GROUPS
+        return _TERNARY if self.is_absmean else _TERNARY_IN_GROUPS
 
     def over(self, base: "Quantize | None") -> "Quantize":
         """The keys stated here, and `base`'s for the rest."""
         stated = self.model_dump(exclude_unset=True)
         if base is None or (stated.get("method", base.method) == "ternary") != (base.method == "ternary"):
             return self  # ternary shares no setting with the other methods
-        if base.type in GGML_GRIDS and stated.get("bits", base.resolved().bits) != base.resolved().bits:
-            stated.setdefault("type", TYPE_BY_BITS.get(stated["bits"], "int"))
-        if (kind := stated.get("type", base.type)) != base.type and GGML_GRIDS.keys() & {kind, base.type}:
-            base = Quantize(method=base.method, clip=base.clip)
-        elif TYPES[kind].fixed_group != TYPES[base.type].fixed_group:
-            base = Quantize(method=base.method, clip=base.clip)  # a microscaled type fixes the other keys
+        old = TYPES[base.type]
+        if old.types_by_bits and stated.get("bits", base.resolved().bits) != base.resolved().bits:
+            stated.setdefault("type", old.types_by_bits.get(stated["bits"], "int"))
+        new = TYPES[stated.get("type", base.type)]
+        if new.fixed_group != old.fixed_group or (new is not old and (new.types_by_bits or old.types_by_bits)):
+            base = Quantize(method=base.method, clip=base.clip)  # such a type fixes the other keys
         return base.model_copy(update=stated)
 
     def resolved(self) -> "Quantize":
@@ -162,6 +178,10 @@ class Quantize(Section):
         symmetric = False if grid.real_zeros else symmetric
         return self.model_copy(update={"bits": bits, "group_size": group_size, "symmetric": symmetric})
 
+    def with_group(self, size: int) -> "Quantize":
+        """With `size` in place of `group_size: auto`."""
+        return self.model_copy(update={"group_size": size}) if self.group_size == "auto" else self
+
     def conflict(self) -> str | None:
         """Why no standard format holds this combination of keys, if none does."""
         if self.method == "ternary":
@@ -175,27 +195,6 @@ class Quantize(Section):
         if not full.symmetric and not grid.takes_zero_points:
             return f"'type: {full.type}' has no zero points. Set symmetric: true."
         return full._group_conflict() or full._activation_conflict()
-
-    def gguf_conflict(self) -> str | None:
-        if self.is_bitnet:
-            return None
-        if self.method == "ternary":
-            return "GGUF's ternary has groups of 256. Remove group_size, or use type: tq2_0 with another method."
-        if self.type not in ("int", "mxfp4", *GGML_GRIDS):
-            return f"GGUF has no 'type: {self.type}'. Use {', '.join(GGML_GRIDS)} or mxfp4."
-        if self.activations != "none":
-            return "llama.cpp rounds activations in its own way. Remove 'activations'."
-        if self.type == "int" and (self.bits or 4) not in TYPE_BY_BITS:
-            return f"lowbit writes no GGUF type of {self.bits} bits. Use {', '.join(map(str, TYPE_BY_BITS))}."
-        if self.type == "int" and self.group_size not in ("auto", 32):
-            return "GGUF's types have groups of their own. Remove group_size."
-        return None
-
-    def in_gguf(self) -> "Quantize":
-        """With `type: int` replaced by llama.cpp's best type of that many bits."""
-        if self.type != "int" or self.method == "ternary":
-            return self
-        return Quantize(method=self.method, type=TYPE_BY_BITS[self.bits or 4], clip=self.clip)
 
     def _group_conflict(self) -> str | None:
         grid, block, kind = TYPES[self.type], self.block, f"'type: {self.type}'"
@@ -255,9 +254,6 @@ class Budget(Section):
     def widths(self) -> list[int]:
         return sorted(set(self.choices))
 
-    def in_gguf(self) -> "Budget":
-        return self.model_copy(update={"choices": tuple(bits for bits in self.widths if bits in TYPE_BY_BITS)})
-
     @model_validator(mode="after")
     def _has_one_limit(self) -> Self:
         if (self.size is None) == (self.bits is None):
@@ -300,37 +296,24 @@ class Recipe(Section):
         return {key: settings for key, settings in stated.items() if settings}
 
     @property
+    def quantizers(self) -> dict[str, Quantize]:
+        """Every set of quantization settings, by its key. An override's includes what it inherits."""
+        overrides = {f"overrides[{i}].quantize": o.quantize.over(self.quantize) for i, o in enumerate(self.overrides)}
+        return ({"quantize": self.quantize} if self.quantize else {}) | overrides | self.sections
+
+    @property
     def is_ternary(self) -> bool:
-        sections = (self.quantize, *(override.quantize for override in self.overrides))
-        return any(section and section.is_bitnet for section in sections)
+        return any(settings.is_absmean for settings in self.quantizers.values())
 
-    @property
-    def is_gguf(self) -> bool:
-        sections = (self.quantize, *(override.quantize for override in self.overrides), *self.sections.values())
-        return self.format == "gguf" or any(section and section.type in GGML_GRIDS for section in sections)
+    def map_quantizers(self, change: Callable[[Quantize], Quantize]) -> Self:
+        overrides = (o.model_copy(update={"quantize": change(o.quantize.over(self.quantize))}) for o in self.overrides)
+        update = {"quantize": self.quantize and change(self.quantize), "overrides": tuple(overrides)}
+        return self.model_copy(update=update | {key: change(settings) for key, settings in self.sections.items()})
 
-    def settled(self, has_text: bool) -> "Recipe":
-        """With `method: auto` decided, and with GGUF's types by name. `has_text` says that the command gives some."""
+    def with_methods(self, has_text: bool) -> Self:
+        """With `method: auto` decided. `has_text` says that the command gives calibration text."""
         method = "gptq" if has_text or (self.calibration and self.calibration.text) else "rtn"
-
-        def settle(settings: Quantize) -> Quantize:
-            settings = settings.model_copy(update={"method": method}) if settings.method == "auto" else settings
-            return settings.in_gguf() if self.is_gguf else settings
-
-        update = {
-            "quantize": self.quantize and settle(self.quantize),
-            "overrides": tuple(
-                o.model_copy(update={"quantize": settle(o.quantize.over(self.quantize))}) for o in self.overrides
-            ),
-            "format": "gguf" if self.is_gguf else self.format,
-            "budget": self.budget.in_gguf() if self.budget and self.is_gguf else self.budget,
-        }
-        return self.model_copy(update=update | {key: settle(settings) for key, settings in self.sections.items()})
-
-    @property
-    def ternary_by_row(self) -> bool:
-        """Whether the format repeats a ternary matrix's scale for each row."""
-        return self.format in ("pack-quantized", "bitblas", "gguf")
+        return self.map_quantizers(lambda q: q.model_copy(update={"method": method}) if q.method == "auto" else q)
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -341,11 +324,10 @@ class Recipe(Section):
             raise ValueError(f"it has more patterns than the limit of {MOST_PATTERNS:,}. Use fewer and wider ones.")
         if self.equalize and not (self.quantize or self.overrides):
             raise ValueError("'equalize' prepares weights for rounding. Add a 'quantize' section, or remove it.")
-        sections = {f"overrides[{i}].quantize": o.quantize.over(self.quantize) for i, o in enumerate(self.overrides)}
-        for key, section in ({"quantize": self.quantize} | sections | self.sections).items():
-            if section and (conflict := (self.is_gguf and section.gguf_conflict()) or section.conflict()):
+        for key, section in self.quantizers.items():
+            if conflict := section.conflict():
                 raise ValueError(f"{key}: {conflict}")
-            if section and self.prune and section.method == "ternary":
+            if self.prune and section.method == "ternary":
                 raise ValueError(f"{key}: ternary weights cannot be pruned as well. Remove 'prune'.")
         if self.budget and not (self.quantize and self.quantize.has_any_width):
             raise ValueError(
@@ -355,18 +337,6 @@ class Recipe(Section):
             calibrated = section.activations == "tensor" or (section.type, section.activations) == ("nvfp4", "group")
             if section.method != "rtn" or calibrated:
                 raise ValueError(f"{key}: calibration does not reach it. Use method: rtn, and no calibrated scales.")
-        if self.is_gguf and self.budget and not self.budget.in_gguf().choices:
-            raise ValueError(f"budget.choices: GGUF has none of them. Use {', '.join(map(str, TYPE_BY_BITS))}.")
-        if self.is_gguf and self.format not in ("auto", "gguf"):
-            raise ValueError(f"the format {self.format} cannot hold llama.cpp's types. Use format: gguf.")
-        if self.is_gguf and (unfit := [key for key in ("prune", "towers", "kv_cache") if getattr(self, key)]):
-            raise ValueError(f"GGUF has no place for '{unfit[0]}'. Remove that key.")
-        if (
-            not self.is_gguf
-            and self.embeddings
-            and (self.embeddings.type, self.embeddings.activations) != ("int", "none")
-        ):
-            raise ValueError("embeddings: readers take only integer weights there. Use keys such as 'bits: 8'.")
         return self
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 def escaped(words: str) -> str:
@@ -18,3 +19,13 @@ def table(rows: Iterable[tuple[str, Sequence[str]]]) -> str:
 def fenced(text: str, language: str) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+HEADING = "### lowbit: "
+
+
+def is_summary(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(HEADING)) == HEADING.encode()

@@ -1,19 +1,64 @@
 """Decoding: under CUDA graphs with a static cache where the model allows, and else by transformers."""
 
 import functools
+import inspect
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import StaticCache
+from transformers.cache_utils import LinearAttentionLayer, StaticLayer, StaticSlidingWindowLayer
 
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.runtime.fused import FusedSteps, can_fuse
 from lowbit.runtime.graphs import Replayed
 from lowbit.runtime.language import plain_generation
-from lowbit.runtime.sampling import GREEDY, Sampling
-from lowbit.runtime.static import StaticSteps, has_static_cache
+from lowbit_kernels.argmax import argmax
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """As in transformers: the temperature applies first, then top-k, then top-p. A temperature of 0 is greedy."""
+
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = 0  # 0 keeps all
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"--temperature must be 0 or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if self.top_k < 0:
+            raise InputError(f"--top-k must be 0, which keeps every token, or more, not {self.top_k}.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+
+    def draws(self, slots: int, batch: int, device: torch.device) -> Tensor:
+        """A uniform number for each slot of each sequence."""
+        return torch.rand(slots, batch, generator=torch.Generator().manual_seed(self.seed)).to(device)
+
+    def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """Tokens [batch, 1], from logits [batch, vocabulary] and draws [batch]. It never waits for the host."""
+        if self.temperature == 0:
+            return argmax(logits)
+        logits, tokens = logits.float().sort(dim=1, descending=True, stable=True)
+        logits = logits[:, : self.top_k or None]
+        chances = ((logits - logits[:, :1]) / max(self.temperature, 1e-30)).softmax(1)
+        if self.top_p < 1:
+            chances[:, 1:] *= chances.cumsum(1)[:, :-1] < self.top_p
+        below = chances.cumsum(1)
+        return tokens.gather(1, (below < draws[:, None] * below[:, -1:]).sum(1, keepdim=True))
+
+
+GREEDY = Sampling()
+
 
 # Is given each step's tokens [batch] on the host, and returns whether to stop.
 Listener = Callable[[Tensor], bool]
@@ -131,3 +176,62 @@ def _start_fetching(tensor: Tensor) -> Callable[[], Tensor]:
         return copy
 
     return fetch
+
+
+_REPLAYABLE_LAYERS = (
+    "StaticLayer",
+    "StaticSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndStaticFullAttentionLayer",
+    "DummyLayer",
+)
+
+
+def has_static_cache(model: Any) -> bool:
+    """By transformers' own word, and if every layer of the cache keeps its length on the device."""
+    if not model._can_compile_fullgraph or model.config.is_encoder_decoder:
+        return False
+    return all(type(layer).__name__ in _REPLAYABLE_LAYERS for layer in StaticCache(model.config, 1).layers)
+
+
+class StaticSteps:
+    replays_prefill = False  # recurrent layers note in Python whether they have a state
+
+    def __init__(self, model: Any, slot: Tensor, starts: Tensor, capacity: int) -> None:
+        self.model, self.slot, self.starts = model, slot, starts
+        self.slots = torch.arange(capacity, device=slot.device)
+        self.cache = StaticCache(model.config, capacity)
+        # A sliding layer counts in Python, which a graph would not repeat. A full one serves: the mask has the window.
+        for index, layer in enumerate(self.cache.layers):
+            if isinstance(layer, StaticSlidingWindowLayer):
+                self.cache.layers[index] = StaticLayer(capacity)
+        self.recurrent = any(isinstance(layer, LinearAttentionLayer) for layer in self.cache.layers)
+        parameters = inspect.signature(model.forward).parameters
+        self.options: dict[str, Any] = {
+            "cache_params" if "cache_params" in parameters else "past_key_values": self.cache
+        }
+        if "logits_to_keep" in parameters:
+            self.options["logits_to_keep"] = 1
+
+    def prefill(self, ids: Tensor, padded: bool) -> Tensor:
+        self.cache.reset()
+        positions = (self.slots[: ids.shape[1]] - self.starts[:, None]).clamp(min=0)
+        return self._forward(ids, positions, self.slots[: ids.shape[1]] if self.recurrent else self.slots)
+
+    def decode(self, ids: Tensor) -> Tensor:
+        return self._forward(ids, self.slot - self.starts[:, None], self.slots)
+
+    def _forward(self, ids: Tensor, positions: Tensor, masked: Tensor) -> Tensor:
+        inputs = {"attention_mask": (masked >= self.starts[:, None]).long(), "position_ids": positions} | self.options
+        with _ConstantsOnDevice():
+            logits: Tensor = self.model(input_ids=ids, use_cache=True, **inputs).logits
+        return logits[:, -1]
+
+
+class _ConstantsOnDevice(TorchFunctionMode):
+    """`torch.tensor(0.0, device=...)`, as in eager attention's mask, copies from the host. A graph can only fill."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor and args and isinstance(args[0], int | float):
+            return torch.full((), args[0], **kwargs or {})
+        return func(*args, **kwargs or {})

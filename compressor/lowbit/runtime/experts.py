@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from lowbit.models.experts import ExpertLayout, takes_equal_batches
 from lowbit.models.families import ExpertNames
+from lowbit.models.matrix import ExpertLayout, takes_equal_batches
 from lowbit_kernels import ExpertLinear, PackedLinear, combine, dispatch, pointwise
 
 

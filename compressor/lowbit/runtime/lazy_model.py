@@ -15,16 +15,15 @@ from torch import Tensor, nn
 from lowbit.errors import InputError
 from lowbit.methods.ternary import ternarize
 from lowbit.models.by_class import survey_skeleton
-from lowbit.models.experts import SEPARATE, spelling_of
+from lowbit.models.matrix import SEPARATE, spelling_of
 from lowbit.models.skeleton import Conversion, Skeleton, UnknownModel
+from lowbit.models.stored import StoredModel
 from lowbit.quant.grid import TENSOR
 from lowbit.quant.scheme import Layer, ternary_scheme
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.experts import SeparateExperts, separate
-from lowbit.runtime.kv_cache import cache_argument
-from lowbit.runtime.layers import RoundingLinear
-from lowbit.sources.model import StoredModel
+from lowbit.runtime.layers import RoundingLinear, cache_argument
 
 
 class LazyModel:
@@ -41,13 +40,13 @@ class LazyModel:
         if self.survey.problems:
             raise InputError(*self.survey.problems)
         self.model: Any = skeleton.model.eval()
-        self.homes: dict[str, str] = {}  # stored tensor -> the model's parameter
+        self.parameter_of: dict[str, str] = {}  # stored tensor -> the model's parameter
         self._conversions: dict[str, Conversion] = {}  # of tensors that are merged, split or reordered on the way
         self._filled: dict[str, list[str]] = {}  # a conversion's first parameter -> all that it has filled
         self._find_homes(skeleton)
         self.model.requires_grad_(False)
-        masters = self.survey.compressible if stored.bitnet.master_weights else []
-        self._ternary = {f"{name}.weight" for name in masters if not stored.bitnet.leaves_dense(name)}
+        masters = self.survey.compressible if stored.ternary.master_weights else []
+        self._ternary = {f"{name}.weight" for name in masters if not stored.ternary.leaves_dense(name)}
         self._replaced: dict[str, nn.Module] = {}
         for module in self.model.modules():  # those that the model computes itself, such as rotary tables
             for name, buffer in module.named_buffers(recurse=False):
@@ -62,8 +61,8 @@ class LazyModel:
     def contents(self) -> list[list[str]]:
         """A tensor that blocks share is in each of them."""
         contents: dict[str | None, list[str]] = {path: [] for path in (*self._block_paths, None)}
-        stored = {home: name for name, home in self.homes.items()}
-        for name, home in self.homes.items():
+        stored = {home: name for name, home in self.parameter_of.items()}
+        for name, home in self.parameter_of.items():
             contents[self._block_of(home)].append(name)
         for pair in self.model.all_tied_weights_keys.items():
             for user, original in (pair, pair[::-1]):
@@ -73,7 +72,7 @@ class LazyModel:
 
     @property
     def outside(self) -> list[str]:
-        return [name for name, home in self.homes.items() if self._block_of(home) is None]
+        return [name for name, home in self.parameter_of.items() if self._block_of(home) is None]
 
     def check_blocks(self) -> None:
         """Raise now if the model cannot be run a block at a time."""
@@ -86,14 +85,14 @@ class LazyModel:
 
     def attention(self, name: str) -> Any:
         """The attention module that a checkpoint calls `name`."""
-        child = next((tensor for tensor in self.homes if tensor.startswith(f"{name}.")), None)
-        path = child and self.homes[child].rsplit(".", child.removeprefix(name).count("."))[0]
+        child = next((tensor for tensor in self.parameter_of if tensor.startswith(f"{name}.")), None)
+        path = child and self.parameter_of[child].rsplit(".", child.removeprefix(name).count("."))[0]
         if not path or not cache_argument(module := self.model.get_submodule(path)):
             raise InputError(f"{name} keeps no cache of keys and values that lowbit can reach. Remove 'kv_cache'.")
         return module
 
     def module_of(self, tensor: str) -> nn.Module:
-        module: nn.Module = self.model.get_submodule(self.homes[tensor].rpartition(".")[0])
+        module: nn.Module = self.model.get_submodule(self.parameter_of[tensor].rpartition(".")[0])
         return module
 
     def nbytes(self, names: Iterable[str]) -> int:
@@ -104,11 +103,11 @@ class LazyModel:
         converted: dict[str, list[str]] = {}
         for name in names:
             if name in self._conversions:
-                converted.setdefault(self.homes[name], []).append(name)
+                converted.setdefault(self.parameter_of[name], []).append(name)
             elif (module := name.removesuffix(".weight")) in self.stored.layers or name in self._ternary:
                 layers.append(module)
             else:
-                self._set(self.homes[name], self.stored.tensor(name, self.device))
+                self._set(self.parameter_of[name], self.stored.tensor(name, self.device))
                 progress.advance(self.nbytes([name]))
         for parameter, parts in converted.items():
             self._convert(parameter, parts)
@@ -120,8 +119,8 @@ class LazyModel:
         names = list(names)
         for name in names:
             if name in self._replaced:
-                self.model.set_submodule(self.homes[name].rpartition(".")[0], self._replaced.pop(name))
-        for home in (self.homes[name] for name in names):
+                self.model.set_submodule(self.parameter_of[name].rpartition(".")[0], self._replaced.pop(name))
+        for home in (self.parameter_of[name] for name in names):
             for parameter in self._filled.get(home, [home]):
                 self._set(parameter, torch.empty_like(self.model.get_parameter_or_buffer(parameter), device="meta"))
         self._tie()
@@ -153,19 +152,19 @@ class LazyModel:
 
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         if layer.scheme.activations is None:
-            self._set(self.homes[name], weights.dense(self.dtype))
+            self._set(self.parameter_of[name], weights.dense(self.dtype))
         else:
             bias: Any = self.module_of(name).bias
             self.replace(name, RoundingLinear(weights.dense(self.dtype), bias, layer.scheme, weights.input_scale))
 
     def replace(self, name: str, module: nn.Module) -> None:
-        if (eps := self.stored.bitnet.input_norm_eps) is not None:
+        if (eps := self.stored.ternary.input_norm_eps) is not None:
             gain = self.stored.tensor(f"{name.removesuffix('.weight')}.rms_norm.weight", self.device).to(self.dtype)
             norm = nn.RMSNorm(len(gain), eps, device="meta")
             norm.weight = nn.Parameter(gain, False)
             module = nn.Sequential(norm, module)
         self._replaced[name] = self.module_of(name)
-        self.model.set_submodule(self.homes[name].rpartition(".")[0], module)
+        self.model.set_submodule(self.parameter_of[name].rpartition(".")[0], module)
 
     def _set(self, parameter: str, tensor: Tensor) -> None:
         path, _, attribute = parameter.rpartition(".")
@@ -180,7 +179,7 @@ class LazyModel:
 
     def _tie(self) -> None:
         """A tied weight is stored once, under either of its names."""
-        stored = set(self.homes.values())
+        stored = set(self.parameter_of.values())
         for pair in self.model.all_tied_weights_keys.items():
             for target, source in (pair, pair[::-1]):
                 if source in stored and target not in stored:
@@ -193,15 +192,15 @@ class LazyModel:
                 module, names = self.model.get_submodule(path), spelling_of(expert["leaf"], skeleton.family)
                 if names and not isinstance(module, SeparateExperts):
                     self.model.set_submodule(path, separate(module, skeleton.experts[path], names))
-                self.homes[name] = f"{path}.{expert['index']}.{expert['leaf']}.weight"
+                self.parameter_of[name] = f"{path}.{expert['index']}.{expert['leaf']}.weight"
             elif conversion := skeleton.conversion(name):
-                self.homes[name] = conversion.parameter
+                self.parameter_of[name] = conversion.parameter
                 if conversion.converter:
                     self._conversions[name] = conversion
 
     def _compute_unstored(self, skeleton: Skeleton) -> None:
         """Parameters that no checkpoint holds, since the model makes them itself, such as sinusoidal positions."""
-        stored, ties = set(self.homes.values()), self.model.all_tied_weights_keys
+        stored, ties = set(self.parameter_of.values()), self.model.all_tied_weights_keys
         accounted = stored | skeleton.split_off(stored) | {*ties, *ties.values()}
         for name, parameter in list(self.model.named_parameters()):
             if name not in accounted and any(re.search(p, name) for p in self.model._keys_to_ignore_on_load_missing):
@@ -211,7 +210,9 @@ class LazyModel:
     @cached_property
     def _block_paths(self) -> dict[str, None]:
         """Every member of each outermost list that has linear layers, such as an encoder's and a decoder's."""
-        layers = (self.homes[tensor] for tensor, module in self.survey.modules.items() if module.role.compressible)
+        layers = (
+            self.parameter_of[tensor] for tensor, module in self.survey.modules.items() if module.role.compressible
+        )
         lists = dict.fromkeys(re.split(r"\.\d+\.", home)[0] for home in layers if re.search(r"\.\d+\.", home))
         if not lists:
             raise self._cannot_run("it has no list of blocks")

@@ -10,9 +10,9 @@ from transformers import GenerationConfig
 
 from lowbit.checkpoint.files import read_json
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats.read_only import OpaqueLayer
-from lowbit.formats.reordered import Reordered
+from lowbit.formats.read_only import OpaqueLayer, Reordered
 from lowbit.models.skeleton import quietly
+from lowbit.models.stored import StoredModel, in_batches, layer_specs
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
@@ -20,8 +20,6 @@ from lowbit.reporting.wording import size
 from lowbit.runtime.experts import group_experts
 from lowbit.runtime.layers import packed_linear
 from lowbit.runtime.lazy_model import LazyModel
-from lowbit.sources.batches import in_batches
-from lowbit.sources.model import StoredModel, layer_specs
 from lowbit_kernels import PackedLinear, UnsupportedError
 
 
@@ -65,7 +63,7 @@ def _decoded(stored: StoredModel, name: str, device: torch.device, dtype: torch.
 
 class _Dense(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        self._set(self.homes[name], weights.dense(self.dtype))
+        self._set(self.parameter_of[name], weights.dense(self.dtype))
 
 
 def load_model(stored: StoredModel, device: torch.device, progress: Progress, packed: bool = True) -> Any:
@@ -80,8 +78,8 @@ def load_model(stored: StoredModel, device: torch.device, progress: Progress, pa
             needed += sum(spec.nbytes for layer in stored.layers.values() for spec in layer_specs(layer).values())
         _check_memory(needed, device)
     lazy = (_Packed if packed else _Dense)(stored, device, dtype)
-    progress.start("Loading", lazy.nbytes(lazy.homes))
-    lazy.load(lazy.homes, progress)
+    progress.start("Loading", lazy.nbytes(lazy.parameter_of))
+    lazy.load(lazy.parameter_of, progress)
     group_experts(lazy.model)
 
     model, checkpoint = lazy.model, stored.checkpoint

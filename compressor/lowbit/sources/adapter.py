@@ -6,21 +6,28 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from lowbit.checkpoint.adapter import open_adapter, with_adapter
 from lowbit.checkpoint.data import read, same_bytes
-from lowbit.checkpoint.folder import Checkpoint, open_checkpoint
+from lowbit.checkpoint.folder import Checkpoint, Origin, open_checkpoint
 from lowbit.checkpoint.header import FLOATS, Location, Spec
-from lowbit.checkpoint.locate import Origin, absolute
 from lowbit.checkpoint.manifest import read_manifest
-from lowbit.checkpoint.names import ADAPTER_CONFIG, MANIFEST
+from lowbit.checkpoint.names import ADAPTER_CONFIG, MANIFEST, absolute
 from lowbit.errors import InputError
-from lowbit.models.experts import SEPARATE, spelling_of
-from lowbit.models.matrix import rows_of_part
-from lowbit.models.merged import ExpertLora, Lora, Merged, StackLora, TrainedTokens, Update
+from lowbit.models.matrix import (
+    SEPARATE,
+    ExpertLora,
+    Lora,
+    Merged,
+    StackLora,
+    TrainedTokens,
+    Update,
+    rows_of_part,
+    spelling_of,
+)
 from lowbit.models.roles import Role
+from lowbit.models.stored import StoredModel
 from lowbit.reporting.wording import some
-from lowbit.sources.adapter_config import MERGE_WITH_PEFT, read_lora_config
-from lowbit.sources.model import StoredModel, open_model
+from lowbit.sources import open_model
+from lowbit.sources.peft import MERGE_WITH_PEFT, open_adapter, read_lora_config, with_adapter
 
 if TYPE_CHECKING:
     from lowbit.models.skeleton import Skeleton
@@ -104,7 +111,7 @@ class _Merger:
         base = self.base
         if not self.adapter.tensors:
             raise InputError(f"{self.where} holds no tensors. Save it again, with its weights gathered.")
-        if base.bitnet.master_weights or any(layer.scheme.is_ternary for layer in base.layers.values()):
+        if base.ternary.master_weights or any(layer.scheme.is_ternary for layer in base.layers.values()):
             raise InputError("A ternary model's rounding would erase a merged adapter. Leave the adapter out.")
         stacks = {module: found for module in self.factors if (found := self._stack_of(module))}
         singles = [module for module in self.factors if module not in stacks]

@@ -1,22 +1,30 @@
-"""The containers that lowbit writes. Each declares its formats, names its tensors, and knows its readers' rules."""
+"""The containers that lowbit writes. A job chooses its target first, and then asks it whatever depends on it."""
 
-from collections.abc import Sequence
-
-from lowbit.formats import FORMATS
-from lowbit.quant.scheme import Layer
+from lowbit.models.families import Family
+from lowbit.recipe.schema import Recipe
 from lowbit.targets.base import Target
-from lowbit.targets.bitblas import BitBLAS
-from lowbit.targets.bitnet import BitNet
+from lowbit.targets.bitnet import BitBLAS, BitNet
 from lowbit.targets.compressed_tensors import CompressedTensors
 from lowbit.targets.gguf import GGUF
 from lowbit.targets.mxfp4 import MXFP4
 
-# BitBLAS comes before BitNet, since its checkpoints have the `quant_method` of both.
-TARGETS: dict[str, Target] = {
-    target.name: target for target in (CompressedTensors(), BitBLAS(), BitNet(), MXFP4(), GGUF())
-}
+DEFAULT = CompressedTensors()
+# The first that a recipe asks for is taken. BitBLAS comes before BitNet, whose `quant_method` it shares.
+TARGETS: tuple[Target, ...] = (GGUF(), BitBLAS(), BitNet(), MXFP4(), DEFAULT)
+WRITABLE = {format.name: format for target in reversed(TARGETS) for format in target.formats}
+PROGRAMS = {name: readers for target in reversed(TARGETS) for name, readers in target.programs.items()}
 
 
-def target_of(layers: Sequence[Layer]) -> Target:
-    """The container of these layers' formats. A dense model counts as compressed-tensors with nothing declared."""
-    return TARGETS[FORMATS[layers[0].format].target if layers else CompressedTensors.name]
+def target_for(recipe: Recipe, family: Family | None = None) -> Target:
+    """The family matters only where it has a container of its own, so a recipe can be checked before a download."""
+    return next((target for target in TARGETS if target.is_asked(recipe, family or Family())), DEFAULT)
+
+
+def settled(recipe: Recipe, has_text: bool) -> Recipe:
+    """The recipe with its methods decided, and checked by its target."""
+    return target_for(recipe).checked(recipe.with_methods(has_text))
+
+
+def target_of(format: str) -> Target:
+    """The container of a stored format. One that lowbit only reads is judged by the default's readers."""
+    return next((target for target in TARGETS if WRITABLE.get(format) in target.formats), DEFAULT)

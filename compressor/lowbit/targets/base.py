@@ -1,11 +1,9 @@
-"""What a container provides: reading for every one, and writing for a target."""
+"""What a container provides. Every one can be read, and a target can be written too."""
 
-import contextlib
-import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,66 +13,19 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location, Spec
 from lowbit.checkpoint.shards import Layout
 from lowbit.errors import InputError
+from lowbit.formats import Format
+from lowbit.models.families import Family
 from lowbit.models.roles import Role, Survey
-from lowbit.quant.scheme import Layer
-from lowbit.recipe.patterns import Expression, check_config_patterns
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel
+from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block
+from lowbit.quant.scheme import Layer, Scheme, ternary_scheme
+from lowbit.readers import Contents
+from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import Reader
 
-QUANTIZATION_CONFIG = "quantization_config"
-
 
 @dataclass(frozen=True)
-class BitNetSettings:
-    """What a BitNet checkpoint says about the way its layers compute."""
-
-    master_weights: bool = False  # its floats are rounded to ternary at each call, and are of no use unrounded
-    dense_modules: tuple[str, ...] = ()  # patterns of the layers that are not rounded
-    input_norm_eps: float | None = None  # each layer normalises its input first
-    scaled_biases: bool = False  # a layer's scale multiplies its bias too
-
-    def leaves_dense(self, name: str) -> bool:
-        """As transformers reads `modules_to_not_convert`."""
-        return name.endswith(self.dense_modules) or any(expression.match(name) for expression in self._expressions)
-
-    @functools.cached_property
-    def _expressions(self) -> list[Expression]:
-        check_config_patterns(len(self.dense_modules))
-        expressions = []
-        for pattern in self.dense_modules:
-            with contextlib.suppress(re.error):
-                expressions.append(Expression(rf"(?:{pattern})(?:(?<=\.)|\.|$)"))
-        return expressions
-
-
-@dataclass(frozen=True)
-class Declared:
-    """What a checkpoint says that it holds: under transformers' own names, and with the dense model's config."""
-
-    config: dict[str, Any]
-    tensors: dict[str, Location]
-    layers: Sequence[Layer] = ()
-    bitnet: BitNetSettings = BitNetSettings()
-    cache_scales: Mapping[str, Location] = field(default_factory=dict)  # of an FP8 cache of keys and values
-    for_sentence_transformers: bool = False  # known only to a plan, which has looked at the source's files
-
-
-@dataclass(frozen=True)
-class Contents:
-    """A checkpoint as a reader meets it, whether it is planned or on disk."""
-
-    config: Mapping[str, Any]
-    tensors: Mapping[str, Spec]  # by their stored names
-    layers: Sequence[Layer]
-    survey: Survey
-    files: Mapping[str, Path] = field(default_factory=dict)  # of the folder, or of a planned one's source
-
-    @property
-    def experts(self) -> list[Layer]:
-        return experts_among(self.layers, self.survey)
-
-
-@dataclass(frozen=True)
-class About:
+class ModelMetadata:
     """What a container may have to hold besides tensors."""
 
     config: dict[str, Any]
@@ -83,30 +34,109 @@ class About:
     licence: Mapping[str, str]  # by the keys of a model card
 
 
-def experts_among(layers: Iterable[Layer], survey: Survey) -> list[Layer]:
-    return [layer for layer in layers if survey.module(layer.name).role == Role.EXPERT]
+@dataclass(frozen=True)
+class Container:
+    """A way for a checkpoint to declare its compressed layers. This base class reads one that declares none."""
 
-
-class Container(ABC):
-    """A way for a checkpoint to declare its compressed layers."""
-
-    name: ClassVar[str]
+    name: ClassVar[str] = "dense"
+    loads_in_transformers: ClassVar[bool] = True  # if no layer is compressed; otherwise `decompress` converts it
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
         block = checkpoint.config.get(QUANTIZATION_CONFIG)
         return isinstance(block, dict) and block.get("quant_method") == self.name
 
-    @abstractmethod
     def read(self, checkpoint: Checkpoint) -> Declared:
         """The layers as a loader would see them, from the config and the headers."""
+        return Declared(checkpoint.config, checkpoint.tensors)
 
     def own_readers(self, contents: Contents) -> list[Reader]:
-        """What loads a checkpoint in a container that lowbit does not write, if anything is known of that."""
+        """What loads a checkpoint that another tool wrote, if anything is known of that."""
         return []
 
+    def check_as_source(self) -> None:
+        """Raise InputError if such a checkpoint cannot be compressed."""
 
-class Target(Container):
+    def part_of(self, source: StoredModel) -> StoredModel:
+        """The part of a source that this container holds, under the names that `read` gives."""
+        return source
+
+    def decompressed(self, model: StoredModel) -> tuple[dict[str, Any], list[str]]:
+        """The config of the dense checkpoint, and warnings about it."""
+        return model.config, []
+
+
+class Target(Container, ABC):
+    """A container that lowbit writes. Planning calls these methods in this order.
+
+    The defaults suit safetensors that transformers and vLLM load.
+    """
+
+    formats: ClassVar[Sequence[Format]]  # `format: auto` takes the first that holds a layer's scheme
+    # By `--for`: the readers, of which one must load the output.
+    programs: ClassVar[Mapping[str, Sequence[str]]] = {
+        "vllm": ("vLLM", "vLLM with lowbit"),
+        "transformers": ("transformers",),
+    }
+    safe_recipe: ClassVar[str] = "rtn4-hq"  # advised when a model is refused
+    three_bit_recipe: ClassVar[str | None] = "gptq3"  # advised too, if it is nearer to what was asked
     joins_layers: ClassVar[bool] = True  # its readers need one scheme for q, k and v, for gate and up, and for experts
+    packs_tables: ClassVar[bool] = False  # it compresses the embedding and the head unasked
+    ternary_block: ClassVar[Block] = CHANNEL  # a ternary matrix's one scale is repeated for each of these
+    holds_input_norms: ClassVar[bool] = False  # BitNet's `use_rms_norm`
+
+    def is_asked(self, recipe: Recipe, family: Family) -> bool:
+        """Whether a recipe is meant for this target."""
+        return any(recipe.format == format.name for format in self.formats)
+
+    def checked(self, recipe: Recipe) -> Recipe:
+        """The recipe in this target's own types. Raises InputError if it asks for what the target cannot hold."""
+        if recipe.embeddings and (recipe.embeddings.type, recipe.embeddings.activations) != ("int", "none"):
+            raise InputError("embeddings: readers take only integer weights there. Use keys such as 'bits: 8'.")
+        return recipe
+
+    def view(self, source: StoredModel, recipe: Recipe) -> tuple[StoredModel, list[str]]:
+        """The model that the output stands for, and warnings. No reader loads a packed table that is tied."""
+        return source.untied() if recipe.head or recipe.embeddings else source, []
+
+    def survey(self, source: StoredModel) -> Survey:
+        return source.survey()
+
+    def completed(self, recipe: Recipe, survey: Survey) -> Recipe:
+        """The recipe with this target's defaults for the model."""
+        return recipe
+
+    def scheme_for(self, settings: Quantize, spec: Spec, needs_symmetry: bool) -> Scheme:
+        """The scheme of one matrix. Scales have the model's dtype, since loaders cast them to it."""
+        if settings.is_absmean:
+            return ternary_scheme(self.ternary_block, spec.dtype)
+        assert settings.bits is not None and settings.block is not None
+        kind, block = GRIDS[settings.type], settings.block
+        symmetric = needs_symmetry if settings.symmetric == "auto" else settings.symmetric
+        scale_dtype = torch.float32 if kind.fixed_group else spec.dtype
+        # vLLM's kernel for FP8 activations folds integer weights' scales into a table, as magnitudes.
+        positive = settings.activation_type == "fp8" and not kind.is_float
+        weights = kind(settings.bits, block, scale_dtype, zero_points=not symmetric, positive_scales=positive)
+        if settings.activations == "none":
+            return Scheme(weights)
+        spans = {"token": TOKEN, "tensor": TENSOR, "group": Block(1, block.columns)}
+        inputs = GRIDS[settings.activation_type or settings.type]
+        return Scheme(weights, inputs(max(inputs.widths), spans[settings.activations], scale_dtype))
+
+    def warnings(self, layers: Mapping[str, Layer], settings: Mapping[str, Quantize]) -> Iterable[str]:
+        """`settings` has what the recipe asks of each quantized layer."""
+        return ()
+
+    def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
+        """Layers that would stop a reader of an otherwise good checkpoint, and so stay dense: name -> why."""
+        return {}
+
+    def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterable[str]:
+        """Why its readers could not load these layers, each with a remedy."""
+        return ()
+
+    def inverts_ternary_scales(self, is_exact: bool, was_inverse: bool, has_biases: bool) -> bool:
+        """Whether to store 1 / scale. `is_exact` says that the source is ternary already."""
+        return False
 
     @abstractmethod
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
@@ -116,28 +146,20 @@ class Target(Container):
         """Add to the config of `documents` that keys and values are cached in FP8, with the stored scales."""
         raise InputError(f"The {self.name} format has no place for 'kv_cache'. Remove that key.")
 
-    @abstractmethod
-    def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
-        """Why its readers could not load these layers, each with a remedy."""
+    def stored_as(self, name: str) -> tuple[str, int]:
+        """A module's or tensor's name on disk, and its place among those that share the name and are joined by rows."""
+        return name, 0
+
+    def layout(self, model: ModelMetadata, shard_size: int) -> Layout:
+        return Layout(shard_size, self.stored_as)
 
     @abstractmethod
     def readers(self, contents: Contents) -> list[Reader]:
         """Which software loads a checkpoint, and on what evidence."""
 
-    def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
-        """Layers that would stop a reader of an otherwise good checkpoint, and so stay dense: name -> why."""
+    def usage(self, repo: str) -> dict[str, str]:
+        """Shell commands that run the output, by title. With none, the card shows its readers' own."""
         return {}
-
-    def stored_as(self, name: str) -> tuple[str, int]:
-        """A module's or tensor's name on disk, and its place among those that share the name and are joined by rows."""
-        return name, 0
-
-    def layout(self, about: About, shard_size: int) -> Layout:
-        return Layout(shard_size, self.stored_as)
-
-
-def dense_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key != QUANTIZATION_CONFIG}
 
 
 def cache_scales(tensors: Mapping[str, Location]) -> dict[str, Location]:
@@ -149,12 +171,6 @@ def cache_scales(tensors: Mapping[str, Location]) -> dict[str, Location]:
 def without_cache_scales(tensors: Mapping[str, Location]) -> dict[str, Location]:
     """Scales of a quantized attention cache mean nothing without their config."""
     return {name: tensor for name, tensor in tensors.items() if not name.endswith((".k_scale", ".v_scale", ".q_scale"))}
-
-
-def loaded_dtype(config: Mapping[str, Any], stored: torch.dtype) -> torch.dtype:
-    """Loaders cast weights and scales to the config's dtype, so a 16-bit one there wins over the stored one."""
-    stated = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
-    return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(stated, stored)
 
 
 def dense_names(layers: Sequence[Layer], survey: Survey) -> list[str]:

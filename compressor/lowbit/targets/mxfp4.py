@@ -10,20 +10,32 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Spec
 from lowbit.checkpoint.names import CONFIG
 from lowbit.errors import InputError
-from lowbit.models.experts import SEPARATE
-from lowbit.models.roles import Survey
+from lowbit.formats.microscaled import MXFP4Blocks
+from lowbit.models.families import Family
+from lowbit.models.matrix import SEPARATE
+from lowbit.models.roles import Role, Survey
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, dense_config, loaded_dtype
 from lowbit.quant.grid import Block, MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
+from lowbit.readers import Contents, vllm, with_evidence
+from lowbit.recipe.schema import Recipe
 from lowbit.reporting.reports import Reader
-from lowbit.targets import in_vllm, tested
-from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, dense_config, loaded_dtype
+from lowbit.targets.base import Target
 
 _STACK = re.compile(r"(?P<prefix>.*\.experts)\.(?P<leaf>\w+)_(?P<suffix>blocks|scales)")
 _DENSE_MODULES = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
 
 class MXFP4(Target):
-    name = "mxfp4"
+    name, formats = "mxfp4", (MXFP4Blocks(),)
+
+    def is_asked(self, recipe: Recipe, family: Family) -> bool:
+        fits = any((q.type, q.activations) == ("mxfp4", "none") for q in recipe.quantizers.values())
+        return recipe.format == self.name or (recipe.format == "auto" and family.expert_format == self.name and fits)
+
+    def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
+        others = (layer.name for layer in layers if survey.module(layer.name).role != Role.EXPERT)
+        return dict.fromkeys(others if survey.family.expert_format else (), "the mxfp4 format holds only experts")
 
     def read(self, checkpoint: Checkpoint) -> Declared:
         dtype, tensors, layers = loaded_dtype(checkpoint.config, torch.bfloat16), {}, []
@@ -54,7 +66,7 @@ class MXFP4(Target):
 
     def readers(self, contents: Contents) -> list[Reader]:
         stock = Reader(name="transformers", loads=True, note="it unpacks the experts without Triton")
-        return tested.with_evidence(contents, [stock, Reader(name="vLLM", loads=True, command=in_vllm.COMMAND)])
+        return with_evidence(contents, [stock, Reader(name="vLLM", loads=True, command=vllm.COMMAND)])
 
     def stored_as(self, name: str) -> tuple[str, int]:
         module, suffix = name.rsplit(".", 1) if name.endswith((".blocks", ".scales")) else (name, "")

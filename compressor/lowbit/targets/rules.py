@@ -8,14 +8,13 @@ from lowbit.formats import FORMATS
 from lowbit.models.roles import Role, Survey
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.wording import condensed, some
-from lowbit.targets import target_of
-from lowbit.targets.base import experts_among
+from lowbit.targets.base import Target
 
 
-def broken_rules(layers: Mapping[str, Layer], survey: Survey) -> list[str]:
+def broken_rules(target: Target, layers: Mapping[str, Layer], survey: Survey) -> list[str]:
     listed = list(layers.values())
-    problems = [*_one_container(listed, survey), *_shapes_fit_formats(listed), *_groups_divide(listed)]
-    if target_of(listed).joins_layers:
+    problems = [*_fit_target(target, listed, survey), *_shapes_fit_formats(listed), *_groups_divide(listed)]
+    if target.joins_layers:
         problems += [*_fused_layers_agree(layers, survey), *_experts_agree(layers, survey)]
     return problems
 
@@ -27,11 +26,6 @@ def unloadable(layers: Sequence[Layer], survey: Survey) -> dict[str, str]:
     quantized = [layer for layer in layers if layer.format != "dense"]
     for pattern, reason in family.dense.items():
         found |= {layer.name: reason for layer in quantized if re.search(pattern, layer.name)}
-    if own := family.expert_format:
-        experts = {layer.name: layer for layer in experts_among(quantized, survey)}
-        if any(layer.format == own for layer in experts.values()):
-            return {x.name: f"the {own} format holds only experts" for x in layers if x.name not in experts}
-        found |= dict.fromkeys(experts, f"no reader takes these experts packed, except with the recipe {own}")
     joined = {name for names in fused_sets(survey, with_experts=True) for name in names}
     for layer in quantized:
         if (grid := layer.scheme.weights) and (grid.fixed_group or grid.block.rows not in (1, None)):
@@ -63,12 +57,13 @@ def fused_sets(survey: Survey, with_experts: bool = False) -> list[list[str]]:
     return list(sets.values())
 
 
-def _one_container(layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
-    formats = sorted({layer.format for layer in layers})
-    if len({FORMATS[name].target for name in formats}) > 1:
-        yield f"One checkpoint cannot mix {some(formats)}. Use format: pack-quantized, or one method."
+def _fit_target(target: Target, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
+    own, used = [format.name for format in target.formats], {layer.format for layer in layers}
+    if foreign := sorted(used.difference(own)):
+        mixed = some(sorted(used) if used.intersection(own) else [own[0], *foreign])
+        yield f"One checkpoint cannot mix {mixed}. Use format: pack-quantized, or one method."
     else:
-        yield from target_of(layers).problems(layers, survey)
+        yield from target.problems(layers, survey)
 
 
 def _shapes_fit_formats(layers: Sequence[Layer]) -> Iterator[str]:

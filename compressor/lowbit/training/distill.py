@@ -1,41 +1,118 @@
 """Distillation: train a compressed model, whole, toward the source's distribution over the next token."""
 
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from lowbit.calibration.blocks import fast_products
-from lowbit.checkpoint.journal import Journal
-from lowbit.methods import Treatment
+from lowbit.checkpoint.journal import Journal, SavePacer
+from lowbit.errors import InputError
+from lowbit.methods import LayerMethods
+from lowbit.models.stored import StoredModel
 from lowbit.recipe.schema import Distill
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Distillation
-from lowbit.sources.model import StoredModel
-from lowbit.training.memory import checkpoint_if_large, windows_per_pass
-from lowbit.training.replay import ReplayedStep
-from lowbit.training.student import Student
-from lowbit.training.teacher import Teacher, lazy_teacher
+from lowbit.runtime.graphs import ReplayedStep
+from lowbit.runtime.language import text_inputs
+from lowbit.runtime.lazy_model import LazyModel, streamed
+from lowbit.training.student import Student, checkpoint_if_large, windows_per_pass
+
+PREDICTIONS = "predictions-{}.safetensors"
+_TOKENS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 15}  # many, since a large model is read anew for each batch
+
+
+def lazy_teacher(source: StoredModel, device: torch.device) -> LazyModel:
+    return LazyModel(source, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+
+
+def record_predictions(lazy: LazyModel, tokens: Tensor, journal: Journal, progress: Progress) -> None:
+    """Saves a file for each batch, unless an earlier run has left a whole one."""
+    batches = enumerate(tokens.split(_batch_size(tokens, lazy.device)))
+    if not (waiting := {i: batch for i, batch in batches if not journal.get_tensors(PREDICTIONS.format(i))}):
+        return
+    progress.start("Running the source", sum(batch.numel() for batch in waiting.values()), "tokens")
+    with streamed(lazy, gpu_share=0.3) as model, fast_products():
+        for index, batch in waiting.items():
+            hidden = _head_input(model, batch.to(lazy.device))
+            journal.put_tensors(PREDICTIONS.format(index), {"hidden": hidden.bfloat16().contiguous()})
+            progress.advance(batch.numel())
+
+
+class Teacher:
+    """The recorded predictions. Of the source's weights, it holds only the head."""
+
+    def __init__(self, lazy: LazyModel, tokens: Tensor, journal: Journal) -> None:
+        lazy.load(lazy.outside)
+        self.head, self.device, self.dtype = lazy.model.get_output_embeddings(), lazy.device, lazy.dtype
+        self.tokens, self.journal, self.per_file = tokens, journal, _batch_size(tokens, lazy.device)
+
+    def recorded(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens of the windows with these indexes, and what the source's head was given for them."""
+        hidden = torch.stack([self._hidden(index) for index in windows.tolist()])
+        return self.tokens[windows].to(self.device), hidden.to(self.device, self.dtype)
+
+    def divergence(self, student: Any, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """KL(source, student): the mean over a window's tokens, summed over the windows."""
+
+        def add_own_logits(head: Any, arguments: Any, logits: Tensor) -> Tensor:
+            """Both then go through whatever the model does after its head, such as capping."""
+            return torch.cat([logits, self.head(hidden)])
+
+        with student.get_output_embeddings().register_forward_hook(add_own_logits):
+            ours, theirs = student(**text_inputs(student, tokens)).logits.chunk(2)
+        p = theirs.detach().softmax(-1, dtype=torch.float32)
+        log_q = ours.log_softmax(-1, dtype=torch.float32).clamp(min=-1e4)
+        divergence: Tensor = -(torch.special.entr(p).sum() + (p * log_q).sum()) / ours.shape[1]
+        return divergence
+
+    def _hidden(self, index: int) -> Tensor:
+        with safe_open(self.journal.folder / PREDICTIONS.format(index // self.per_file), "pt") as file:
+            hidden: Tensor = file.get_slice("hidden")[index % self.per_file]
+            return hidden.clone()
+
+
+def _head_input(model: Any, tokens: Tensor) -> Tensor:
+    seen: list[Tensor] = []
+    if head := model.get_output_embeddings():
+        with head.register_forward_pre_hook(partial(_keep_input, seen)):
+            model(**text_inputs(model, tokens))
+    if len(seen) != 1 or seen[0].ndim != 3:
+        raise InputError(f"{type(model).__name__} has no single head that lowbit can reach. Remove 'distill'.")
+    if not seen[0].isfinite().all():
+        raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
+    return seen[0]
+
+
+def _keep_input(seen: list[Tensor], head: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+    """The head goes on with one token of each window, since its logits are not needed."""
+    seen.append(arguments[0])
+    return arguments[0][:, :1]
+
+
+def _batch_size(tokens: Tensor, device: torch.device) -> int:
+    return max(1, _TOKENS_AT_ONCE[device.type] // tokens.shape[1])
+
 
 WARM_UP = 10  # steps
 CHECKS = 16  # times that the held-out KL is measured
 STATE = "training.safetensors"
-_WORK_PER_SAVE = 20  # the state is saved again after this many times as long as the last saving took
 
 
 @dataclass(frozen=True)
-class Lesson:
+class DistillTask:
     """All that a process needs in order to take part. The journal has the source's predictions for `tokens`."""
 
     written: StoredModel
     original: StoredModel  # the teacher
     source: StoredModel  # what the layers were rounded from, which may be equalized
-    treatments: Mapping[str, Treatment]
+    methods: Mapping[str, LayerMethods]
     settings: Distill
     tokens: Tensor
     held_out: int  # the first windows, which are never trained on
@@ -46,25 +123,25 @@ class Lesson:
 class Trainer:
     """One of `ranks` processes. Each takes its share of every batch, and all keep the same parameters."""
 
-    def __init__(self, lesson: Lesson, device: torch.device, rank: int = 0, ranks: int = 1) -> None:
-        self.lesson, self.rank, self.ranks = lesson, rank, ranks
+    def __init__(self, task: DistillTask, device: torch.device, rank: int = 0, ranks: int = 1) -> None:
+        self.task, self.rank, self.ranks = task, rank, ranks
         self.group: Any = None  # the process group, once several ranks have met
-        self.teacher = Teacher(lazy_teacher(lesson.original, device), lesson.tokens, lesson.journal)
-        self.student = Student(lesson.written, lesson.source, lesson.treatments, lesson.settings.train == "all", device)
-        is_large = checkpoint_if_large(self.student, lesson.tokens.shape[1])
+        self.teacher = Teacher(lazy_teacher(task.original, device), task.tokens, task.journal)
+        self.student = Student(task.written, task.source, task.methods, task.settings.train == "all", device)
+        is_large = checkpoint_if_large(self.student, task.tokens.shape[1])
         replays = device.type == "cuda" and not is_large
         self.add_gradients = ReplayedStep(self._add_gradients) if replays else self._add_gradients
         self.values, self.gradients = _flatten(self.student.model)
         self.optimizer = torch.optim.Adam([self.values], betas=(0.9, 0.95), eps=1e-15, fused=True)
         self.best = self.values.to("cpu", copy=True)
         self.history: dict[int, float] = {}  # the held-out KL, by the number of steps taken
-        if saved := lesson.journal.get_tensors(STATE):
+        if saved := task.journal.get_tensors(STATE):
             self._restore(saved[0])
         self.resumed_steps = max(self.history, default=0)
 
     def train(self, progress: Progress) -> Distillation:
         """Leaves the student in the state that had the lowest held-out KL, which may be the one it began in."""
-        batches, due = self._batches(), 0.0
+        batches, pacer = self._batches(), SavePacer()
         if not self.history:
             self._check(0)
         while (done := max(self.history)) < len(batches):
@@ -74,13 +151,13 @@ class Trainer:
                 self._step(batches[step], rate=min((step + 1) / WARM_UP, 1 - step / len(batches)))
                 progress.advance(1)
             self._check(end)
-            if self.rank == 0 and (now := time.monotonic()) >= due:
-                self.lesson.journal.put_tensors(STATE, self._state())
-                due = now + _WORK_PER_SAVE * (time.monotonic() - now) - 1
+            if self.rank == 0 and pacer.is_due():
+                self.task.journal.put_tensors(STATE, self._state())
+                pacer.saved()
         self.values.copy_(self.best)
         best = min(self.history, key=self.history.__getitem__)
         return Distillation(
-            train=self.lesson.settings.train,
+            train=self.task.settings.train,
             steps=len(batches),
             best_step=best,
             kl_before=float(f"{self.history[0]:.5g}"),
@@ -89,37 +166,37 @@ class Trainer:
 
     def _batches(self) -> Tensor:
         """[steps, batch]: indexes of windows, in a new order for each pass over them."""
-        lesson, generator = self.lesson, torch.Generator().manual_seed(self.lesson.seed)
-        windows, needed = len(lesson.tokens) - lesson.held_out, lesson.settings.steps * lesson.settings.batch
+        task, generator = self.task, torch.Generator().manual_seed(self.task.seed)
+        windows, needed = len(task.tokens) - task.held_out, task.settings.steps * task.settings.batch
         order = torch.cat([torch.randperm(windows, generator=generator) for _ in range(math.ceil(needed / windows))])
-        return lesson.held_out + order[:needed].view(lesson.settings.steps, -1)
+        return task.held_out + order[:needed].view(task.settings.steps, -1)
 
     def _step(self, batch: Tensor, rate: float) -> None:
         self.gradients.zero_()
         for windows in self._passes(batch):
             self.add_gradients(*self.teacher.recorded(windows))
         self._sum_over_ranks(self.gradients).nan_to_num_(0, 0, 0)
-        self.optimizer.param_groups[0]["lr"] = rate * self.lesson.settings.rate
+        self.optimizer.param_groups[0]["lr"] = rate * self.task.settings.rate
         self.optimizer.step()
 
     def _add_gradients(self, tokens: Tensor, hidden: Tensor) -> None:
         with torch.enable_grad(), fast_products():
-            loss = self.teacher.divergence(self.student.model, tokens, hidden) / self.lesson.settings.batch
+            loss = self.teacher.divergence(self.student.model, tokens, hidden) / self.task.settings.batch
         loss.backward()
 
     def _check(self, steps: int) -> None:
         total = self.values.new_zeros(())
         with torch.no_grad(), fast_products():
-            for windows in self._passes(torch.arange(self.lesson.held_out)):
+            for windows in self._passes(torch.arange(self.task.held_out)):
                 total += self.teacher.divergence(self.student.model, *self.teacher.recorded(windows))
-        kl = float(self._sum_over_ranks(total).nan_to_num(math.inf)) / self.lesson.held_out
+        kl = float(self._sum_over_ranks(total).nan_to_num(math.inf)) / self.task.held_out
         if kl < min(self.history.values(), default=math.inf):
             self.best.copy_(self.values)
         self.history[steps] = kl
 
     def _passes(self, windows: Tensor) -> list[Tensor]:
         share = windows[self.rank :: self.ranks]
-        return [part for part in share.split(windows_per_pass(self.student, self.lesson.tokens.shape[1])) if len(part)]
+        return [part for part in share.split(windows_per_pass(self.student, self.task.tokens.shape[1])) if len(part)]
 
     def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.ranks > 1:

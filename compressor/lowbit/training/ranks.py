@@ -17,21 +17,21 @@ from torch import distributed
 
 from lowbit.errors import ResourceError
 from lowbit.reporting.progress import Progress
-from lowbit.training.distill import Lesson, Trainer
+from lowbit.training.distill import DistillTask, Trainer
 
 _READY = b"ready\n"
 
 
 @contextlib.contextmanager
-def trainer_on(devices: Sequence[torch.device], lesson: Lesson) -> Iterator[Trainer]:
+def trainer_on(devices: Sequence[torch.device], task: DistillTask) -> Iterator[Trainer]:
     """Rank 0's trainer. While it trains, the other ranks keep in step with it."""
     if (ranks := len(devices)) == 1:
-        yield Trainer(lesson, devices[0])
+        yield Trainer(task, devices[0])
         return
     with contextlib.ExitStack() as stack:
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "meeting"
-        workers = [stack.enter_context(_worker(lesson, devices[i], i, ranks, meeting)) for i in range(1, ranks)]
-        trainer = Trainer(lesson, devices[0], 0, ranks)
+        workers = [stack.enter_context(_worker(task, devices[i], i, ranks, meeting)) for i in range(1, ranks)]
+        trainer = Trainer(task, devices[0], 0, ranks)
         if not all(worker.stdout and _READY in worker.stdout for worker in workers):
             raise _lost_worker()
         trainer.group = _process_group(0, ranks, meeting)
@@ -91,11 +91,11 @@ def _exit_with_parent() -> None:
 
 
 def _work() -> None:
-    lesson, device, rank, ranks, meeting = pickle.load(sys.stdin.buffer)  # from the parent, through a pipe
+    task, device, rank, ranks, meeting = pickle.load(sys.stdin.buffer)  # from the parent, through a pipe
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    trainer = Trainer(lesson, device, rank, ranks)
+    trainer = Trainer(task, device, rank, ranks)
     os.write(sys.stdout.fileno(), _READY)
     trainer.group = _process_group(rank, ranks, meeting)
     trainer.train(Progress())

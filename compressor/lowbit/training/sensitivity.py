@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from lowbit.calibration.blocks import fast_products
 from lowbit.errors import InputError
+from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel
-from lowbit.sources.model import StoredModel
-from lowbit.training.memory import checkpoint_if_large, windows_per_pass
+from lowbit.training.student import checkpoint_if_large, windows_per_pass
 
 _RUN = 32  # adjacent weights whose mean is kept, which is enough since their rounding errors are alike
 
@@ -29,7 +29,7 @@ def fisher_information(
     """For each run of weights, the mean squared gradient of the likelihood of tokens that the model itself draws."""
     lazy = LazyModel(source, device)
     probes = {name: _Probe(lazy, name, tokens.shape[1]) for name in _linears(lazy, layers)}
-    lazy.load(lazy.homes.keys() - {f"{name}.weight" for name in probes})
+    lazy.load(lazy.parameter_of.keys() - {f"{name}.weight" for name in probes})
     for name, probe in probes.items():
         probe.bias = lazy.module_of(f"{name}.weight").bias
         lazy.replace(f"{name}.weight", probe)

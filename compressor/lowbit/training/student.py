@@ -8,20 +8,23 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
+from lowbit.calibration.sampling import hidden_size
 from lowbit.formats import FORMATS
-from lowbit.methods import Treatment
+from lowbit.methods import LayerMethods
+from lowbit.models.stored import StoredModel
 from lowbit.quant.scheme import Layer
-from lowbit.quant.sparsity import keep_largest
-from lowbit.quant.weights import Weights
+from lowbit.quant.weights import Weights, keep_largest
 from lowbit.runtime.layers import round_inputs
 from lowbit.runtime.lazy_model import LazyModel
-from lowbit.sources.model import StoredModel
 
 GAIN_RATE = 1e-3  # of a scale or a norm's weight, relative to its size
 CODE_RATE = 2e-3  # in steps of the grid; five times as much does harm
@@ -114,12 +117,12 @@ class TrainedCodes(StudentLinear):
     """Keeps an unrounded value behind each code. Pruned weights stay zero."""
 
     def __init__(
-        self, layer: Layer, weights: Weights, bias: Tensor | None, source: Tensor, treatment: Treatment
+        self, layer: Layer, weights: Weights, bias: Tensor | None, source: Tensor, methods: LayerMethods
     ) -> None:
         super().__init__(layer, weights, bias)
-        self.limits = (-1, 1) if treatment.quantize == "ternary" else self.grid.limits if self.grid else None
+        self.limits = (-1, 1) if methods.quantize == "ternary" else self.grid.limits if self.grid else None
         self.kept = weights.mask
-        if treatment.prune and self.kept is None:  # a format that stores the zeros
+        if methods.prune and self.kept is None:  # a format that stores the zeros
             self.kept = keep_largest(weights.dense() != 0)
         codes, errors = weights.codes.float().view(self.groups), (source - weights.dense()).view(self.groups)
         if self.grid:
@@ -158,15 +161,15 @@ class Student(LazyModel):
         self,
         written: StoredModel,
         source: StoredModel,
-        treatments: Mapping[str, Treatment],
+        methods: Mapping[str, LayerMethods],
         trains_codes: bool,
         device: torch.device,
     ) -> None:
         super().__init__(written, device)
-        self.source, self.treatments, self.trains_codes = source, treatments, trains_codes
+        self.source, self.methods, self.trains_codes = source, methods, trains_codes
         self.layers: dict[str, StudentLinear] = {}
-        self.load(self.homes)
-        self.norms = {name: self.module_of(name) for name in self.homes if self._is_norm(name)}
+        self.load(self.parameter_of)
+        self.norms = {name: self.module_of(name) for name in self.parameter_of if self._is_norm(name)}
         for name, norm in self.norms.items():
             gain = Gain(norm.get_parameter("weight"), self.specs[name].dtype)
             parametrize.register_parametrization(norm, "weight", gain)
@@ -178,7 +181,7 @@ class Student(LazyModel):
 
     def _is_norm(self, name: str) -> bool:
         is_vector = name.endswith(".weight") and len(self.specs[name].shape) == 1
-        return is_vector and name not in self._conversions and self.homes[name].endswith(".weight")
+        return is_vector and name not in self._conversions and self.parameter_of[name].endswith(".weight")
 
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         module: Any = self.module_of(name)
@@ -187,7 +190,7 @@ class Student(LazyModel):
             return
         if self.trains_codes:
             source = self.source.matrix(layer.name, self.device)
-            self.layers[layer.name] = TrainedCodes(layer, weights, module.bias, source, self.treatments[layer.name])
+            self.layers[layer.name] = TrainedCodes(layer, weights, module.bias, source, self.methods[layer.name])
         else:
             self.layers[layer.name] = FixedCodes(layer, weights, module.bias)
         self.replace(name, self.layers[layer.name])
@@ -195,3 +198,32 @@ class Student(LazyModel):
 
 def _root_mean_square(values: Tensor) -> float:
     return float(values.square().mean().sqrt())
+
+
+_MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
+_MOST_LOGITS = 1 << 28
+_SAVED_PER_WEIGHT = 12  # bytes that autograd keeps: the codes, and the decoded weight in two types
+_SAVED_PER_CHANNEL = 100  # and for each token, block and channel of the residual stream
+
+
+def total_memory(device: torch.device) -> int:
+    """What is free changes from run to run, and a resumed run must make the same choices."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)
+
+
+def windows_per_pass(lazy: LazyModel, length: int) -> int:
+    vocabulary: int = lazy.model.config.get_text_config().vocab_size
+    return max(1, min(_MOST_TOKENS[lazy.device.type], _MOST_LOGITS // vocabulary) // length)
+
+
+def checkpoint_if_large(lazy: LazyModel, length: int) -> bool:
+    """Run each block again in the backward pass, if what autograd would keep of them all is too much. True if so."""
+    channels = windows_per_pass(lazy, length) * length * len(lazy.blocks) * hidden_size(lazy)
+    weights = sum(spec.size for spec in lazy.specs.values())
+    if _SAVED_PER_CHANNEL * channels + _SAVED_PER_WEIGHT * weights <= total_memory(lazy.device) / 3:
+        return False
+    for block in lazy.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    return True

@@ -16,16 +16,15 @@ from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import ADAPTER_CONFIG, EDITABLE, MANIFEST, is_loaded
 from lowbit.errors import InputError, ResourceError
+from lowbit.models.stored import Batch, StoredModel, in_batches
 from lowbit.quant.pieces import all_finite
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Check, KernelCheck, SourceCheck, VerifyReport
 from lowbit.reporting.wording import count, natural, some
-from lowbit.run.pool import Task, run_tasks
-from lowbit.sources.batches import Batch, in_batches
-from lowbit.sources.model import StoredModel
 from lowbit.verification.kernels import TOLERANCE, Backend, kernel_deviations
+from lowbit.workers import Task, run_tasks
 from lowbit_kernels import UnsupportedError
 
 

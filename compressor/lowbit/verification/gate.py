@@ -16,14 +16,14 @@ from torch import Tensor
 from lowbit.checkpoint.data import CPU
 from lowbit.errors import InputError
 from lowbit.models.roles import Survey
-from lowbit.plan.plan import Plan
+from lowbit.models.stored import StoredModel
+from lowbit.plan import Plan
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import BUNDLED_TEXT, GIVEN_TEXT, RANDOM_TOKENS, Quality
 from lowbit.reporting.wording import condensed, count, some
-from lowbit.sources.model import StoredModel
 
 if TYPE_CHECKING:  # these bring in transformers, which plain rounding does not wait for
-    from lowbit.calibration.text import Text
+    from lowbit.data.text import Text
     from lowbit.runtime.lazy_model import LazyModel
 
 MAX_KL = 2.0
@@ -98,7 +98,7 @@ def plan_gate(
         return Gate(limit, unscored=tuple(risky), probe=probe)
     tokens, name = (sample_text(lazy, text, None, None, progress), GIVEN_TEXT) if text else _own_tokens(lazy)
     towers = tuple(name for name in risky if survey.module(name).section == "towers")
-    is_ternary = any(plan.treatments[name].quantize == "ternary" for name in risky)
+    is_ternary = any(plan.methods[name].quantize == "ternary" for name in risky)
     return Gate(limit, tokens, name, towers, is_ternary=is_ternary)
 
 
@@ -106,7 +106,7 @@ def layers_at_risk(plan: Plan) -> list[str]:
     """Those that are pruned, rounded to under 4 bits, or made ternary without having been trained for it."""
 
     def is_at_risk(name: str) -> bool:
-        methods, grid = plan.treatments[name], plan.layers[name].scheme.weights
+        methods, grid = plan.methods[name], plan.layers[name].scheme.weights
         if methods.quantize == "ternary":
             return plan.damaging
         return bool(methods.prune and plan.removes_weights) or bool(methods.quantize and grid and grid.bits < 4)
@@ -116,16 +116,16 @@ def layers_at_risk(plan: Plan) -> list[str]:
 
 def gentler_recipe(plan: Plan, gate: Gate) -> str:
     """Advice on what comes nearest to a plan that was refused."""
-    safe, risky = "gguf-q4" if plan.target == "gguf" else "rtn4-hq", layers_at_risk(plan)
+    safe, risky = plan.target.safe_recipe, layers_at_risk(plan)
     if not risky:
         return "Use more bits, or a recipe that calibrates."
     if gate.tokens is not None and gate.unscored:
         return f"Give the towers 4 bits or more, or use --recipe {safe}."
-    methods, untrained = plan.treatments[risky[0]], "This model was not trained for ternary weights. " * gate.is_ternary
+    methods, untrained = plan.methods[risky[0]], "This model was not trained for ternary weights. " * gate.is_ternary
     is_nearest = plan.calibrates_layers and (methods.prune or min(plan.layers[name].grid.bits for name in risky) == 3)
-    if gate.tokens is None or plan.target == "gguf" or is_nearest:
+    nearest = "sparse24" if methods.prune else plan.target.three_bit_recipe
+    if gate.tokens is None or nearest is None or is_nearest:
         return f"{untrained}Use --recipe {safe}, which has 4 bits."
-    nearest = "sparse24" if methods.prune else "gptq3"
     return f"{untrained}The nearest recipe that usually passes is {nearest}, which calibrates. {safe} is safer."
 
 
@@ -137,9 +137,9 @@ def _works_only_rounded(quality: Quality) -> bool:
 def _own_tokens(lazy: "LazyModel") -> tuple[Tensor, str]:
     """The start of each bundled passage, or else seeded random tokens, for a model that cannot read them."""
     from lowbit.calibration.sampling import longest_context
-    from lowbit.calibration.text import start_tokens
+    from lowbit.data.text import start_tokens
     from lowbit.models.skeleton import quietly
-    from lowbit.runtime.tokenizer import load_tokenizer
+    from lowbit.runtime.language import load_tokenizer
 
     passages = resources.files(__package__).joinpath("passages.txt").read_text("utf-8").split("\n%\n")
     length = min(_PASSAGE_TOKENS, longest_context(lazy) or _PASSAGE_TOKENS)

@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from lowbit.checkpoint.header import Spec
-from lowbit.formats import WRITABLE
+from lowbit.models.stored import layer_specs
 from lowbit.quant.scheme import Layer
+from lowbit.readers import Contents, vllm
 from lowbit.reporting.reports import DenseGroup, InspectReport, LayerReport, Reader, SchemeUse
-from lowbit.sources.model import layer_specs
-from lowbit.targets import in_vllm
-from lowbit.targets.base import Contents
+from lowbit.targets import WRITABLE
 
 
 def describe(
@@ -44,12 +43,12 @@ def describe(
         worst_layers=sorted((r for r in reports if r.error), key=lambda r: -(r.error or 0))[:3],
         dense=_dense(plain, reasons),
         readers=readers,
-        tensor_parallel=in_vllm.tensor_parallel_sizes(contents) if _in_vllm(readers) and is_ours else [],
+        tensor_parallel=vllm.tensor_parallel_sizes(contents) if _in_vllm(readers) and is_ours else [],
     )
 
 
 def _in_vllm(readers: Sequence[Reader]) -> bool:
-    return any(reader.loads and reader.name.startswith(in_vllm.NAME) for reader in readers)
+    return any(reader.loads and reader.name.startswith(vllm.NAME) for reader in readers)
 
 
 def _bits_per_weight(layers: Sequence[Layer]) -> float:

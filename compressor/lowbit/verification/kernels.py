@@ -10,15 +10,14 @@ from torch import Tensor
 
 from lowbit.checkpoint.data import CPU, read
 from lowbit.errors import InputError, ResourceError
-from lowbit.formats.reordered import ReorderedLayer
+from lowbit.formats.read_only import ReorderedLayer
 from lowbit.formats.ternary import interleave
-from lowbit.models.experts import SEPARATE
+from lowbit.models.matrix import SEPARATE
+from lowbit.models.stored import Batch, StoredModel
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
-from lowbit.run.pool import choose_device
 from lowbit.runtime.layers import packed_linear, round_inputs
-from lowbit.sources.batches import Batch
-from lowbit.sources.model import StoredModel
+from lowbit.workers import choose_device
 from lowbit_kernels import ExpertLinear, KernelError, PackedLinear, UnsupportedError, check_gpu, dispatch
 from lowbit_kernels.bitblas_backend import BitBLASLinear, load_bitblas
 from lowbit_kernels.layout import TILE_ROWS
@@ -40,6 +39,11 @@ class Backend:
     @property
     def batches(self) -> tuple[int, ...]:
         return (1,) * 4 if self.name == "bitblas" else BATCHES  # the one size at which BitBLAS is right
+
+    def check_fit(self, model: StoredModel) -> None:
+        if self.name == "bitblas" and not any(layer.scheme.is_ternary for layer in model.layers.values()):
+            folder = model.checkpoint.folder
+            raise InputError(f"BitBLAS runs only ternary layers, and {folder} has none. Leave out --backend.")
 
     @property
     def device_name(self) -> str:

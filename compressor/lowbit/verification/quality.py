@@ -7,18 +7,17 @@ from typing import Any
 import torch
 
 from lowbit.calibration.sampling import check_own_code, longest_context, sample_windows
-from lowbit.calibration.text import Text
-from lowbit.calibration.text import windows as first_window
 from lowbit.calibration.walks import dense_inputs
 from lowbit.checkpoint.data import CPU, read
+from lowbit.data.text import Text
+from lowbit.data.text import windows as first_window
 from lowbit.errors import InputError
+from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Quality
-from lowbit.runtime.kv_cache import round_cache
-from lowbit.runtime.language import predicted_tokens, require_language_model, text_inputs
+from lowbit.runtime.language import load_tokenizer, predicted_tokens, require_language_model, text_inputs
+from lowbit.runtime.layers import round_cache
 from lowbit.runtime.lazy_model import LazyModel, streamed
-from lowbit.runtime.tokenizer import load_tokenizer
-from lowbit.sources.model import StoredModel
 
 # (windows, tokens in each). The model writes one token at a time, so its own text has more and shorter windows.
 FILE_DEFAULT, OWN_DEFAULT = (8, 1024), (16, 128)
@@ -103,7 +102,7 @@ def _round_caches(lazy: LazyModel) -> None:
         attention, _, leaf = name.rpartition(".")
         by_attention.setdefault(attention, {})[leaf] = read(location, lazy.device)
     for attention, scales in by_attention.items():
-        if len(scales) == 2 and f"{attention}.o_proj.weight" in lazy.homes:
+        if len(scales) == 2 and f"{attention}.o_proj.weight" in lazy.parameter_of:
             round_cache(lazy.attention(attention), scales)
 
 

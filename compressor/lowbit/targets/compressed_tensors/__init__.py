@@ -1,36 +1,43 @@
 """compressed-tensors, whose `quantization_config` tells loaders each layer's format and scheme."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.names import CONFIG
 from lowbit.errors import InputError
-from lowbit.formats import WRITABLE
-from lowbit.formats.reordered import Reordered
+from lowbit.formats.read_only import Reordered
 from lowbit.models.roles import Survey
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared
 from lowbit.quant.scheme import Layer
+from lowbit.readers import Contents, experts_among, transformers, vllm, with_evidence
+from lowbit.recipe.schema import Quantize
 from lowbit.reporting.reports import Reader
-from lowbit.targets import in_transformers, in_vllm, tested
-from lowbit.targets.base import QUANTIZATION_CONFIG, Contents, Declared, Target, experts_among
-from lowbit.targets.compressed_tensors.reading import read_declared
-from lowbit.targets.compressed_tensors.schema import SPARSE
+from lowbit.targets.base import Target
+from lowbit.targets.compressed_tensors.reading import OWN_FORMATS, SPARSE, read_declared
 from lowbit.targets.compressed_tensors.writing import cache_scheme, declaration
 
 _NO_G_IDX = "current releases of compressed-tensors have dropped reordered groups"
 
 
 class CompressedTensors(Target):
-    name = "compressed-tensors"
+    name, formats = "compressed-tensors", tuple(OWN_FORMATS.values())
 
     def read(self, checkpoint: Checkpoint) -> Declared:
         return read_declared(checkpoint)
+
+    def warnings(self, layers: Mapping[str, Layer], settings: Mapping[str, Quantize]) -> Iterator[str]:
+        if any(layer.format == SPARSE for layer in layers.values()):
+            yield (
+                "On their own, current vLLM and transformers refuse sparse-24-bitmask. vLLM serves it with lowbit "
+                "installed beside it. For any reader that is not listed, use 'format: dense', or 'lowbit decompress'."
+            )
 
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
         if not (block := declaration(layers, survey, source.config)):
             return {CONFIG: source.config}
         quantized = [layer for layer in layers if layer.scheme.weights]
-        if "sparsity_config" not in block and in_transformers.must_unpack_on_load(quantized, source, survey):
+        if "sparsity_config" not in block and transformers.must_unpack_on_load(quantized, source, survey):
             block["dequantize"] = True
         return {CONFIG: source.config | {QUANTIZATION_CONFIG: {"quant_method": self.name} | block}}
 
@@ -52,11 +59,15 @@ class CompressedTensors(Target):
 
     def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
         quantized = [layer for layer in layers if layer.scheme.weights and layer.format != SPARSE]
-        found = in_vllm.obstacles(quantized, source.config, survey)
-        return found | in_transformers.obstacles([x for x in quantized if x.name not in found], source, survey)
+        found = vllm.obstacles(quantized, source.config, survey)
+        found |= transformers.obstacles([x for x in quantized if x.name not in found], source, survey)
+        if own := survey.family.expert_format:
+            packed = (layer.name for layer in experts_among(layers, survey) if layer.format != "dense")
+            found |= dict.fromkeys(packed, f"no reader takes these experts packed, except with the recipe {own}")
+        return found
 
     def readers(self, contents: Contents) -> list[Reader]:
-        return tested.with_evidence(contents, self._verdicts(contents))
+        return with_evidence(contents, self._verdicts(contents))
 
     def _verdicts(self, contents: Contents) -> list[Reader]:
         """A reader loads the checkpoint only if it loads every layer."""
@@ -64,15 +75,15 @@ class CompressedTensors(Target):
         if Reordered.name in formats:
             return [Reader(name=name, loads=False, note=_NO_G_IDX) for name in ("transformers", "vLLM")]
         method = (contents.config.get(QUANTIZATION_CONFIG) or {}).get("quant_method")
-        if not formats <= WRITABLE.keys() or (formats - {"dense"} and method != self.name):
+        if not formats <= OWN_FORMATS.keys() or (formats - {"dense"} and method != self.name):
             note = "another tool's format, which lowbit has not tried there"
             is_modelopt = method is None or str(method).startswith("modelopt")
             return [Reader(name="vLLM" if is_modelopt else "transformers", loads=True, note=note)]
         if SPARSE in formats:
             return _sparse_readers(contents)
-        stock = in_transformers.verdict(contents, list(_transformers_notes(contents)))
-        embedder = in_transformers.sentence_verdicts(contents, stock, unpacks_late=bool(formats - {"dense"}))
-        return [stock, *embedder, in_vllm.verdict(contents)]
+        stock = transformers.verdict(contents, list(_transformers_notes(contents)))
+        embedder = transformers.sentence_verdicts(contents, stock, unpacks_late=bool(formats - {"dense"}))
+        return [stock, *embedder, vllm.verdict(contents)]
 
 
 def _transformers_notes(contents: Contents) -> Iterator[str]:
@@ -84,7 +95,7 @@ def _transformers_notes(contents: Contents) -> Iterator[str]:
     elif layers:
         yield "with compressed-tensors"
     unpacks_on_load = bool(layers) and contents.config[QUANTIZATION_CONFIG].get("dequantize")
-    if any(map(in_transformers.unpacks_to_another_dtype, layers)) and not unpacks_on_load:
+    if any(map(transformers.unpacks_to_another_dtype, layers)) and not unpacks_on_load:
         yield "with dtype=torch.bfloat16, in which it unpacks these weights"
     if len({str(layer.scheme) for layer in layers}) > 1:
         yield "not with dequantize=True, which assumes one scheme"
@@ -103,8 +114,8 @@ def _sparse_readers(contents: Contents) -> list[Reader]:
     stock = Reader(name="transformers", loads=False, note="current releases have dropped the format")
     current = [
         stock,
-        *in_transformers.sentence_verdicts(contents, stock),
-        in_vllm.plugin_verdict(contents),
+        *transformers.sentence_verdicts(contents, stock),
+        vllm.plugin_verdict(contents),
         Reader(name="vLLM", loads=False, note="without lowbit, current releases refuse the format"),
     ]
     if any(layer.format != SPARSE for layer in contents.layers):

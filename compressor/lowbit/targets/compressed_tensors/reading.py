@@ -3,37 +3,65 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Final, Literal, TypeVar
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from lowbit.checkpoint.data import read
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import FLOATS, Location
 from lowbit.errors import InputError
-from lowbit.formats import WRITABLE
-from lowbit.formats.read_only import SUFFIXES, ByLibrary, FP8Blocks, OpaqueLayer
-from lowbit.formats.reordered import Reordered
+from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
+from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4
+from lowbit.formats.pack_quantized import PackQuantized
+from lowbit.formats.read_only import SUFFIXES, ByLibrary, FP8Blocks, OpaqueLayer, Reordered
+from lowbit.formats.sparse24 import Dense, Sparse24
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, dense_config, loaded_dtype
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block, Grid, IntGrid, TernaryGrid
 from lowbit.quant.scheme import PRUNED, Layer, Scheme
 from lowbit.recipe.patterns import Expression, check_config_patterns
 from lowbit.reporting.wording import natural
-from lowbit.targets.base import (
-    QUANTIZATION_CONFIG,
-    Declared,
-    cache_scales,
-    dense_config,
-    loaded_dtype,
-    without_cache_scales,
-)
-from lowbit.targets.compressed_tensors.schema import (
-    SPARSE,
-    ConfigGroup,
-    QuantizationArgs,
-    QuantizationConfig,
-    SparsityConfig,
-)
+from lowbit.targets.base import cache_scales, without_cache_scales
+
+SPARSE: Final = "sparse-24-bitmask"
+OWN_FORMATS = {
+    format.name: format
+    for format in (Sparse24(), PackQuantized(), IntQuantized(), FloatQuantized(), NVFP4(), MXFP4(), MXFP8(), Dense())
+}
+
+
+class QuantizationArgs(BaseModel):
+    type: Literal["int", "float"] = "int"
+    num_bits: int = Field(8, ge=2, le=8)
+    symmetric: bool = True
+    strategy: Literal["group", "channel", "tensor", "token", "block", "tensor_group"]
+    group_size: int | None = None
+    dynamic: bool | Literal["local"] = False
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    scale_dtype: str | None = None
+
+
+class ConfigGroup(BaseModel):
+    targets: list[str]
+    format: str | None = None
+    weights: QuantizationArgs
+    input_activations: QuantizationArgs | None = None
+
+
+class SparsityConfig(BaseModel):
+    format: Literal["sparse-24-bitmask", "dense"]
+    sparsity_structure: str | None = None
+    targets: list[str] | None = None
+    ignore: list[str] | None = None
+
+
+class QuantizationConfig(BaseModel):
+    quantization_status: Literal["compressed"]
+    format: str
+    ignore: list[str] | None = None
+    config_groups: dict[str, dict[str, Any]]  # each a ConfigGroup, or a scheme that only compressed-tensors knows
+
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -111,7 +139,7 @@ def _read_layer(
     index = parts.pop("weight_g_idx", None)
     scale_dtype = _float_dtype(tensors[f"{name}.weight_scale"])
     dtype, scheme = loaded_dtype(config, scale_dtype), declared_scheme(group, scale_dtype, sparse)
-    format = WRITABLE.get(SPARSE if sparse else str(group["format"]))
+    format = OWN_FORMATS.get(SPARSE if sparse else str(group["format"]))
     if scheme and format and format.holds(scheme):
         layer = _checked(Layer(name, rows, columns, dtype, scheme, format.name))
         if sparse or parts.keys() <= format.specs(layer).keys():
@@ -136,7 +164,7 @@ def _float_dtype(tensor: Location) -> torch.dtype:
 
 def _checked(layer: Layer) -> Layer:
     group = layer.scheme.group_size if layer.scheme.weights and layer.grid.block.rows == 1 else None
-    if layer.columns % (group or WRITABLE[layer.format].multiples[1]):
+    if layer.columns % (group or OWN_FORMATS[layer.format].multiples[1]):
         raise InputError(
             f"{layer.name} states {layer.columns} inputs, which {layer.scheme} cannot have. Compress again."
         )

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,19 +15,23 @@ from lowbit.checkpoint.files import parse_json
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.gguf import Blocks, lay_out_gguf, library
 from lowbit.checkpoint.header import Location, Rewrite, Spec
-from lowbit.checkpoint.names import CONFIG
+from lowbit.checkpoint.names import CONFIG, GGUF_FILE, VOCABULARIES
 from lowbit.checkpoint.shards import Layout, Shard, divided
 from lowbit.errors import InputError
-from lowbit.formats.gguf import scheme_of, type_of
+from lowbit.formats.gguf import GGUFBlocks, scheme_of, type_of
+from lowbit.models.families import Family
 from lowbit.models.roles import Role, Survey
-from lowbit.quant.scheme import Layer
+from lowbit.models.stored import Declared, StoredModel, loaded_dtype
+from lowbit.quant.ggml import GGML_GRIDS
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.readers import Contents, with_evidence
+from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import some
-from lowbit.targets.base import About, Contents, Declared, Target, loaded_dtype
-from lowbit.targets.gguf import hyperparameters
+from lowbit.targets.base import ModelMetadata, Target
+from lowbit.targets.gguf import hyperparameters, planning
 from lowbit.targets.gguf.architectures import Architecture, architecture_of
 from lowbit.targets.gguf.vocabulary import read_vocabulary
-from lowbit.targets.tested import with_evidence
 
 OWN_CONFIG = "lowbit.config"  # the source's config.json, so that `decompress` gives back the same kind of model
 _FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
@@ -36,8 +40,10 @@ _LONGEST_ROPE = 4096
 
 
 class GGUF(Target):
-    name = "gguf"
-    joins_layers = False
+    name, formats = "gguf", (GGUFBlocks(),)
+    programs: ClassVar = {"llama.cpp": ("llama.cpp",), "ollama": ("Ollama",)}
+    safe_recipe, three_bit_recipe = "gguf-q4", None
+    joins_layers, packs_tables, loads_in_transformers = False, True, False
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.is_gguf
@@ -62,6 +68,47 @@ class GGUF(Target):
                 tensors[f"{name}.{'blocks' if isinstance(spec, Blocks) else suffix}"] = location
         return Declared(config, tensors, layers)
 
+    def check_as_source(self) -> None:
+        raise InputError("A GGUF is not compressed again. Use the original model, or else 'lowbit decompress' first.")
+
+    def part_of(self, source: StoredModel) -> StoredModel:
+        return planning.language_model(source)
+
+    def decompressed(self, model: StoredModel) -> tuple[dict[str, Any], list[str]]:
+        config, warnings = model.config, []
+        if not model.layers:  # so that loading does not round F16 or F32 weights to bf16
+            largest = max(model.specs().values(), key=lambda spec: spec.size)
+            config = config | {"dtype": str(largest.dtype).removeprefix("torch.")}
+        if model.checkpoint.files.keys().isdisjoint(VOCABULARIES):
+            warnings.append("No tokenizer lies beside the GGUF, so the output has none. Copy the original model's.")
+        return config, warnings
+
+    def is_asked(self, recipe: Recipe, family: Family) -> bool:
+        return recipe.format == self.name or any(q.type in GGML_GRIDS for q in recipe.quantizers.values())
+
+    def checked(self, recipe: Recipe) -> Recipe:
+        return planning.in_own_types(recipe)
+
+    def view(self, source: StoredModel, recipe: Recipe) -> tuple[StoredModel, list[str]]:
+        notes = ["The GGUF holds the language model, and not the vision tower."] if planning.has_tower(source) else []
+        if "auto_map" in source.config:
+            notes.append(
+                "llama.cpp computes this family as transformers does, whatever the checkpoint's own code says."
+            )
+        return planning.convertible(source), notes
+
+    def survey(self, source: StoredModel) -> Survey:
+        return planning.with_sections(source.survey())
+
+    def completed(self, recipe: Recipe, survey: Survey) -> Recipe:
+        return planning.with_tables(recipe, survey)
+
+    def scheme_for(self, settings: Quantize, spec: Spec, needs_symmetry: bool) -> Scheme:
+        return planning.scheme_for(settings, spec.shape[1])
+
+    def warnings(self, layers: Mapping[str, Layer], settings: Mapping[str, Quantize]) -> Iterator[str]:
+        return planning.substitutions(settings, layers)
+
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
         return {CONFIG: source.config}
 
@@ -80,13 +127,22 @@ class GGUF(Target):
         readers = self.readers(contents)
         return readers if OWN_CONFIG in contents.config else [Reader(name=r.name, loads=True) for r in readers]
 
-    def layout(self, about: About, shard_size: int) -> Layout:
-        architecture, found = architecture_of(about.config), hyperparameters.from_config(about.config)
-        vocabulary = read_vocabulary(about.files, about.config, found.keys["vocab_size"])
+    def usage(self, repo: str) -> dict[str, str]:
+        folder = repo.rpartition("/")[2]
+        path = f"{folder}/{GGUF_FILE}"
+        return {
+            "From the hub": f"hf download {repo} {GGUF_FILE} --local-dir {folder}",
+            "With llama.cpp": f"llama-server -m {path}",
+            "With Ollama": f"echo 'FROM ./{path}' > Modelfile\nollama create my-model\nollama run my-model",
+        }
+
+    def layout(self, model: ModelMetadata, shard_size: int) -> Layout:
+        architecture, found = architecture_of(model.config), hyperparameters.from_config(model.config)
+        vocabulary = read_vocabulary(model.files, model.config, found.keys["vocab_size"])
         metadata = {
-            **{f"general.{key}": value for key, value in _general(about, vocabulary.strips_as_phi3).items()},
+            **{f"general.{key}": value for key, value in _general(model, vocabulary.strips_as_phi3).items()},
             **{f"{architecture.name}.{key}": value for key, value in found.keys.items()},
-            OWN_CONFIG: json.dumps(about.config, separators=(",", ":")),
+            OWN_CONFIG: json.dumps(model.config, separators=(",", ":")),
             **{f"tokenizer.{key}": value for key, value in vocabulary.keys.items()},
         }
         warnings = found.warnings + vocabulary.warnings
@@ -133,16 +189,16 @@ class _OneFile(Layout):
         return replace(spec, shape=(experts, spec.shape[0] // experts, spec.shape[1]))
 
 
-def _general(about: About, strips_as_phi3: bool) -> dict[str, Any]:
-    owner, _, name = (about.hub_id or str(about.config["model_type"])).rpartition("/")
+def _general(model: ModelMetadata, strips_as_phi3: bool) -> dict[str, Any]:
+    owner, _, name = (model.hub_id or str(model.config["model_type"])).rpartition("/")
     # llama.cpp applies Phi-3's rule for spaces if it finds this in the name, and fails if the tokens do not fit.
     shown = f"{name} (phi3)" if strips_as_phi3 else re.sub(r"(?i)(phi|jina|bert)-?", r"\1 ", name)
-    keys = {"architecture": architecture_of(about.config).name, "type": "model", "name": shown}
-    keys |= {_LICENCE_KEYS[key]: text for key, text in about.licence.items()}
-    if about.hub_id:
+    keys = {"architecture": architecture_of(model.config).name, "type": "model", "name": shown}
+    keys |= {_LICENCE_KEYS[key]: text for key, text in model.licence.items()}
+    if model.hub_id:
         keys |= {"base_model.0.name": name, "base_model.0.organization": owner}
-        keys["base_model.0.repo_url"] = f"https://huggingface.co/{about.hub_id}"
-    counts = {"quantization_version": library().GGML_QUANT_VERSION, "base_model.count": int(bool(about.hub_id))}
+        keys["base_model.0.repo_url"] = f"https://huggingface.co/{model.hub_id}"
+    counts = {"quantization_version": library().GGML_QUANT_VERSION, "base_model.count": int(bool(model.hub_id))}
     return {key: value for key, value in (keys | counts).items() if value}
 
 

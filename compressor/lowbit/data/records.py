@@ -1,0 +1,288 @@
+"""What a data set's rows say: which column holds the text, and whether it is plain text or a chat."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lowbit.data.rows import Rows, parsed_cell
+from lowbit.errors import InputError
+from lowbit.reporting.wording import some
+
+ROWS_JUDGED = 100  # to choose a file's column
+_DEEPEST = 32
+_CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
+_ANSWERS = ("output", "response", "answer", "completion")
+_SPEAKER_KEYS = ("role", "from", "speaker")
+_CONTENT_KEYS = ("content", "parts", "value", "message", "text")
+_KEYS_OF_A_BLANK_TURN = {"reasoning_content", "reasoning", "thinking", "refusal", "tool_call_id", "name", "weight"}
+_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
+_LABEL_NAME = re.compile(r"(.*[._ -])?(id|idx|index|uuid|label|class|category|tag|url|path|file_?name|date|role)s?")
+_MEDIA_NAME = re.compile(r"(.*\.)?(image|audio|video)s?(_url|_path|_\d+)?(\..*)?")
+# Chinese, Japanese, Thai and their neighbours put no spaces between words, so two characters count as one.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\W\d_][^\s{_UNSPACED}]*")
+_NO_TEXT = "images, audio or other content that is not text"
+
+Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The arguments of transformers' `apply_chat_template`."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+
+
+Document = str | Chat
+
+
+def documents(rows: Rows, column: str | None, left_out: set[str]) -> Iterator[Document]:
+    """Those of one file. Empty rows are skipped, and `left_out` learns what else is."""
+    rows, column = ((where, _plain(row)) for where, row in rows), column and column.strip().lower()
+    first = [*itertools.islice(rows, 1)]
+    if not all(_is_evident(row, column) for _, row in first):
+        first += itertools.islice(rows, ROWS_JUDGED - 1)
+    records = [(where, row) for where, row in first if isinstance(row, dict)]
+    if column and first and not records:
+        raise InputError(f"{first[0][0]} has no columns. Leave out --column, or give a .csv or .jsonl file.")
+    column = _stated_column(column, records) if column else _text_column(records)
+    for where, row in itertools.chain(first, rows):
+        reader = _Reader(where, left_out)
+        if isinstance(row, dict):
+            yield from filter(None, reader.record(row, column))
+        elif row:
+            yield row if isinstance(row, str) else reader.chat(row, {})
+
+
+def _is_evident(row: Any, column: str | None) -> bool:
+    """Whether a row has its text under a stated or usual name, so that no more need be fetched to choose."""
+    return isinstance(row, dict) and bool(row.get(column) if column else _shape(row))
+
+
+def _plain(value: Any) -> Any:
+    return {str(key).strip().lower(): child for key, child in value.items()} if isinstance(value, Mapping) else value
+
+
+def _shape(record: Record) -> str | None:
+    """The usual column that a record fills, if it has one."""
+    if isinstance(text := record.get("text"), str | list | bytes) and text:
+        return "text"
+    if name := next((name for name in _CHAT_COLUMNS if _holds_turns(record, name)), None):
+        return name
+    if record.get("instruction") and any(record.get(name) not in (None, "") for name in _ANSWERS):
+        return "instruction"
+    return "prompt" if record.get("prompt") and record.get("completion") else None
+
+
+def _holds_turns(record: Record, name: str) -> bool:
+    """Gemini keeps its turns in `contents`, where other data sets keep plain text."""
+    return _is_chat(parsed_cell(record.get(name))) if name == "contents" else bool(parsed_cell(record.get(name)))
+
+
+def _is_chat(value: Any) -> bool:
+    turn = _plain(parsed_cell(value[0])) if isinstance(value, list) and value else None
+    return isinstance(turn, dict) and any(key in turn for key in _SPEAKER_KEYS)
+
+
+def _fields(record: Record, where: str, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any, Record]]:
+    """Each value, at any depth, with its dotted name and the record that holds it. A chat counts as one value."""
+    _check_depth(depth, where)
+    for key, cell in record.items():
+        name, value = prefix + key, cell if key == "text" else parsed_cell(cell)
+        for item in value if isinstance(value, list) and not _is_chat(value) else [value]:
+            if isinstance(item := _plain(item), dict) and _shape(item) not in ("instruction", "prompt"):
+                yield from _fields(item, where, f"{name}.", depth + 1)
+            elif key:
+                yield name, _decoded(item), record
+
+
+def _decoded(value: Any) -> Any:
+    """Some writers of Parquet store text as binary."""
+    try:
+        return value.decode() if isinstance(value, bytes) and b"\0" not in value else value
+    except UnicodeError:
+        return value
+
+
+def _check_depth(depth: int, where: str) -> None:
+    if depth > _DEEPEST:
+        raise InputError(f"{where} nests deeper than the limit of {_DEEPEST} levels. Flatten it.")
+
+
+def _stated_column(name: str, records: Sequence[tuple[str, Record]]) -> str:
+    names = {found for where, record in records for found, _, _ in _fields(record, where)}
+    if records and name not in names and not any(isinstance(record.get(name), str) for _, record in records):
+        raise _no_column(records[0][0], f"has no column '{name}' with text in it", [*_columns(records)])
+    return name
+
+
+def _text_column(records: Sequence[tuple[str, Record]]) -> str | None:
+    """The only column that holds text, or None for records of the usual shapes."""
+    shaped = sum(_shape(record) is not None for _, record in records)
+    if 2 * shaped >= len(records):
+        return None
+    columns = _columns(records)
+    choices = [name for name, values in columns.items() if not _is_label(name, values)]
+    where, first = records[0]
+    if len(choices) == 1 and len(choices[0].split()) > 4:
+        raise InputError(f"{where} follows a row that seems to be text. Name the columns in the first row, briefly.")
+    if len(choices) == 1 and _mean_words(columns[choices[0]]) >= 3:
+        return choices[0]
+    if choices:
+        raise _no_column(where, "has no column named 'text' or 'messages'", choices)
+    if shaped or not columns:
+        return None
+    if any(map(_MEDIA_NAME.fullmatch, first)):
+        raise InputError(f"{where} has images or audio, and no text. lowbit takes only text, so give some.")
+    raise _no_column(where, "seems to have only ids, labels and numbers, and no text", [*columns])
+
+
+def _columns(records: Sequence[tuple[str, Record]]) -> dict[str, list[Any]]:
+    """The values of those that hold words or chats."""
+    columns: dict[str, list[Any]] = {}
+    for where, record in records:
+        for name, value, _ in _fields(record, where):
+            if _is_chat(value) or isinstance(value, dict) or (isinstance(value, str) and _WORD.search(value)):
+                columns.setdefault(name, []).append(value)
+    return columns
+
+
+def _mean_words(values: Sequence[Any]) -> float:
+    return sum(len(_WORD.findall(str(value)[:1000])) for value in values) / len(values)
+
+
+def _is_label(name: str, values: Sequence[Any]) -> bool:
+    """Whether a column holds ids, labels or the like: it is short, and named so, or of single words, or repetitive."""
+    if not all(isinstance(value, str) for value in values) or (words := _mean_words(values)) >= 8:
+        return False
+    is_named_so = bool(_LABEL_NAME.fullmatch(name) or _MEDIA_NAME.fullmatch(name))
+    return is_named_so or (len(values) > 1 and (words <= 1 or len(set(values)) <= len(values) / 2))
+
+
+def _no_column(where: str, fault: str, choices: Sequence[str]) -> InputError:
+    listed = some((f"{name:.60}" for name in choices), 30)
+    return InputError(f"{where} {fault}. " + (f"Choose one with --column: {listed}." if choices else "Add the text."))
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads the row at `where`."""
+
+    where: str
+    left_out: set[str]
+
+    def record(self, record: Record, column: str | None) -> Iterator[Document]:
+        fields = [*_fields(record, self.where)]
+        if any(isinstance(value, bytes) or (value and _MEDIA_NAME.fullmatch(name)) for name, value, _ in fields):
+            self.left_out.add(_NO_TEXT)
+        shape = None if column else _shape(record)
+        if shape == "prompt":
+            yield self._prompt_and_completion(record)
+        elif shape == "instruction" or (not (column or shape) and record.get("instruction")):
+            yield self._alpaca(record)
+        elif name := column or shape:
+            yield from self._column(record, name, [(value, owner) for key, value, owner in fields if key == name])
+        elif not record.keys() & {"text", "instruction", "completion", *_CHAT_COLUMNS}:
+            raise _no_column(self.where, "has neither 'text' nor 'messages'", [*_columns([(self.where, record)])])
+
+    def _column(self, record: Record, name: str, found: Sequence[tuple[Any, Record]]) -> Iterator[Document]:
+        cell = record.get(name)
+        if name in _CHAT_COLUMNS[:3] and parsed_cell(cell):
+            yield self.chat(parsed_cell(cell), record)
+            return
+        if not found and isinstance(cell, str) and parsed_cell(cell):  # JSON, which was asked for as it is
+            yield cell
+        for value, owner in found:
+            if isinstance(value, dict):
+                yield from self.record(value, None)
+            elif isinstance(value, list):
+                yield self.chat(value, owner)
+            elif isinstance(value, str):
+                yield value
+            elif isinstance(value, bytes):
+                raise InputError(f"{self.where} has bytes in '{name}' that are no UTF-8 text. Save it as UTF-8.")
+
+    def _prompt_and_completion(self, record: Record) -> Chat:
+        """TRL's pair, each half of which is a string or a list of turns."""
+        turns: list[Any] = []
+        for name, role in (("prompt", "user"), ("completion", "assistant")):
+            half = parsed_cell(record[name])
+            turns += half if _is_chat(half) else [{"role": role, "content": record[name]}]
+        return self.chat(turns, record)
+
+    def _alpaca(self, record: Record) -> Chat:
+        prompt = (record["instruction"], record.get("input") or record.get("context"))
+        answer = next((record[name] for name in _ANSWERS if record.get(name) not in (None, "")), "")
+        history = parsed_cell(record.get("history"))  # earlier pairs of a prompt and its answer
+        pairs = [pair for pair in history if isinstance(pair, list)] if isinstance(history, list) else []
+        pairs.append(["\n\n".join(str(part) for part in prompt if part), str(answer)])
+        turns = [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=False)]
+        return self.chat([{"role": role, "content": content} for role, content in turns], record)
+
+    def chat(self, turns: Any, record: Record) -> Chat:
+        if not isinstance(turns, list) or not turns:
+            raise InputError(
+                f"{self.where} has no list of messages. Write them as JSON, each with 'role' and 'content'."
+            )
+        messages = [self._message(self._without_nulls(parsed_cell(turn))) for turn in turns]
+        if not any(message["content"].strip() or "tool_calls" in message for message in messages):
+            raise InputError(f"{self.where} has a chat with no text in any turn. Put it in 'content', or drop the row.")
+        system = record.get("system") or record.get("systeminstruction") or record.get("system_instruction")
+        if system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._words(self._without_nulls(system))})
+        tools = parsed_cell(record.get("tools"))
+        if not tools or not isinstance(tools, list):
+            return Chat(messages)
+        return Chat(messages, self._without_nulls([*map(parsed_cell, tools)]))
+
+    def _message(self, turn: Any) -> dict[str, Any]:
+        """Other keys are kept, since templates read `tool_calls`, `reasoning_content` and others of their own."""
+        given = _plain(turn) if isinstance(turn, dict) else {}
+        role = next((given[key] for key in _SPEAKER_KEYS if key in given), None)
+        said = next((given[key] for key in _CONTENT_KEYS if given.get(key) not in (None, "")), "")
+        message = {key: value for key, value in given.items() if key not in (*_SPEAKER_KEYS, *_CONTENT_KEYS)}
+        role, calls = role and str(role).strip().lower(), parsed_cell(message.pop("tool_calls", None))
+        if role == "function_call":  # in ShareGPT
+            calls = parsed if isinstance(parsed := parsed_cell(said), list) else [parsed]
+            role, said, calls = "assistant", "", [{"type": "function", "function": call} for call in calls]
+        elif not calls and "function_call" in message:  # in OpenAI's older records
+            calls = [{"type": "function", "function": message.pop("function_call")}]
+        if isinstance(calls, list) and calls:
+            message["tool_calls"] = [self._tool_call(parsed_cell(call)) for call in calls]
+        others = [value for key, value in message.items() if key not in _KEYS_OF_A_BLANK_TURN]
+        has_content = given.keys() & _CONTENT_KEYS or ("role" in given and not others)  # a null one was dropped
+        if not role or not (said or calls or (has_content and not any(" " in str(value) for value in others))):
+            raise InputError(
+                f"{self.where} has a message without 'role' or 'content'. Give each both, or 'from' and 'value'."
+            )
+        if any(value and _MEDIA_NAME.fullmatch(key) for key, value in message.items()):
+            self.left_out.add(_NO_TEXT)
+        return message | {"role": _ROLES.get(role, role), "content": self._words(said)}
+
+    def _words(self, content: Any) -> str:
+        """The text of a turn, which may be a list of parts."""
+        if isinstance(content, list):
+            return "".join(map(self._words, content))
+        if isinstance(content, dict) and (keys := [key for key in _CONTENT_KEYS if key in content]):
+            return self._words(next((content[key] for key in keys if content[key]), ""))
+        if isinstance(content := _decoded(content), dict | bytes):
+            self.left_out.add(_NO_TEXT)
+            return ""
+        return str(content)
+
+    def _tool_call(self, call: Any) -> Any:
+        """OpenAI's records hold the arguments as JSON text, and templates expect a mapping."""
+        match call:
+            case {"function": {"arguments": arguments} as function}:
+                return call | {"function": function | {"arguments": self._without_nulls(parsed_cell(arguments))}}
+        return call
+
+    def _without_nulls(self, value: Any, depth: int = 0) -> Any:
+        """Parquet and Arrow give each mapping the keys of all the others, as nulls."""
+        _check_depth(depth, self.where)
+        if isinstance(value, dict):
+            return {key: self._without_nulls(child, depth + 1) for key, child in value.items() if child is not None}
+        return [self._without_nulls(child, depth + 1) for child in value] if isinstance(value, list) else value

@@ -1,0 +1,167 @@
+"""A user's data set as windows of tokens."""
+
+import copy
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit.checkpoint.names import PathLike, model_name
+from lowbit.data.records import Chat, Document, documents
+from lowbit.data.rows import hub_id_of, read_rows
+from lowbit.errors import InputError
+from lowbit.models.skeleton import quietly
+from lowbit.reporting.wording import count, first_line
+
+FEWEST_TOKENS = 32
+_CHARACTERS_PER_TOKEN = 8  # a first guess at how much text to tokenize
+_OPTIONAL_ROLES = ("system", "developer", "tool")  # a model that has no use for these is served without them too
+_PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+
+
+class Text:
+    """A data set's documents. Each is read when it is first needed, and kept for later passes."""
+
+    def __init__(self, name: str, found: Iterator[Document], left_out: Collection[str] = ()) -> None:
+        self.name = name  # for messages; it is private, and no output holds it
+        (self._documents,) = itertools.tee(found, 1)
+        self._left_out = left_out  # it grows as documents are read
+
+    def __iter__(self) -> Iterator[Document]:
+        return copy.copy(self._documents)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of the documents that have been read so far."""
+        return [
+            f"The data set has {kind}, which lowbit leaves out. Only text is used." for kind in sorted(self._left_out)
+        ]
+
+
+def read_documents(
+    location: PathLike,
+    subset: str | None = None,
+    split: str | None = None,
+    column: str | None = None,
+    *,
+    prefix: str = "",
+) -> Text:
+    """Open a file, a folder or a hub data set. What is wrong with its start is raised now.
+
+    `prefix` is that of the options which its messages advise, as in --eval-column.
+    """
+    name = ", ".join(filter(None, [hub_id_of(location) or model_name(location), subset, split, column]))
+    left_out: set[str] = set()
+
+    def found() -> Iterator[Document]:
+        try:
+            for rows in read_rows(location, subset, split, left_out):
+                yield from documents(rows, column, left_out)
+        except InputError as error:
+            raise InputError(*(re.sub("--(?=subset|split|column)", f"--{prefix}", p) for p in error.problems)) from None
+
+    text = Text(name, found(), left_out)
+    if not any(isinstance(document, Chat) or document.strip() for document in text):
+        raise InputError(f"{location} is empty. Give a few thousand words or more.")
+    return text
+
+
+def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: int) -> Tensor:
+    """The first `number` windows, or as many as there are. Less than one gives a single shorter one."""
+    start = start_tokens(tokenizer)
+    body = length - len(start)
+    tokens: list[int] = []
+    with quietly():
+        for document in text:
+            if tokens and tokenizer.eos_token_id not in (None, *tokens[-2:]):
+                tokens.append(tokenizer.eos_token_id)
+            words = _as_text(document, tokenizer, text.name)
+            if start:  # each window gets its own
+                words = words.removeprefix(tokenizer.bos_token or "")
+            tokens += _first_tokens(words, tokenizer, number * body - len(tokens))
+            if len(tokens) >= number * body:
+                break
+    if len(tokens) < min(FEWEST_TOKENS, body):
+        raise InputError(f"{text.name} has only {count(len(tokens), 'token')}. Give a few thousand words or more.")
+    if max(tokens) >= vocabulary:
+        raise InputError(f"The tokenizer gives the id {max(tokens)}, past the model's vocabulary. Use its own one.")
+    body = min(body, len(tokens))
+    return torch.tensor([start + tokens[i * body : (i + 1) * body] for i in range(min(number, len(tokens) // body))])
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer, or else its chat template, puts before a text. Some models work badly without it."""
+    first = tokenizer("a").input_ids[0]
+    if first in (tokenizer.bos_token_id, tokenizer.cls_token_id):
+        return [first]
+    return [tokenizer.bos_token_id] if _template_opens_with_bos(tokenizer) else []
+
+
+def _template_opens_with_bos(tokenizer: Any) -> bool:
+    """A token that also opens every other turn, as ChatML's does, marks turns and not the start of a text."""
+    if not (tokenizer.bos_token and tokenizer.chat_template):
+        return False
+    try:
+        chat: str = tokenizer.apply_chat_template(_PROBE, tokenize=False)
+    except Exception:  # a template for other messages than these, which plain text does not need
+        return False
+    return chat.lstrip().startswith(tokenizer.bos_token) and chat.count(tokenizer.bos_token) < len(_PROBE)
+
+
+def _first_tokens(text: str, tokenizer: Any, wanted: int) -> list[int]:
+    characters = (wanted + 64) * _CHARACTERS_PER_TOKEN
+    while True:
+        tokens: list[int] = tokenizer(text[:characters], add_special_tokens=False).input_ids
+        if characters >= len(text) or len(tokens) >= wanted + 64:  # the cut changes only the last few
+            return tokens[:wanted]
+        characters *= 2
+
+
+def _as_text(document: Document, tokenizer: Any, name: str) -> str:
+    if isinstance(document, str):
+        text = document
+    elif not tokenizer.chat_template:
+        text = "\n\n".join(f"{message['role']}: {message['content']}" for message in document.messages)
+    else:
+        text = _rendered(document, tokenizer, name)
+    text = text.replace("\r\n", "\n").replace("\r", "\n")  # as text and CSV files are read
+    return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+
+
+def _rendered(chat: Chat, tokenizer: Any, name: str) -> str:
+    """Some templates read a turn's content only as a string, and others only as a list of parts.
+
+    Templates also trim and escape it. So a trial with a marker in each turn shows which form gets the text through.
+    """
+
+    def render(contents: list[str], as_parts: bool) -> str:
+        forms = [[{"type": "text", "text": content}] if as_parts else content for content in contents]
+        messages = [message | {"content": form} for message, form in zip(chat.messages, forms, strict=True)]
+        return str(tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False))
+
+    contents = [message["content"] for message in chat.messages]
+    markers = [content and f"turn{i}marker" for i, content in enumerate(contents)]
+    losses, refusals = {}, []
+    for as_parts in (False, True):
+        try:
+            trial, text = render(markers, as_parts), render(contents, as_parts)
+        except Exception as error:  # templates raise what they like
+            refusals.append(first_line(error))
+            continue
+        lost = [message for message, marker in zip(chat.messages, markers, strict=True) if marker not in trial]
+        if not lost:
+            return text
+        losses[text] = lost
+    if not losses:
+        raise InputError(f"The chat template refuses {name} ({refusals[0]}). Mend its messages.")
+    text, lost = min(losses.items(), key=lambda item: len(item[1]))
+    needed = [turn for turn in lost if turn["role"] not in _OPTIONAL_ROLES and "tool_calls" not in turn]
+    if needed or len(lost) == sum(map(bool, contents)):
+        raise InputError(
+            f"The chat template leaves out the text of '{(needed or lost)[0]['role']:.40}' turns in {name}. "
+            "Give turns roles that it knows, such as user and assistant, or give plain text."
+        )
+    return text

@@ -1,0 +1,180 @@
+"""A source seen with its columns balanced. Only the factors are held, and are applied as tensors are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lowbit.checkpoint.header import Location
+from lowbit.models.stored import StoredModel, loaded_dtype
+from lowbit.quant.pieces import copied_pieces, in_float32, require_finite
+from lowbit.quant.scheme import Fold
+from lowbit.quant.weights import Weights
+from lowbit.reporting.progress import Progress
+from lowbit.workers import Task, run_tasks
+
+
+@dataclass(frozen=True)
+class EqualizedModel(StoredModel):
+    """It computes the same function as `original`. Its tensors are the same too, until `balance` is called."""
+
+    original: StoredModel
+    folds: dict[str, Fold]  # by producer
+    input_levels: dict[str, bytes] = field(default_factory=dict)  # by producer, for the folds that text has reached
+    rows: dict[str, Tensor] = field(default_factory=dict)  # module -> what its rows are multiplied by
+    columns: dict[str, Tensor] = field(default_factory=dict)  # module -> what its columns are divided by
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # the norms' weights and the biases that change
+
+    @classmethod
+    def of(cls, source: StoredModel, folds: list[Fold]) -> "EqualizedModel":
+        return cls(
+            **{f.name: getattr(source, f.name) for f in fields(StoredModel) if f.init},
+            original=source,
+            folds={fold.producer: fold for fold in folds},
+        )
+
+    def balance(self, device: torch.device, progress: Progress) -> None:
+        specs = self.specs()
+        sizes = {p: sum(specs[f"{name}.weight"].nbytes for name in fold.consumers) for p, fold in self.folds.items()}
+        tasks = [Task(partial(self._fold, self.folds[p], device), size, 2 * size) for p, size in sizes.items()]
+        progress.start("Balancing", sum(sizes.values()))
+        run_tasks(tasks, device, progress)
+
+    def is_verbatim(self, name: str) -> bool:
+        return name.rpartition(".")[0] not in self.folds and super().is_verbatim(name)
+
+    def weights(self, name: str, device: torch.device) -> Weights:
+        is_changed = name in self.rows or name in self.columns
+        return Weights(self.matrix(name, device)) if is_changed else self.original.weights(name, device)
+
+    def matrix(self, name: str, device: torch.device) -> Tensor:
+        matrix = self.original.matrix(name, device)
+        if name in self.columns:
+            matrix = in_float32(matrix).div_(self.columns[name].to(device))
+        if name in self.rows:
+            matrix = in_float32(matrix).mul_(self.rows[name].to(device)[:, None])
+        return matrix
+
+    def matrix_location(self, name: str) -> Location | None:
+        return None if name in self.rows or name in self.columns else self.original.matrix_location(name)
+
+    def tensor(self, name: str, device: torch.device) -> Tensor:
+        if name in self.vectors:
+            return self.vectors[name].to(device, copy=True)
+        module = name.removesuffix(".weight")
+        changed = module in self.rows or module in self.columns
+        return self.matrix(module, device) if changed else self.original.tensor(name, device)
+
+    def _fold(self, fold: Fold, device: torch.device) -> None:
+        def read(module: str) -> Tensor:
+            name = f"{module}.weight"
+            tensor = self.original.tensor(name, device) if name in self.plain else self.original.matrix(module, device)
+            require_finite(name, tensor)
+            return tensor
+
+        levels = column_levels([*map(read, fold.consumers)], fold.head, fold.repeats)
+        producer, rows, feeders = read(fold.producer), fold.rows(len(levels)), []
+        inputs = self.input_levels.get(fold.producer)
+        if producer.ndim == 2 and inputs is None:
+            gain = read(fold.norm).double() + fold.offset if fold.norm else None
+            feeders = [fold.power * row_levels(_take(producer, rows), gain)]
+            if fold.gate == fold.producer:
+                others = torch.ones(len(producer), dtype=torch.bool).index_fill_(0, rows, False)
+                feeders.append(row_levels(producer[others], gain))
+            elif fold.gate:
+                feeders.append(row_levels(read(fold.gate), gain))
+        half = torch.float16 in (producer.dtype, loaded_dtype(self.config, producer.dtype))
+        factors = balancing_factors(levels, feeders, narrow_range=half, inputs=inputs).cpu()
+
+        if producer.ndim == 2:
+            roots = factors.double().pow(1 / fold.power).float()
+            self.rows[fold.producer] = scales = torch.ones(len(producer)).index_copy_(0, rows, roots)
+        else:
+            weight, factors = fold_into_gain(producer.cpu(), factors, fold.offset)
+            self.vectors[f"{fold.producer}.weight"], scales = weight, factors
+        if (name := f"{fold.producer}.bias") in self.plain:
+            bias = self.original.tensor(name, scales.device)
+            self.vectors[name] = (bias.float() * scales).to(bias.dtype)
+        self.columns.update(dict.fromkeys(fold.consumers, fold.spread(factors)))
+
+
+def _take(matrix: Tensor, rows: Tensor) -> Tensor:
+    return matrix if len(rows) == len(matrix) else matrix[rows]
+
+
+ROUNDS = 4
+# Training gives small weights to large inputs, so the columns are levelled, and then a little more.
+STRENGTH = 1.2
+FEEDER_WEIGHT = 0.4  # how much the size of the rows that feed a column counts in its factor
+# Where inputs are measured, a column and its inputs are brought toward one size, as in AWQ and SmoothQuant.
+MEASURED_STRENGTH, INPUT_WEIGHT = 0.8, 0.35
+STEPS_PER_OCTAVE = 16
+_INPUT_STEPS_PER_OCTAVE = 8
+OCTAVES = 5  # either way
+
+
+def column_levels(matrices: Sequence[Tensor], head: int, repeats: int) -> Tensor:
+    """log2 of each column's size once the rows, stacked, are level too (as in SINQ, arXiv 2509.22944).
+
+    Each `repeats` adjacent heads of `head` columns share their levels, as under grouped-query attention.
+    """
+    energy = matrices[0].new_ones(matrices[0].shape[1], dtype=torch.float64)
+    for _ in range(ROUNDS):
+        inverse, energy = energy.reciprocal(), torch.zeros_like(energy)
+        for matrix in matrices:
+            for _, squares in copied_pieces(matrix, torch.float64):
+                rows = squares.square_() @ inverse
+                energy += torch.where(rows > 0, rows.reciprocal(), 0) @ squares
+        shared = _without_zeros(energy.view(-1, repeats, head).mean(1, keepdim=True))
+        energy = shared.expand(-1, repeats, -1).flatten()
+    return shared.flatten().log2() / 2
+
+
+def row_levels(matrix: Tensor, gain: Tensor | None) -> Tensor:
+    """log2 of each output's size, for inputs of the sizes `gain`."""
+    inputs = matrix.new_ones(matrix.shape[1], dtype=torch.float64) if gain is None else gain.double().square()
+    energy = torch.cat([squares.square_() @ inputs for _, squares in copied_pieces(matrix, torch.float64)])
+    return _without_zeros(energy).log2() / 2
+
+
+def input_levels(squares: Tensor, head: int, repeats: int) -> bytes:
+    """log2 of each channel's size, from its columns' sums of squares, as signed bytes about the median."""
+    energy = squares.double().nan_to_num(0, 0).view(-1, repeats, head).mean(1).flatten()
+    levels = _without_zeros(energy).log2() / 2
+    steps = ((levels - levels.median()) * _INPUT_STEPS_PER_OCTAVE).round().clamp(-127, 127)
+    return steps.to("cpu", torch.int8).numpy().tobytes()
+
+
+def balancing_factors(
+    columns: Tensor, feeders: Sequence[Tensor], narrow_range: bool, inputs: bytes | None = None
+) -> Tensor:
+    """`feeders` stand in for the levels of the `inputs`, where those were not measured.
+
+    With `narrow_range`, for fp16, no factor is above 1, so that no activation grows.
+    """
+    if inputs is None:
+        levels = STRENGTH * columns - FEEDER_WEIGHT * sum(feeders, torch.zeros_like(columns))
+    else:
+        steps = torch.frombuffer(bytearray(inputs), dtype=torch.int8).to(columns)
+        levels = MEASURED_STRENGTH * columns - INPUT_WEIGHT / _INPUT_STEPS_PER_OCTAVE * steps
+    levels = (levels - levels.mean()).clamp(-OCTAVES, OCTAVES)
+    if narrow_range:
+        levels = levels.clamp(-3, 2) - 2
+    return ((levels * STEPS_PER_OCTAVE).round() / STEPS_PER_OCTAVE).exp2().float()
+
+
+def fold_into_gain(weight: Tensor, wanted: Tensor, offset: int) -> tuple[Tensor, Tensor]:
+    """A norm's new weight, and the factors that it gives exactly once rounded. Its gain is offset + weight."""
+    gain = weight.double() + offset
+    folded = (gain * wanted - offset).float().to(weight.dtype)
+    actual = (folded.double() + offset) / gain
+    usable = (actual / wanted - 1).abs() < 0.25  # not if the gain is zero, or leaves its type's range
+    return torch.where(usable, folded, weight), torch.where(usable, actual, 1).float()
+
+
+def _without_zeros(energy: Tensor) -> Tensor:
+    """A dead row or column counts as an ordinary one."""
+    alive = energy[energy > 0]
+    return torch.where(energy > 0, energy, alive.median() if len(alive) else 1)

@@ -1,0 +1,171 @@
+"""The folds of one checkpoint, for `equalize`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lowbit.checkpoint.header import FLOATS, Spec
+from lowbit.models.families import text_config
+from lowbit.models.roles import Survey
+from lowbit.quant.scheme import Fold, Layer
+
+
+@dataclass(frozen=True)
+class FoundFolds:
+    folds: tuple[Fold, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Spec]) -> FoundFolds:
+    """Every fold that keeps the model's function, whichever layers are compressed. It reads no weights."""
+    if rules := UNTRACED.get(str(text_config(config).get("model_type"))):
+        # With code of its own, a model that calls itself a Llama may compute something else.
+        return FoundFolds(() if "auto_map" in config else tuple(folds_by_rules(rules, config, specs)))
+    if survey.guessed or survey.problems or survey.family.trained_ternary:
+        return FoundFolds()
+    from lowbit.equalize.proofs import Untraceable, traced_folds
+
+    try:
+        folds = tuple(traced_folds(config, specs))
+    except Untraceable as reason:
+        return FoundFolds(warnings=(f"'equalize' does nothing, since this model cannot be traced: {reason}.",))
+    if folds and "auto_map" in config:
+        warning = (
+            "The folds of 'equalize' are proven on transformers' code for this model, not on the checkpoint's own, "
+            "which lowbit never runs. If that computes something else, leave out 'equalize'."
+        )
+        return FoundFolds(folds, (warning,))
+    return FoundFolds(folds)
+
+
+def usable_folds(
+    folds: Iterable[Fold], layers: Iterable[Layer], specs: Mapping[str, Spec], calibrated: bool = False
+) -> list[Fold]:
+    """The folds that change no matrix but these layers."""
+    eligible = {layer.name for layer in layers if layer.scheme.takes_folds(calibrated)}
+
+    def is_norm(module: str) -> bool:
+        spec = specs[f"{module}.weight"]
+        return len(spec.shape) == 1 and spec.dtype in FLOATS
+
+    return [
+        fold
+        for fold in folds
+        if eligible.issuperset(fold.consumers) and fits(fold, specs)
+        if fold.producer in eligible or is_norm(fold.producer)
+    ]
+
+
+def fits(fold: Fold, specs: Mapping[str, Spec], input_levels: bytes | None = None) -> bool:
+    """Whether the tensors that a fold names exist, in shapes that it can be applied to."""
+
+    def shape(module: str) -> tuple[int, ...]:
+        spec = specs.get(f"{module}.weight")
+        return spec.shape if spec else ()
+
+    widths = {shape(name)[1:] for name in fold.consumers}
+    if len(widths) != 1 or len(width := widths.pop()) != 1:
+        return False
+    if min(fold.head, fold.repeats, fold.power) < 1 or fold.first < 0 or fold.stride < fold.head:
+        return False
+    heads, remainder = divmod(width[0], fold.head * fold.repeats)
+    channels, end = heads * fold.head, fold.first + (heads - 1) * fold.stride + fold.head
+    match shape(fold.producer):
+        case _ if remainder or not heads or (input_levels is not None and len(input_levels) != channels):
+            return False
+        case (rows,):
+            return rows == channels == end and fold.power == 1
+        case (rows, inputs):
+            gate = (2 * channels if fold.gate == fold.producer else channels, inputs)
+            gate_fits = fold.gate is None or shape(fold.gate) == gate
+            return end <= rows and gate_fits and (fold.norm is None or shape(fold.norm) == (inputs,))
+    return False
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A fold by the ends of its names. The folded outputs are the producer's last."""
+
+    producer: str
+    consumers: tuple[str, ...]
+    gate: str | None = None
+    norm: str | None = None
+    by_head: bool = False
+    offset: int = 0
+
+
+def _mlp(norm: str, gate: str = "mlp.gate_proj", up: str = "mlp.up_proj") -> tuple[Rule, ...]:
+    return Rule(norm, tuple(dict.fromkeys((gate, up)))), Rule(up, ("mlp.down_proj",), gate=gate, norm=norm)
+
+
+_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_ATTENTION = (
+    Rule("input_layernorm", _QKV),
+    Rule("self_attn.v_proj", ("self_attn.o_proj",), norm="input_layernorm", by_head=True),
+)
+_LLAMA = (*_ATTENTION, *_mlp("post_attention_layernorm"))
+UNTRACED = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA)
+
+_EXPERTS = (Rule("up_proj", ("down_proj",), gate="gate_proj"), Rule("w3", ("w2",), gate="w1"))
+_GEMMA = tuple(replace(rule, offset=1) for rule in (*_ATTENTION, *_mlp("pre_feedforward_layernorm")))
+_OPT_VALUES = Rule("self_attn.v_proj", ("self_attn.out_proj",))
+_UNRECORDED = {
+    **UNTRACED,
+    **dict.fromkeys(("mixtral", "qwen3_moe"), (*_LLAMA, *_EXPERTS)),
+    **dict.fromkeys(("gemma2", "gemma3_text"), _GEMMA),
+    "phi3": (
+        Rule("input_layernorm", ("self_attn.qkv_proj",)),
+        Rule("self_attn.qkv_proj", ("self_attn.o_proj",), norm="input_layernorm", by_head=True),
+        *_mlp("post_attention_layernorm", "mlp.gate_up_proj", "mlp.gate_up_proj"),
+    ),
+    "deepseek_v3": (
+        Rule("input_layernorm", ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa")),
+        Rule("input_layernorm", ("self_attn.q_proj", "self_attn.kv_a_proj_with_mqa")),
+        Rule("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
+        Rule("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
+        *_mlp("post_attention_layernorm"),
+        *_EXPERTS,
+    ),
+    "opt": (Rule("self_attn_layer_norm", _QKV), Rule("final_layer_norm", ("fc1",)), _OPT_VALUES, Rule("fc1", ("fc2",))),
+    "bert": (Rule("attention.self.value", ("attention.output.dense",)),),
+}
+
+
+def unrecorded_folds(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> list[Fold]:
+    """What lowbit 0.1.0 took to be this model's folds."""
+    text = text_config(config)
+    kind = str(text.get("model_type"))
+    pre_norm_relu = text.get("do_layer_norm_before", True) and text.get("activation_function", "relu") == "relu"
+    rules = (_OPT_VALUES,) if kind == "opt" and not pre_norm_relu else _UNRECORDED.get(kind, ())
+    return folds_by_rules(rules, config, specs)
+
+
+def folds_by_rules(rules: tuple[Rule, ...], config: Mapping[str, Any], specs: Mapping[str, Spec]) -> list[Fold]:
+    heads, folds = text_config(config).get("num_attention_heads"), []
+    for tensor, spec in specs.items():
+        rule = next((rule for rule in rules if tensor.endswith(f".{rule.consumers[0]}.weight")), None)
+        if rule is None or len(spec.shape) != 2:
+            continue
+        prefix, columns = tensor.removesuffix(f"{rule.consumers[0]}.weight"), spec.shape[1]
+        if (producer := specs.get(f"{prefix}{rule.producer}.weight")) is None or not producer.shape:
+            continue
+        rows, channels, head = producer.shape[0], columns, 1
+        if rule.by_head:
+            if not isinstance(heads, int) or heads < 1 or columns % heads:
+                continue
+            channels = (rows - columns) // 2 if rows > columns else rows  # a fused q/k/v ends in the values
+            head = columns // heads
+        if channels:
+            fold = Fold(
+                producer=prefix + rule.producer,
+                consumers=tuple(prefix + name for name in rule.consumers),
+                first=rows - channels,
+                head=head,
+                stride=head,
+                repeats=columns // channels,
+                gate=rule.gate and prefix + rule.gate,
+                norm=rule.norm and prefix + rule.norm,
+                offset=rule.offset,
+            )
+            folds.append(fold)
+    return folds

@@ -1,0 +1,191 @@
+"""Write an output that is distilled: the source's predictions, then the recipe's methods, then the training."""
+
+import math
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit.calibration.blocks import fast_products
+from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context, sample_windows
+from lowbit.checkpoint import data
+from lowbit.checkpoint.journal import Journal
+from lowbit.checkpoint.staging import Staging
+from lowbit.data.text import Text
+from lowbit.job.output import Output, Records, records_from_json, records_to_json
+from lowbit.job.steps import store
+from lowbit.models.stored import StoredModel
+from lowbit.plan import Plan
+from lowbit.recipe.schema import Calibration, Distill
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.reports import Distillation
+from lowbit.reporting.wording import count
+from lowbit.runtime.language import require_language_model
+from lowbit.training.distill import CHECKS, PREDICTIONS, STATE, DistillTask, lazy_teacher, record_predictions
+from lowbit.training.ranks import trainer_on
+from lowbit.training.student import Student, total_memory
+
+HELD_OUT = 16  # windows, or a quarter of a text that has fewer than four times as many
+PASSES = 4  # over the user's text, at most; the source writes whatever more text the steps need
+_BYTES_PER_CODE = 20  # the value behind it, its gradient, Adam's two moments, and the best value so far
+_TOKENS = "tokens.safetensors"
+
+
+class DistilledRun:
+    """Building it finds what would stop the run, and tokenizes the text. `source` is the model as it came."""
+
+    def __init__(
+        self,
+        source: StoredModel,
+        plan: Plan,
+        settings: Distill,
+        calibration: Calibration,
+        text: Text | None,
+        devices: Sequence[torch.device],
+    ) -> None:
+        self.teacher, self.plan, self.devices = lazy_teacher(source, devices[0]), plan, devices[: settings.batch]
+        require_language_model(self.teacher.model, "So it cannot be distilled. Use a recipe such as gptq4 or rtn4-hq.")
+        self.teacher.check_blocks()
+        self.warnings = check_own_code(self.teacher)
+        self.codes = sum(layer.size for layer in plan.layers.values())
+        if settings.train == "auto":
+            fits = self.codes * _BYTES_PER_CODE <= min(map(total_memory, self.devices)) / 2
+            settings = settings.model_copy(update={"train": "all" if fits else "scales"})
+        self.settings, self.seed = settings, calibration.seed
+        self.length = min(calibration.length, longest_context(self.teacher) or calibration.length)
+        self.given = torch.empty(0, self.length, dtype=torch.long)
+        wanted, self.held_out = settings.steps * settings.batch, HELD_OUT
+        if text:
+            found = sample_windows(self.teacher, text, wanted + HELD_OUT, self.length, self.seed, Progress())
+            if len(found) >= 4:
+                self.held_out = min(HELD_OUT, len(found) // 4)
+                self.given = found.roll(self.held_out, 0)  # its end is held out, since calibration takes its start
+        passes = PASSES if len(self.given) else 1  # its own text never runs out, and new windows teach more
+        self.to_write = max(0, math.ceil(wanted / passes) + self.held_out - len(self.given))
+        self.warnings += text.warnings if text else []
+        if text and self.to_write:
+            self.warnings.append(
+                f"{text.name} is too short for {count(settings.steps, 'step')} of distillation, so the source writes "
+                f"{self.to_write:,} x {self.length} more tokens. More text is quicker."
+            )
+        if self.devices[0] == data.CPU:
+            self.warnings.append(f"Distilling on this CPU takes about {self._duration()}. A GPU is far quicker.")
+
+    def scratch_bytes(self, output: Output) -> int:
+        """The predictions, two saved states, and a second copy of the shards."""
+        predictions = 2 * (len(self.given) + self.to_write) * self.length * hidden_size(self.teacher)
+        state = 16 * (self.codes if self.settings.train == "all" else self.codes // 16)
+        return predictions + 2 * state + output.shard_bytes
+
+    def finished(self, output: Output, staging: Staging) -> tuple[Records, Distillation] | None:
+        """Each layer's record and the outcome, if the trained weights are in place."""
+        if entry := staging.journal.get("distilled"):
+            _move_files(staging.journal.folder / "distilled", staging.folder)
+        return (records_from_json(entry[1]), Distillation(**entry[2])) if _is_intact(entry, output, staging) else None
+
+    def predict(self, staging: Staging, progress: Progress) -> None:
+        staging.journal.discard("distilled.json", "distilled/*")
+        record_predictions(self.teacher, self._tokens(staging.journal, progress), staging.journal, progress)
+
+    def starting_point(self, output: Output, staging: Staging) -> Records | None:
+        """The records of the compressed shards that an earlier run began to train from, if those are intact."""
+        if _is_intact(entry := staging.journal.get("compressed"), output, staging):
+            return records_from_json(entry[1])
+        staging.journal.discard(STATE)
+        return None
+
+    def start_from(self, records: Records, output: Output, staging: Staging) -> None:
+        staging.journal.put("compressed", [output.checksums(staging.folder), records_to_json(records)])
+
+    def train(
+        self, written: StoredModel, output: Output, staging: Staging, progress: Progress
+    ) -> tuple[Records, Distillation, int]:
+        """Each layer's record, the outcome, and the number of steps that were reused.
+
+        The compressed shards are replaced only once their successors are whole.
+        """
+        journal, drafts = staging.journal, staging.journal.folder / "distilled"
+        records = records_from_json(journal.get("compressed")[1])
+        task = DistillTask(
+            written=written,
+            original=self.teacher.stored,
+            source=output.source,
+            methods=self.plan.methods,
+            settings=self.settings,
+            tokens=self._tokens(journal, progress),
+            held_out=self.held_out,
+            seed=self.seed,
+            journal=journal,
+        )
+        progress.start("Loading the student")
+        with trainer_on(self.devices, task) as trainer:
+            outcome = trainer.train(progress)
+        if outcome.best_step:
+            records |= _write_student(trainer.student, output, staging.folder, drafts, progress)
+            outcome = outcome.model_copy(update={"norms": list(trainer.student.norms)})
+        checksums = output.checksums(drafts if outcome.best_step else staging.folder)
+        journal.put("distilled", [checksums, records_to_json(records), outcome.model_dump()])
+        _move_files(drafts, staging.folder)
+        return records, outcome, trainer.resumed_steps
+
+    def _tokens(self, journal: Journal, progress: Progress) -> Tensor:
+        if saved := journal.get_tensors(_TOKENS):
+            return saved[0]["tokens"].clone()
+        journal.discard(STATE, PREDICTIONS.format("*"))
+        parts = [self.given]
+        if self.to_write:
+            seed = self.seed + 2**31 + 1  # neither a calibration's nor the one that quality is measured with
+            room = total_memory(self.teacher.device) // 5
+            parts.append(sample_windows(self.teacher, None, self.to_write, self.length, seed, progress, room))
+        tokens = torch.cat([part for part in parts if len(part)])
+        journal.put_tensors(_TOKENS, {"tokens": tokens})
+        return tokens
+
+    def _duration(self) -> str:
+        """From the speed of one large product. A forward pass takes 2 operations a weight, and a step 6."""
+        trained, checked = self.settings.steps * self.settings.batch, CHECKS * self.held_out
+        windows = 6 * trained + 2 * (checked + len(self.given) + 3 * self.to_write)
+        operations = windows * self.length * sum(spec.size for spec in self.teacher.specs.values())
+        minutes = math.ceil(operations / (0.5 * _operations_per_second()) / 60)
+        return count(minutes, "minute") if minutes < 120 else count(round(minutes / 60), "hour")
+
+
+def _is_intact(entry: Any, output: Output, staging: Staging) -> bool:
+    """Whether the shards are as they were when a journal's entry, which opens with their checksums, was made."""
+    if not entry or entry[0] != output.checksums(staging.folder):
+        return False
+    output.seal(staging.folder)
+    return True
+
+
+def _move_files(drafts: Path, folder: Path) -> None:
+    for draft in drafts.glob("*"):
+        draft.replace(folder / draft.name)
+
+
+def _operations_per_second(side: int = 1024) -> float:
+    matrix, times = torch.ones(side, side), []
+    with fast_products():
+        for _ in range(3):
+            start = time.perf_counter()
+            matrix @ matrix
+            times.append(time.perf_counter() - start)
+    return 2 * side**3 / min(times)
+
+
+def _write_student(student: Student, output: Output, folder: Path, drafts: Path, progress: Progress) -> Records:
+    progress.start("Writing the student", len(student.layers), "layers")
+    drafts.mkdir(exist_ok=True)
+    for file in {shard.name for shard in output.shards}:
+        shutil.copyfile(folder / file, drafts / file)
+    places, records = output.places(drafts), {}
+    for name, weight in student.trained_norms():
+        data.write(places[name], weight)
+    for name, linear in student.layers.items():
+        records[name] = store(linear.layer, linear.trained(), output.source.matrix(name, student.device), places)
+        progress.advance(1)
+    return records

@@ -1,0 +1,99 @@
+"""Write shards on a Ray cluster whose nodes share the source's and the output's folder."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+from lowbit.errors import LowbitError, ResourceError
+from lowbit.job.output import Executor, Records, ShardJob, write_shard
+from lowbit.models.stored import StoredModel
+from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import first_line
+from lowbit.version import __version__
+from lowbit.workers import choose_device, usable_cores
+
+RETRIES = 3  # of a shard whose worker died
+_MOST_LOCAL_WORKERS = 8  # each is a process with a torch of its own
+# Ray reads these when it is imported. The first is its switch for "this machine only".
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+def on_ray(address: str, device: str) -> Executor:
+    if importlib.util.find_spec("ray") is None:
+        raise ResourceError("--ray needs Ray. Run: pip install 'lowbit[ray]'")
+
+    def execute(
+        jobs: Sequence[ShardJob], source: StoredModel, progress: Progress
+    ) -> Iterator[tuple[ShardJob, Records]]:
+        with _connected(address) as ray:
+            gpus = int(device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0)
+            remote, shared = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=RETRIES)(_work), ray.put(source)
+            pending = {remote.remote(job, shared, bool(gpus), __version__): job for job in jobs}
+            try:
+                while pending:
+                    (done,), _ = ray.wait(list(pending))
+                    records = _result(ray, done)
+                    progress.advance(pending[done].size)
+                    yield pending.pop(done), records
+            finally:
+                for task in pending:
+                    ray.cancel(task, force=True)
+
+    return execute
+
+
+def _work(job: ShardJob, source: StoredModel, on_gpu: bool, version: str) -> Records:
+    if version != __version__:
+        raise ResourceError(f"A Ray worker has lowbit {__version__}, not {version}. Install one version everywhere.")
+    for folder in (job.folder, source.checkpoint.folder, (source.checkpoint.adapter or source.checkpoint).folder):
+        if not folder.is_dir():
+            raise ResourceError(f"A Ray worker cannot see {folder}. Put the source and the output on a shared disk.")
+    return write_shard(job, source, choose_device("cuda" if on_gpu else "cpu"), Progress(), cores=0 if on_gpu else 1)
+
+
+def _result(ray: Any, task: Any) -> Records:
+    try:
+        records: Records = ray.get(task)
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), LowbitError | OSError):
+            raise cause from None
+        raise ResourceError(f"A Ray worker failed: {first_line(cause or error)}. Run it again to resume.") from error
+    return records
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    local = address == "local"
+    with mock.patch.dict(os.environ, _PRIVATE if local else {}):
+        import ray
+
+        if ray.is_initialized():  # the calling program's own connection
+            yield ray
+            return
+        try:
+            if local:
+                _start_private_cluster(ray)
+            else:
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except Exception as error:
+            raise ResourceError(f"Cannot reach Ray at '{address}': {first_line(error)}. Check the address.") from error
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _start_private_cluster(ray: Any) -> None:
+    # Even with the dashboard and usage reports off, Ray starts a dashboard process that asks cloud metadata
+    # services where it is. So that process is not started. The constant covers a Ray that was imported earlier.
+    with (
+        mock.patch("ray._private.node.Node.start_api_server"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+    ):
+        workers = min(max(usable_cores(), 2), _MOST_LOCAL_WORKERS)
+        options = {"include_dashboard": False, "log_to_driver": False, "object_store_memory": 256 << 20}
+        ray.init("local", num_cpus=workers, logging_level=logging.ERROR, **options)
