@@ -13,7 +13,7 @@ from lowbit.equalize import balance
 from lowbit.equalize.balance import EqualizedModel
 from lowbit.job.calibrated import CalibratedRun
 from lowbit.plan import make_plan
-from lowbit.plan.measurements import measure
+from lowbit.plan.source import measure
 from lowbit.recipe.load import load_recipe
 from lowbit.sources import open_model
 from lowbit.targets import DEFAULT

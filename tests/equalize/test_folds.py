@@ -14,7 +14,7 @@ from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.equalize.balance import EqualizedModel
 from lowbit.equalize.folds import UNTRACED
 from lowbit.plan import make_plan
-from lowbit.plan.measurements import measure
+from lowbit.plan.source import measure
 from lowbit.recipe.load import load_recipe
 from lowbit.sources import open_model
 from lowbit.targets import DEFAULT

@@ -5,7 +5,7 @@ import pytest
 import tiny
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.plan import make_plan
-from lowbit.plan.measurements import Measurements
+from lowbit.plan.source import Measurements
 from lowbit.recipe.bundled import bundled_recipes
 from lowbit.recipe.load import load_recipe
 from lowbit.sources import open_model

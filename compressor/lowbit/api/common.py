@@ -45,7 +45,7 @@ def resource_failures() -> Iterator[None]:
         if error.errno == errno.ENAMETOOLONG:
             raise InputError(f"A name is too long{place}. Choose a shorter one.") from error
         remedy = _REMEDIES.get(error.errno or 0, "Check the disk, and run it again.")
-        # A failed write names no file. Those to an output or the hub's cache are explained where they happen.
+        # A failed write names no file. Writes to an output or the hub's cache are explained where they happen.
         scratch = tempfile.gettempdir()
         if error.errno in (errno.ENOSPC, errno.EDQUOT) and Path(written or error.filename or scratch).is_relative_to(
             scratch

@@ -118,7 +118,7 @@ def compare(
             max_kl=math.inf,  # showing the KL is what a comparison is for
             reader=reader and reader.lower(),
             is_scratch=output is None,
-            has_sequel=output is not None,
+            keeps_receipt=output is not None,
             other_data=scored.files if scored else (),
         )
         jobs: dict[str, Job] = {}
@@ -177,7 +177,7 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 class _Named(Progress):
-    """One contender's stages. Its warnings are of using the output, which a comparison does not do."""
+    """Prefixes each stage with a recipe's name, and drops its warnings, which concern serving the output."""
 
     def __init__(self, progress: Progress, name: str) -> None:
         self.progress, self.name = progress, name

@@ -22,7 +22,7 @@ from lowbit.job.output import on_devices
 from lowbit.job.ray_cluster import on_ray
 from lowbit.job.settings import Parts, Settings, calibration_data, data_set, kl_limit
 from lowbit.models.stored import QUANTIZATION_CONFIG
-from lowbit.plan.measurements import needs_weights
+from lowbit.plan.source import needs_weights
 from lowbit.recipe.load import RecipeSource, load_recipe, with_budget
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.progress import Progress
@@ -108,7 +108,7 @@ def compress(
         max_kl=kl_limit(max_kl),
         reader=reader and reader.lower(),
         include=[include] if isinstance(include, str) else include,
-        has_sequel=bool(push_to_hub),
+        keeps_receipt=bool(push_to_hub),
         source_options=shlex.join(
             ["--source", os.fspath(model), *(["--adapter", os.fspath(adapter)] if adapter else [])]
         ),
@@ -129,7 +129,7 @@ def compress(
             adapter_id,
         )
         read_card(origin.folder / CARD)  # raises now what would stop the upload later
-    if snapshot and _can_rehearse(snapshot, parsed):
+    if snapshot and _can_plan_from_headers(snapshot, parsed):
         with snapshot.stand_in() as files:
             rehearsal = Job(replace(origin, files=files), parsed, settings, progress)
             if dry_run:
@@ -154,7 +154,7 @@ def compress(
 def check_output(settings: Settings) -> None:
     """Refuse a destination that holds an input, or that may not be replaced."""
     check_apart(settings.destination, filter(Path.exists, settings.data_files), "the data")
-    if not (settings.has_sequel and Receipt(settings.destination).exists()):
+    if not (settings.keeps_receipt and Receipt(settings.destination).exists()):
         check_destination(settings.destination, settings.overwrite)
 
 
@@ -171,7 +171,7 @@ def finished_earlier(job: Job) -> CompressReport | None:
     return job.report()
 
 
-def _can_rehearse(snapshot: "Snapshot", recipe: Recipe) -> bool:
+def _can_plan_from_headers(snapshot: "Snapshot", recipe: Recipe) -> bool:
     """Whether to plan from the headers before downloading."""
     if needs_weights(recipe) or recipe.budget:
         return False

@@ -26,7 +26,7 @@ from lowbit.job.output import arrange, on_devices, write_files, write_shards
 from lowbit.job.steps import dense_steps
 from lowbit.models.matrix import SEPARATE
 from lowbit.models.stored import StoredModel
-from lowbit.plan.repacking import source_schemes
+from lowbit.plan.source import source_schemes
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import DecompressReport
 from lowbit.sources import compression_of, container_of

@@ -123,7 +123,7 @@ def unknown_rounding(stored: StoredModel) -> list[str]:
 
 
 def _is_own_folder(folder: Path) -> bool:
-    """Not a snapshot in the hub's cache, whose files are links."""
+    """Figures are saved only in a folder of the user's own. The files of a hub snapshot are links into the cache."""
     manifest = manifest_in(folder)
     return bool(manifest and manifest.layers) and not (folder / MANIFEST).is_symlink()
 

@@ -95,7 +95,7 @@ def push_verified(
 
 
 def _public_files(folder: Path, manifest: Manifest) -> tuple[dict[str, Path | bytes], Manifest, list[str]]:
-    """What lowbit wrote and has just verified, the manifest of that, and warnings of what is withheld.
+    """The verified files to upload, their manifest, and warnings about the files that are withheld.
 
     Releases before 0.3 copied every side file, with any local path in it, and named the text that they scored on.
     """

@@ -1,4 +1,4 @@
-"""`lowbit.generate`."""
+"""`lowbit.load`, `lowbit.generate` and `lowbit.bench`, which run a model on the bundled kernels."""
 
 import gc
 import secrets

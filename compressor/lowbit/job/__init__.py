@@ -123,7 +123,7 @@ class Job:
     def published_earlier(self) -> Manifest | None:
         """The manifest of this job's output, if an earlier run published it and did not finish what follows."""
         receipt = Receipt(self.settings.destination)
-        manifest = manifest_in(self.settings.destination) if self.settings.has_sequel and receipt.exists() else None
+        manifest = manifest_in(self.settings.destination) if self.settings.keeps_receipt and receipt.exists() else None
         return manifest if manifest and receipt.is_of(self.judged_identity(), manifest) else None
 
     def _calibrated_run(self) -> "CalibratedRun | None":

@@ -1,4 +1,4 @@
-"""Turn a recipe with a budget into an ordinary one, by measuring what each width would cost each layer."""
+"""Turn a recipe with a budget into an ordinary one, by measuring what each bit width would cost each layer."""
 
 import contextlib
 import glob
@@ -41,8 +41,10 @@ from lowbit.workers import Task, run_tasks
 WINDOWS, LENGTH = 32, 256  # of the text that sensitivity is measured on, at most
 NEAR = 0.02  # a result that is further under its budget is warned of
 SAFE_BITS = 4
-_NOTE = "sensitivity"
-Options = Mapping[int, Mapping[str, Layer]]  # width -> the layers at that width
+_ENTRY = "sensitivity"  # in the journal
+_EXPERTS = "*.experts.[0-9]*"
+_MOST_BINS = 1 << 17
+Options = Mapping[int, Mapping[str, Layer]]  # bits -> the layers with that many
 
 
 def plan_within(budget: Budget, source: Source, progress: Progress) -> tuple[PlannedOutput, str | None]:
@@ -51,15 +53,15 @@ def plan_within(budget: Budget, source: Source, progress: Progress) -> tuple[Pla
     A budget that cannot be met is refused before any work.
     """
     recipe, survey, target = source.recipe, source.survey, source.target
-    tables = target.completed(at_width(source.asked, budget.widths[0]), survey).sections  # defaults follow the width
+    tables = target.completed(at_bits(source.asked, budget.widths[0]), survey).sections  # defaults follow the width
     recipe = recipe.model_copy(update=tables)
-    narrowest = PlannedOutput(source, at_width(recipe, budget.widths[0]))
-    measure = _Size(budget.size) if budget.size else _MeanWidth(budget.bits or 0)
+    narrowest = PlannedOutput(source, at_bits(recipe, budget.widths[0]))
+    measure = _Size(budget.size) if budget.size else _MeanBits(budget.bits or 0)
     if (least := measure.used(narrowest)) > measure.limit(narrowest):
         raise InputError(f"{measure.refusal(narrowest)} {measure.safe_choice(source, recipe)}")
-    if not (sets := units(narrowest.plan, survey)):
+    if not (sets := tied_sets(narrowest.plan, survey)):
         raise InputError("Overrides set every layer, so the budget has nothing to choose. Remove it, or some of them.")
-    options = {bits: select(target, at_width(recipe, bits), source.model, survey, {}).layers for bits in budget.widths}
+    options = {bits: select(target, at_bits(recipe, bits), source.model, survey, {}).layers for bits in budget.widths}
     entry = _sensitivity(narrowest, [*itertools.chain(*sets)], options, progress)
     costs = [[sum(entry["losses"][name][i] for name in names) for i in range(len(options))] for names in sets]
     sizes = [[sum(measure.of(layers[name]) for name in names) for layers in options.values()] for names in sets]
@@ -70,7 +72,7 @@ def plan_within(budget: Budget, source: Source, progress: Progress) -> tuple[Pla
         widths: dict[int, list[str]] = {}
         for names, index in zip(sets, cheapest(sizes, costs, smallest + max(room, 0)), strict=True):
             widths.setdefault(budget.widths[index], []).extend(names)
-        planned = PlannedOutput(source, with_widths(recipe, widths, survey, target))
+        planned = PlannedOutput(source, with_bits(recipe, widths, survey, target))
         if (excess := measure.used(planned) - measure.limit(planned)) <= 0:
             break
         if room < 0:
@@ -82,7 +84,7 @@ def plan_within(budget: Budget, source: Source, progress: Progress) -> tuple[Pla
             f"The result is {short:.0%} under its budget. Nothing more fits: experts and fused layers share a width, "
             f"and the widest is {budget.widths[-1]} bits."
         )
-    planned.journal_entries[_NOTE] = entry
+    planned.journal_entries[_ENTRY] = entry
     return planned, measure.safe_choice(source, recipe) if min(widths) < SAFE_BITS <= budget.widths[-1] else None
 
 
@@ -107,7 +109,7 @@ class _Size:
         )
 
     def safe_choice(self, source: Source, recipe: Recipe) -> str:
-        safe = PlannedOutput(source, at_width(recipe, SAFE_BITS))
+        safe = PlannedOutput(source, at_bits(recipe, SAFE_BITS))
         advice = f"--size {_megabytes(safe)} leaves room for {SAFE_BITS} bits in every layer."
         for name in (target.safe_recipe for target in TARGETS if target.packs_tables):
             with contextlib.suppress(InputError):  # that target may not know the family
@@ -123,7 +125,7 @@ def _megabytes(planned: PlannedOutput) -> str:
     return f"{math.ceil(planned.most_bytes() / 10**4) / 100:.2f}MB"
 
 
-class _MeanWidth:
+class _MeanBits:
     """Counts the bits of the codes, in the blocks' layers."""
 
     def __init__(self, mean: float) -> None:
@@ -162,7 +164,7 @@ def _sensitivity(planned: PlannedOutput, names: Sequence[str], options: Options,
     number, length = min(wanted.samples, WINDOWS), min(wanted.length, LENGTH, longest_context(lazy) or LENGTH)
     given = sample_windows(lazy, text, number, length, seed, progress) if text else None
     key = planned.identity(seed, number, length, [*options], None if given is None else given.tolist())
-    if (entry := journal_of(settings.destination).get(_NOTE)) and entry["key"] == key:
+    if (entry := journal_of(settings.destination).get(_ENTRY)) and entry["key"] == key:
         return dict(entry)
     tokens = filled_up(lazy, given, number, length, seed, progress)  # a short text misleads the choice
     return {"key": key, "losses": _losses(planned, tokens, seed, names, options, progress)}
@@ -197,10 +199,7 @@ def _loss(errors: Tensor, fisher: Tensor) -> float:
     return float((in_runs(errors.square_()).sum(2) * fisher).sum())
 
 
-_EXPERTS = "*.experts.[0-9]*"
-
-
-def at_width(recipe: Recipe, bits: int) -> Recipe:
+def at_bits(recipe: Recipe, bits: int) -> Recipe:
     """With no budget, and this width wherever no override states other keys."""
     overrides = tuple(
         Override(match=o.match, quantize=o.quantize.over(recipe.quantize).resolved()) for o in recipe.overrides
@@ -213,7 +212,7 @@ def _settings(recipe: Recipe, bits: int) -> Quantize:
     return Quantize(bits=bits).over(recipe.quantize)
 
 
-def units(plan: Plan, survey: Survey) -> list[list[str]]:
+def tied_sets(plan: Plan, survey: Survey) -> list[list[str]]:
     """The sets of layers that readers need at one width. What an override or a section of its own sets is in none."""
     stated = {name for match in plan.matches if match.key.startswith("overrides") for name in match.names}
     leaders = {name: names[0] for names in fused_sets(survey) for name in names}
@@ -233,10 +232,10 @@ def units(plan: Plan, survey: Survey) -> list[list[str]]:
     return [names for names in found.values() if stated.isdisjoint(names)]
 
 
-def with_widths(recipe: Recipe, widths: Mapping[int, Sequence[str]], survey: Survey, target: Target) -> Recipe:
+def with_bits(recipe: Recipe, widths: Mapping[int, Sequence[str]], survey: Survey, target: Target) -> Recipe:
     """`widths` has the layers of each. The commonest becomes the main one, and the others become overrides."""
     (main, _), *_ = Counter({bits: len(names) for bits, names in widths.items()}).most_common()
-    ordinary, overrides = at_width(recipe, main), []
+    ordinary, overrides = at_bits(recipe, main), []
     for bits in sorted(widths.keys() - {main}):
         patterns = (_pattern(name, survey, target) for name in widths[bits])
         overrides.append(Override(match=tuple(dict.fromkeys(patterns)), quantize=_settings(recipe, bits)))
@@ -250,13 +249,11 @@ def _pattern(name: str, survey: Survey, target: Target) -> str:
     return _EXPERTS if target.joins_layers else re.sub(r"(?<=\.experts\.)\d+", "*", glob.escape(name))
 
 
-_MOST_BINS = 1 << 17
-
-
 def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], capacity: int) -> list[int]:
-    """The index of each list's option. The smallest ones must fit together.
+    """Multiple-choice knapsack: the index of one option from each list, for the least total cost within `capacity`.
 
-    It is a dynamic program over bins of size. Sizes are rounded up to whole bins, so the capacity is never passed.
+    The smallest options must fit together. It is a dynamic program over bins of size.
+    Sizes are rounded up to whole bins, so the capacity is never passed.
     """
     extras = [[size - min(options) for size in options] for options in sizes]
     room = min(capacity - sum(map(min, sizes)), sum(map(max, extras)) * 2)
@@ -264,14 +261,14 @@ def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], c
     bins = [[math.ceil(extra / bin_size) for extra in options] for options in extras]
     least = np.zeros(room // bin_size + 1)  # the least cost so far, for each number of bins that may be used
     choices = []
-    for widths, prices in zip(bins, costs, strict=True):
-        totals = np.full((len(widths), len(least)), np.inf)
-        for row, width, price in zip(totals, widths, prices, strict=True):
-            row[width:] = least[: max(len(least) - width, 0)] + price
+    for option_bins, prices in zip(bins, costs, strict=True):
+        totals = np.full((len(option_bins), len(least)), np.inf)
+        for row, used, price in zip(totals, option_bins, prices, strict=True):
+            row[used:] = least[: max(len(least) - used, 0)] + price
         choices.append(totals.argmin(0).astype(np.int8))
         least = totals.min(0)
     left, chosen = len(least) - 1, []
-    for widths, choice in zip(bins[::-1], choices[::-1], strict=True):
+    for option_bins, choice in zip(bins[::-1], choices[::-1], strict=True):
         chosen.append(int(choice[left]))
-        left -= widths[chosen[-1]]
+        left -= option_bins[chosen[-1]]
     return chosen[::-1]

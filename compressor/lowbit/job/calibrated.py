@@ -74,7 +74,7 @@ class _State:
 
 
 class CalibratedRun:
-    """Building it finds what would stop the run, and tokenizes the text. The heavy work is in `write`."""
+    """The constructor checks the model and tokenizes the text. The heavy work is in `write`."""
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ _TOKENS = "tokens.safetensors"
 
 
 class DistilledRun:
-    """Building it finds what would stop the run, and tokenizes the text. `source` is the model as it came."""
+    """The constructor checks the model and tokenizes the text. `source` is the model as it came."""
 
     def __init__(
         self,

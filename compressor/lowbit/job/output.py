@@ -1,4 +1,4 @@
-"""An output folder: the place of each tensor and file, and writing what an earlier run has not finished."""
+"""An output folder: the place of each tensor and file, and the executors that write its shards."""
 
 import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -195,7 +195,7 @@ def write_shards(
 
 
 def _checksum(shard: Shard, folder: Path) -> int | None:
-    """It leaves out the header, which is simply written again."""
+    """Of the shard's data alone, since its header is simply written again."""
     return stored_checksum(shard.locations(folder).values()) if shard.exists(folder) else None
 
 

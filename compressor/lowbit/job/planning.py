@@ -18,9 +18,8 @@ from lowbit.job.settings import Settings
 from lowbit.job.steps import CacheScale, Compress, Step, dense_steps
 from lowbit.models.families import family_of
 from lowbit.plan import make_plan
-from lowbit.plan.measurements import measure
-from lowbit.plan.repacking import source_schemes
 from lowbit.plan.selection import with_targeted_layers, without_idle_patterns
+from lowbit.plan.source import measure, source_schemes
 from lowbit.readers import Contents
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.reports import Distillation, InspectReport

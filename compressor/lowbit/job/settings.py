@@ -90,7 +90,7 @@ class Settings:
     on_cluster: bool = False
     require_gpu: bool = False
     is_scratch: bool = False  # the output is scored and removed, so no reader meets it
-    has_sequel: bool = False  # an upload or a comparison goes on after publishing, and a rerun reuses the output
+    keeps_receipt: bool = False  # an upload or a comparison goes on after publishing, and a rerun reuses the output
     source_options: str = ""  # that name the source to `lowbit eval`
 
     def __post_init__(self) -> None:

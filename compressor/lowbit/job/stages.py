@@ -149,7 +149,7 @@ def publish(job: Job, staging: Staging) -> None:
     staging.add(MANIFEST, job.manifest().to_bytes())
     job.folder_bytes = sum(path.stat().st_size for path in staging.files().values())
     job.source.model.checkpoint.check_unchanged()
-    if job.settings.has_sequel:
+    if job.settings.keeps_receipt:
         Receipt(job.settings.destination).record(job.judged_identity(), job.manifest())
     job.warnings += staging.publish(job.progress)
 

@@ -1,4 +1,4 @@
-"""The units of work. Each makes a few tensors of the output, and needs no other step."""
+"""The units of work. Each step writes a few tensors of the output, and depends on no other step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class Step(ABC):
 
     @abstractmethod
     def dense_spec(self) -> Spec:
-        """What it works on, as a dense tensor."""
+        """The step's input, as a dense tensor."""
 
     @abstractmethod
     def run(self, source: StoredModel, places: Places, device: torch.device) -> LayerRecord | None: ...
@@ -153,7 +153,7 @@ def read_back(layer: Layer, places: Places, device: torch.device) -> Weights:
 
 
 def group_steps(steps: Sequence[Step], device: torch.device) -> list["Steps"]:
-    """In the order of each group's first step."""
+    """Join the small experts that are rounded alike. Groups keep the order of their first steps."""
     rounded: dict[bool, dict[str, Compress]] = {False: {}, True: {}}  # by `clip`
     for step in steps:
         if isinstance(step, Compress) and replace(step.methods, clip=False, fused=()) == LayerMethods(quantize="rtn"):
@@ -171,7 +171,7 @@ def group_steps(steps: Sequence[Step], device: torch.device) -> list["Steps"]:
 
 @dataclass(frozen=True)
 class Steps:
-    """What one thread takes at a time."""
+    """The steps that one thread takes at a time."""
 
     steps: Sequence[Step]
 

@@ -13,9 +13,16 @@ from lowbit.methods import LayerMethods
 from lowbit.models.matrix import Stack
 from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import Declared, StoredModel
-from lowbit.plan import repacking, ternary
-from lowbit.plan.measurements import Measurements
 from lowbit.plan.selection import Selection, left_dense, select
+from lowbit.plan.source import (
+    Measurements,
+    is_untrained,
+    kept_dense,
+    repackable,
+    requantization_warnings,
+    ternary_problems,
+    with_stored_scales,
+)
 from lowbit.quant.scheme import Fold, Layer
 from lowbit.readers.transformers import is_for_sentence_transformers
 from lowbit.recipe.load import dump_recipe
@@ -69,14 +76,14 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
     problems = [
         *survey.problems,
         *selection.problems,
-        *ternary.problems(target, selection.layers, source, survey),
+        *ternary_problems(target, selection.layers, source, survey),
         *_pruning_problems(selection),
         *broken_rules(target, selection.layers, survey),
     ]
     if problems:
         raise InputError(*problems)
 
-    layers = ternary.with_stored_scales(target, selection.layers, source, measured)
+    layers = with_stored_scales(target, selection.layers, source, measured)
     spared = measured.sparse & layers.keys() if recipe.prune else set()
     methods = {
         name: replace(chosen, prune="magnitude", refine=0) if name in spared else chosen  # which is exact there
@@ -85,7 +92,7 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
     for names in fused_sets(survey, with_experts=True) if _has_global_scales(layers) else ():
         methods |= {name: replace(methods[name], fused=tuple(names)) for name in names if name in layers}
     removes_weights = bool(recipe.prune) and len(spared) < len(layers)
-    repacked = repacking.repackable(layers, methods, source, measured.global_scales)
+    repacked = repackable(layers, methods, source, measured.global_scales)
     layers, methods = layers | repacked, methods | dict.fromkeys(repacked, LayerMethods(repack=True))
     rounded = {name: layer for name, layer in layers.items() if name not in repacked}
     calibrates_layers = _calibrates_layers(recipe, layers, methods)
@@ -96,7 +103,7 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
         methods |= {name: replace(methods[name], weighted=True) for name in clipped}
 
     warnings = []
-    if ternary.is_untrained(methods, source, survey, measured):
+    if is_untrained(methods, source, survey, measured):
         warnings.append(UNTRAINED)
     if removes_weights and all(t.prune == "magnitude" and not t.refine for t in methods.values()):
         warnings.append(CRUDE)
@@ -109,7 +116,7 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
         copy = measured.untied[0]
         warnings.append(f"{copy} differs from {duplicates[copy]}, so tie_word_embeddings is now false.")
         declared, duplicates = replace(declared, config=source.config | {"tie_word_embeddings": False}), {}
-    warnings += [*selection.warnings, *repacking.warnings(target, layers, repacked, source)]
+    warnings += [*selection.warnings, *requantization_warnings(target, layers, repacked, source)]
     if source.plain.keys() - source.declared.tensors.keys() and (recipe.head or recipe.embeddings):
         warnings.append("The head was tied to the embedding, and is now stored beside it, as readers need.")
     if spared:
@@ -152,7 +159,7 @@ def _select_loadable(
     target: Target, source: StoredModel, declared: Declared, survey: Survey, recipe: Recipe
 ) -> Selection:
     """What the recipe selects, less the layers that would stop a reader."""
-    kept = ternary.kept_dense(source, survey)
+    kept = kept_dense(source, survey)
     selection = select(target, recipe, source, survey, kept)
     layers = list(selection.layers.values())
     obstacles = target.obstacles(layers, declared, survey) | unloadable(layers, survey)

@@ -190,10 +190,10 @@ def _advice_on_pattern(pattern: str, names: Sequence[str]) -> str:
 
 
 def _choose_auto_group(selection: Selection, wanted: Mapping[str, Quantize | None], specs: Mapping[str, Spec]) -> int:
-    widths = {tensor: specs[tensor].shape[1] for tensor, q in wanted.items() if q and q.group_size == "auto"}
-    selection.dense |= {tensor: INDIVISIBLE for tensor, width in widths.items() if width % AUTO_GROUPS[-1]}
-    divisible = {width for width in widths.values() if width % AUTO_GROUPS[-1] == 0}
-    return next(group for group in AUTO_GROUPS if all(width % group == 0 for width in divisible))
+    columns = {tensor: specs[tensor].shape[1] for tensor, q in wanted.items() if q and q.group_size == "auto"}
+    selection.dense |= {tensor: INDIVISIBLE for tensor, n in columns.items() if n % AUTO_GROUPS[-1]}
+    divisible = {n for n in columns.values() if n % AUTO_GROUPS[-1] == 0}
+    return next(group for group in AUTO_GROUPS if all(n % group == 0 for n in divisible))
 
 
 def _format(selection: Selection, wanted: str, scheme: Scheme) -> str:

@@ -139,7 +139,7 @@ class Quantize(Section):
         return self.method == "ternary" and not isinstance(self.group_size, int)
 
     @property
-    def has_any_width(self) -> bool:
+    def has_any_bits(self) -> bool:
         grid = TYPES[self.type]
         is_integer = self.type == "int" or (bool(grid.types_by_bits) and not issubclass(grid, TernaryGrid))
         return is_integer and self.method != "ternary" and self.activations == "none"
@@ -329,7 +329,7 @@ class Recipe(Section):
                 raise ValueError(f"{key}: {conflict}")
             if self.prune and section.method == "ternary":
                 raise ValueError(f"{key}: ternary weights cannot be pruned as well. Remove 'prune'.")
-        if self.budget and not (self.quantize and self.quantize.has_any_width):
+        if self.budget and not (self.quantize and self.quantize.has_any_bits):
             raise ValueError(
                 "a budget chooses among widths of integer weights, with no 'activations'. Use rtn4-hq or gptq4."
             )

@@ -218,7 +218,7 @@ _DEFAULTS = {
 
 
 def to_native(model: Declared) -> Declared:
-    """Any other model is returned as it is."""
+    """An older BitNet checkpoint under transformers' own class and names. Any other model is returned as it is."""
     tensors = {_native_name(name): location for name, location in model.tensors.items()}
     if tensors.keys() == model.tensors.keys() or model.config.get("model_type") not in ("llama", "bitnet"):
         return model

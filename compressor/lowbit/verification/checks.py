@@ -75,7 +75,7 @@ def examine(
 
 
 def _batches(model: StoredModel, measured: Collection[str], device: torch.device) -> list[Batch]:
-    """A batch's layers are all measured, or none is. A layer with a bias is alone."""
+    """Group layers for checking. A group is measured whole or not at all, and a layer with a bias stays alone."""
     kinds: dict[object, list[Layer]] = {}
     for name, layer in model.layers.items():
         kinds.setdefault(name if model.has_bias(name) else name in measured, []).append(layer)
@@ -110,7 +110,7 @@ def _examine_layers(
     names, device = batch.names, backend.device
 
     def note(faults: dict[str, str], fault: Exception) -> None:
-        """A batch's fault is looked for in each of its layers, so as to name them."""
+        """If a batch fails, its layers are checked one by one, so that the error names the layer."""
         if len(names) == 1:
             faults[names[0]] = str(fault)
             return

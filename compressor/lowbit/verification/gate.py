@@ -38,9 +38,8 @@ class Gate:
     tokens: Tensor | None = None  # [windows, length]; None if the model is not scored on text
     text: str = ""  # what the tokens are, in words that may be published
     unscored: tuple[str, ...] = ()  # layers at risk that no text scores
-    probe: Tensor | None = (
-        None  # tokens on which their outputs are compared, since calibration moves weights on purpose
-    )
+    # Tokens on which the unscored layers' outputs are compared, since calibration moves their weights on purpose.
+    probe: Tensor | None = None
     is_ternary: bool = False
 
     def score(self, written: StoredModel, source: StoredModel, device: torch.device, progress: Progress) -> Quality:

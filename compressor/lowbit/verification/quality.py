@@ -1,4 +1,4 @@
-"""How differently two models predict the same text."""
+"""Quality: the KL divergence and perplexity of a model beside its source, on the same text."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -68,7 +68,7 @@ def _logits(model: Any, batch: torch.Tensor) -> torch.Tensor:
 def score(
     lazy: LazyModel, tokens: torch.Tensor, source_logits: Iterable[torch.Tensor], text: str, progress: Progress
 ) -> Quality:
-    """`text` says what the tokens are."""
+    """KL, perplexity and agreement on `tokens`. `text` describes them in the report."""
     _round_caches(lazy)
     progress.start("Scoring", tokens.numel(), "tokens")
     totals = torch.zeros(4, dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""A `quantization_config` and the headers -> each layer's format and scheme."""
+"""Read each layer's format and scheme from a `quantization_config` and the tensors' headers."""
 
 import json
 import re
@@ -172,7 +172,7 @@ def _checked(layer: Layer) -> Layer:
 
 
 def declared_scheme(declared: dict[str, Any], scale_dtype: torch.dtype, sparse: bool) -> Scheme | None:
-    """None if lowbit has no grids for it."""
+    """The scheme of a config group, or None if lowbit has no grid for it."""
     try:
         group = ConfigGroup.model_validate(declared)
     except ValidationError:

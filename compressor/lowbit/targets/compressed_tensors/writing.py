@@ -1,4 +1,4 @@
-"""Layers -> the `quantization_config` that declares them to every reader."""
+"""Write the `quantization_config` that declares the layers, with patterns that every reader resolves alike."""
 
 import copy
 import re
@@ -39,7 +39,7 @@ _LET_DENSE_TENSORS_PASS: Final = ConfigGroup(
 
 
 def declaration(layers: Sequence[Layer], survey: Survey, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Empty if every layer is stored dense, and no reader must be stopped."""
+    """The block's keys. It is empty if every layer is stored dense and no reader must be stopped."""
     block: dict[str, Any] = {}
     if quantized := [layer for layer in layers if layer.scheme.weights]:
         block = _quantization_config(quantized, survey).model_dump()
@@ -58,7 +58,7 @@ def declaration(layers: Sequence[Layer], survey: Survey, config: Mapping[str, An
 
 
 def _quantization_config(layers: Sequence[Layer], survey: Survey) -> QuantizationConfig:
-    """The first group targets `Linear`: the experts', since transformers gives them that one, or else the largest."""
+    """One group a scheme. The first targets `Linear`, and is the experts' (transformers needs that) or the largest."""
     members: dict[tuple[str, str, str | None], list[Layer]] = {}
     for layer in layers:
         kind = _format_of_codes(layer), str(layer.scheme), survey.module(layer.name).section
@@ -162,7 +162,7 @@ _WRAPPERS = ("model", "thinker", "language_model")
 
 
 def aliases(module: Module, survey: Survey) -> list[str]:
-    """The names by which readers look a module up, but for what a wrapper puts before them."""
+    """The names by which readers look a module up, without a wrapper's prefix."""
     if expert := SEPARATE.match(module.name):  # servers ask for the first expert alone, and may respell it
         leaves = (leaf for names in EXPERT_SPELLINGS for leaf in (names.gate, names.up, names.down))
         return [module.name, *(f"{expert['prefix']}.0.{leaf}" for leaf in leaves if expert["index"] == "0")]
@@ -197,7 +197,7 @@ def patterns(modules: Sequence[Module], others: Iterable[Module], survey: Survey
 
 
 def tower_patterns(towers: Sequence[Module], compressed: Sequence[Module]) -> list[str]:
-    """One for each tower's root. The names beneath it differ between releases of transformers."""
+    """A pattern for each tower's root. The names beneath it differ between releases of transformers."""
     taken = {part for module in compressed for name in module.names for part in name.split(".")} | {*_WRAPPERS}
     roots = (next((p for p in name.split(".") if p not in taken), None) for tower in towers for name in tower.names)
     return [rf"re:(.*\.)?{re.escape(root)}(\..*)?$" for root in dict.fromkeys(roots) if root and not root.isdigit()]
