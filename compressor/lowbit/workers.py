@@ -1,6 +1,6 @@
-"""Run independent tasks on every core, within a memory budget.
+"""Choose devices, and run independent tasks on a pool of threads within a memory budget.
 
-Each thread takes a whole task: it reads, computes and writes, and so overlaps with the others.
+Each thread reads, computes and writes a whole task, so one task's I/O overlaps with another's computation.
 """
 
 import functools
@@ -89,5 +89,5 @@ def _pool(task_memory: int, device: torch.device, cores: int) -> Iterator[Thread
 
 @functools.cache
 def _stream(device: torch.device, blas_handle: int) -> torch.cuda.Stream:
-    """Always the same for a handle, since torch keeps up to 32 MiB for each pair of them that it has seen."""
+    """One stream for each cuBLAS handle, since torch keeps up to 32 MiB for every pair of handle and stream."""
     return torch.cuda.Stream(device)

@@ -1,1 +1,1 @@
-"""Text to calibrate on, and the engine that runs it through a model a block at a time."""
+"""Calibration: sample windows of tokens, run them through a model a block at a time, and compress each block."""

@@ -1,4 +1,7 @@
-"""Call a model's blocks one at a time, and gather statistics on the inputs of their linear layers."""
+"""Call a model's blocks one at a time, and gather statistics on their layers' inputs and their keys and values.
+
+Drift is the difference between a layer's input in the partly compressed model and its input in the dense one.
+"""
 
 import contextlib
 import copy
@@ -31,7 +34,7 @@ class Call:
         args, kwargs = self.args, self.kwargs
         if self.isolated:
             hidden, (args, kwargs) = hidden.clone(), tree_map_only(UserDict, UserDict.copy, (args, kwargs))
-            args, kwargs = tree_map_only(Cache, copy.deepcopy, (args, kwargs))  # XLM makes one whatever it is told
+            args, kwargs = tree_map_only(Cache, copy.deepcopy, (args, kwargs))  # XLM makes one despite use_cache
         return hidden_of(self.block(hidden, *args, **kwargs))
 
 
@@ -42,7 +45,7 @@ def hidden_of(output: Any) -> Tensor:
 
 @contextlib.contextmanager
 def fast_products() -> Iterator[None]:
-    """Multiply in bf16 where the hardware can, with sums and the residual stream in float32."""
+    """Run matrix products in bf16 where the hardware can, with sums and the residual stream in float32."""
     kinds = []
     if getattr(torch.cpu, "_is_avx512_bf16_supported", bool)():
         kinds.append("cpu")
@@ -73,11 +76,11 @@ class OutputCache(ExitStack):
         self.callback(self.outputs.clear)
 
     def remember(self, finished: Collection[nn.Module], waiting: Collection[nn.Module]) -> None:
-        """From now on, keep the output of each part that has finished layers, and none that are waiting."""
+        """From now on, cache the output of each submodule that has `finished` layers and no `waiting` ones."""
         if not waiting:
             return
         for part in self.block.children():
-            inside = set(part.modules()) - {part}  # a lone layer's output can be far wider than the stream
+            inside = set(part.modules()) - {part}  # a lone layer's output can be far larger than the hidden state
             if inside.intersection(finished) and inside.isdisjoint(waiting) and "forward" not in vars(part):
                 part.forward = partial(self._recall, part, part.forward)
                 self.callback(delattr, part, "forward")
@@ -95,7 +98,7 @@ class OutputCache(ExitStack):
 
 @contextlib.contextmanager
 def collecting(linears: Mapping[str, nn.Module], hessians: Collection[str]) -> Iterator[dict[str, Statistics]]:
-    """Statistics by layer. Layers with one input, as q, k and v, share theirs. One that never runs has none."""
+    """Gather input statistics by layer. Layers with one input (q, k, v) share them; a layer never run has none."""
     statistics: dict[str, Statistics] = {}
     followers: set[str] = set()
     latest: tuple[Tensor, str] | None = None
@@ -121,7 +124,7 @@ def collecting(linears: Mapping[str, nn.Module], hessians: Collection[str]) -> I
 
 @contextlib.contextmanager
 def cache_ranges(attentions: Mapping[str, nn.Module]) -> Iterator[dict[str, Tensor]]:
-    """The largest magnitude of each attention's keys and values, by the name of the scale that it decides."""
+    """Gather the largest magnitude of each attention's keys and values, by the name of their KV-cache scale."""
     largest: dict[str, Tensor] = {}
 
     def observe(attention: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,7 +145,7 @@ class _Reached(Exception):
 
 @dataclass
 class Stage:
-    """Layers with one input, as q, k and v, and that input in the dense model, for each sample."""
+    """Layers that share an input (such as q, k and v), and that input in the dense model for each sample."""
 
     names: list[str]
     dense_inputs: list[Tensor]
@@ -150,7 +153,7 @@ class Stage:
 
 @fast_products()
 def advance_dense(linears: Mapping[str, nn.Module], calls: Sequence[Call], stream: list[Tensor]) -> list[Stage]:
-    """Take `stream` through the dense block, in place. The stages come in the order in which they run."""
+    """Run the hidden states `stream` through the dense block, in place. Returns the stages in the order they ran."""
     inputs: dict[str, Tensor] = {}
     stages: dict[int, Stage] = {}
 
@@ -173,7 +176,7 @@ def advance_dense(linears: Mapping[str, nn.Module], calls: Sequence[Call], strea
 
 @fast_products()
 def compare_inputs(linear: Any, stage: Stage, calls: Sequence[Call], compressed: Sequence[Tensor]) -> Statistics:
-    """Statistics of the stage's input in the block as it now stands, and of its drift from the dense model's."""
+    """Statistics of a stage's input in the partly compressed block, including its drift from the dense model's."""
     statistics = Statistics.empty(linear.weight.shape[1], linear.weight.device, with_hessian=True)
     for call, hidden in zip(calls, compressed, strict=True):
         statistics.add(_input_of(linear, call, hidden), stage.dense_inputs.pop(0))

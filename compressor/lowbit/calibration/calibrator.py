@@ -1,4 +1,7 @@
-"""Compress a model block by block, each on the outputs of the compressed blocks before it."""
+"""Compress a model block by block, each on the outputs of the compressed blocks before it.
+
+A block is pruned, refined (its kept weights are trained toward the dense block's output), and then quantized.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,6 +28,9 @@ from lowbit.methods.gptq import Statistics
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights, masked
 from lowbit.runtime.lazy_model import LazyModel
+
+RATE = 5e-3  # refinement's initial learning rate, relative to a matrix's RMS, which differs tenfold between models
+_VALIDATION_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class Calibrator:
         return self.lazy.linears(block, self.layers)
 
     def compress_block(self, index: int, calls: list[Call]) -> BlockResult:
-        """Only this block's weights are in memory meanwhile."""
+        """Load block `index`, compress it and unload it. No other block's weights are in memory meanwhile."""
         self.lazy.load(self.lazy.contents[index])
         result = self._compress(index, self.linears(index), calls)
         self.lazy.unload(self.lazy.contents[index])
@@ -73,12 +79,12 @@ class Calibrator:
         self.lazy.unload(self.lazy.contents[index])
 
     def compress_unreached(self, name: str) -> BlockResult:
-        """For a layer in a block that text never enters, or one that transformers does not run as a layer."""
+        """Compress without statistics: for a layer that no text reaches, or that transformers does not run as one."""
         layer, methods, source = self.layers[name], self.methods[name], self.lazy.stored
         if layer.scheme.has_input_scale:
             raise _no_input_scale(name)
-        blind = replace(methods, prune="magnitude" if methods.prune else None)
-        weights = compress_layer(source, layer, blind, source.matrix(name, self.lazy.device))
+        data_free = replace(methods, prune="magnitude" if methods.prune else None)
+        weights = compress_layer(source, layer, data_free, source.matrix(name, self.lazy.device))
         return BlockResult({name: weights}, [name] if methods.pruner_needs or methods.quantizer_needs else [])
 
     @torch.no_grad()
@@ -140,7 +146,7 @@ class Calibrator:
     def _inputs_in_turn(
         self, linears: Mapping[str, Any], calls: Sequence[Call], stages: Sequence[Stage], cache: OutputCache | None
     ) -> Iterator[tuple[str, Statistics | None]]:
-        """Each layer with the statistics that its quantizer needs, gathered once the stage before is rounded."""
+        """Yield each layer with its quantizer's statistics, gathered after the previous stage has been quantized."""
         needs = {name: self.methods[name].quantizer_needs for name in linears}
         yield from ((name, None) for name in needs if not needs[name])
         waiting = {name: need for name, need in needs.items() if need}
@@ -167,24 +173,20 @@ class Calibrator:
 
 
 def _largest_input(name: str, seen: Mapping[str, Statistics]) -> Tensor:
-    """An expert that no token reached takes the widest range among its fellows."""
+    """A layer's largest input. An expert that no token reached takes the largest of that projection in the others."""
     if name in seen:
         return seen[name].largest
     leaf = name.rpartition(".")[2]
-    fellows = [statistics.largest for other, statistics in seen.items() if other.endswith(f".{leaf}")]
-    if not fellows:
+    siblings = [statistics.largest for other, statistics in seen.items() if other.endswith(f".{leaf}")]
+    if not siblings:
         raise _no_input_scale(name)
-    return torch.stack(fellows).max()
+    return torch.stack(siblings).max()
 
 
 def _no_input_scale(name: str) -> InputError:
     return InputError(
         f"No calibration text reaches {name}, so it has no input scale. Ignore it, or use activations: token."
     )
-
-
-RATE = 5e-3  # the first learning rate, as a share of each matrix's root mean square, in which models differ tenfold
-_VALIDATION_SAMPLES = 4
 
 
 @fast_products()
@@ -194,7 +196,7 @@ def refine_(
     epochs: int,
     generator: torch.Generator,
 ) -> None:
-    """`masked` has (weight, mask) pairs, and `samples` (call, input, target). A worse result is undone."""
+    """Train each (weight, mask) in `masked` with Adam, on (call, input, target) samples. A worse result is undone."""
     weights = [weight for weight, _ in masked]
     originals, before = [weight.clone() for weight in weights], _validation_loss(samples)
     rates = [RATE * float(weight.square().mean().mul(2).sqrt()) for weight in weights]
@@ -223,7 +225,7 @@ def refine_(
 
 
 def _loss(call: Call, hidden: Tensor, target: Tensor) -> Tensor:
-    """Each token's error over its own size, or the few tokens with huge activations would decide it all."""
+    """Squared error relative to each token's own size, or the few tokens with huge activations would dominate."""
     return ((call(hidden) - target).square().mean(-1) / target.square().mean(-1).clamp(min=1e-12)).mean()
 
 

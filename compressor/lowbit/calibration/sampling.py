@@ -23,13 +23,13 @@ def longest_context(lazy: LazyModel) -> int | None:
 
 
 def hidden_size(lazy: LazyModel) -> int:
-    """The narrower side of the largest embedding, where the config has no key for it."""
+    """The config's `hidden_size`, or else the smaller dimension of the largest tensor, which is the embedding."""
     stated = getattr(lazy.model.config.get_text_config(), "hidden_size", None)
     return stated or min(max(lazy.specs.values(), key=lambda spec: spec.size).shape)
 
 
 def check_own_code(lazy: LazyModel) -> list[str]:
-    """Refuse a model whose `auto_map` names another class than the one that runs here. One of the same name warns."""
+    """Refuse a model whose `auto_map` names another class than transformers runs. Warn if the names are the same."""
 
     def plain(name: object) -> str:
         return str(name).rpartition(".")[2].replace("_", "").lower()
@@ -49,7 +49,7 @@ def check_own_code(lazy: LazyModel) -> list[str]:
 def sample_windows(
     lazy: LazyModel, text: Text | None, number: int, length: int, seed: int, progress: Progress, cache_bytes: int = 0
 ) -> Tensor:
-    """[windows, length] on the CPU. A short file gives fewer windows."""
+    """Token ids [windows, length] on the CPU, from `text` or else sampled from the model. Short text gives fewer."""
     checkpoint, vocabulary = lazy.stored.checkpoint, lazy.model.config.get_text_config().vocab_size
     if text is not None:
         return windows(text, load_tokenizer(checkpoint), number, length, vocabulary)
@@ -68,7 +68,7 @@ def sample_windows(
 
 
 def filled_up(lazy: LazyModel, given: Tensor | None, number: int, length: int, seed: int, progress: Progress) -> Tensor:
-    """At least `number` windows: those that are given, and then the model's own."""
+    """At least `number` windows: the `given` ones, and then as many as needed sampled from the model."""
     if given is None:
         return sample_windows(lazy, None, number, length, seed, progress)
     if len(given) >= number:
@@ -96,7 +96,7 @@ def _continue(model: Any, prompts: Tensor, draws: Tensor, progress: Progress) ->
                 attention_mask=torch.ones_like(prompts),
                 max_new_tokens=draws.shape[1],
                 logits_processor=[choose],
-                **_reserved_cache(model, draws.shape[1]),
+                **_preallocated_cache(model, draws.shape[1]),
             )
     except (AttributeError, IndexError, KeyError, NotImplementedError, TypeError, ValueError) as error:
         raise InputError(
@@ -106,8 +106,8 @@ def _continue(model: Any, prompts: Tensor, draws: Tensor, progress: Progress) ->
     return tokens
 
 
-class _ReservedLayer(DynamicLayer):
-    """Grows into room that it has from the start. transformers' own copies the whole cache for each token."""
+class _PreallocatedLayer(DynamicLayer):
+    """A KV-cache layer that is allocated once. transformers' `DynamicLayer` copies the whole cache for each token."""
 
     def __init__(self, length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -118,24 +118,24 @@ class _ReservedLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(*new)
             # The prompt may be longer than its tokens, since some models put states of their own before it.
-            self.room = [x.new_empty(*x.shape[:2], x.shape[2] + self.length, x.shape[3]) for x in new]
+            self.buffers = [x.new_empty(*x.shape[:2], x.shape[2] + self.length, x.shape[3]) for x in new]
         end = used + key_states.shape[2]
-        for room, x in zip(self.room, new, strict=True):
-            room[:, :, used:end] = x
-        self.keys, self.values = (room[:, :, :end] for room in self.room)
+        for buffer, x in zip(self.buffers, new, strict=True):
+            buffer[:, :, used:end] = x
+        self.keys, self.values = (buffer[:, :, :end] for buffer in self.buffers)
         return self.keys, self.values
 
 
-def _reserved_cache(model: Any, length: int) -> dict[str, Any]:
+def _preallocated_cache(model: Any, length: int) -> dict[str, Any]:
     if model.config.is_encoder_decoder or not model._supports_default_dynamic_cache():
         return {}
     cache = DynamicCache(config=model.config)
-    cache.layers = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    cache.layers = [_PreallocatedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
     return {"past_key_values": cache}
 
 
 def _cache_bytes_per_token(lazy: LazyModel) -> int:
     config = lazy.model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    width = hidden_size(lazy) * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    return int(2 * width * len(lazy.blocks) * lazy.dtype.itemsize)
+    kv_size = hidden_size(lazy) * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    return int(2 * kv_size * len(lazy.blocks) * lazy.dtype.itemsize)

@@ -1,7 +1,7 @@
 """Take all the samples through a model one block at a time, with no knowledge of its family.
 
-Most models only pass each block's output to the next, and their calls are recorded beforehand. Any other, such as an
-encoder-decoder or one whose blocks share state, really runs: each sample's forward pass is paused before every block.
+Most models only pass each block's output to the next, so their calls are recorded beforehand (`Chain`). In any other,
+such as an encoder-decoder, each sample's real forward pass is paused before every block (`PausedPasses`).
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from lowbit.runtime.lazy_model import LazyModel
 
 @dataclass
 class Streams:
-    """What enters the next block: in the compressed model, and in the dense one if a method is fitted to it."""
+    """Each sample's hidden state before the next block: in the compressed model and, if needed, in the dense one."""
 
     compressed: list[Tensor]
     dense: list[Tensor] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Streams:
 
 class Walk(ABC):
     streams: Streams
-    is_chain: bool  # whether `streams` are all the state that there is
+    is_chain: bool  # whether `streams` are the only state that passes between blocks
 
     @abstractmethod
     def blocks(self, start: int = 0) -> Iterator[tuple[int, list[Call]]]:
@@ -55,7 +55,7 @@ def start_walk(lazy: LazyModel, tokens: Tensor, follow_dense: bool) -> Walk:
 def dense_inputs(
     lazy: LazyModel, tokens: Tensor, layers: Collection[str], progress: Progress, with_hessians: bool
 ) -> Iterator[tuple[str, Statistics]]:
-    """What each of `layers` is given in the model as it stands, unless no token reaches it."""
+    """Input statistics for each of `layers` that a token reaches, with nothing compressed on the way."""
     walk = start_walk(lazy, tokens, follow_dense=False)
     progress.start("Measuring layers", len(lazy.blocks), "blocks")
     for index, calls in walk.blocks():
@@ -90,7 +90,7 @@ class _NoChain(Exception):
 
 @torch.no_grad()
 def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[list[Call]]] | None:
-    """The first block's input for each sample, and each block's call for each sample. None if they are no chain.
+    """The first block's input for each sample, and each block's call for each sample. None if it is no `Chain`.
 
     The blocks are replaced by recorders that return NaN, which shows in any argument that is made from their output.
     """
@@ -98,22 +98,22 @@ def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[li
     calls: list[list[Call]] = [[] for _ in lazy.blocks]
     first_forward = lazy.blocks[0].forward
     extras: list[tuple[None, ...] | None] = []  # what follows the output in a tuple, once the first block has shown it
-    stand_in = torch.empty(0)
+    placeholder = torch.empty(0)
 
     def record(index: int, *args: Any, **kwargs: Any) -> Any:
-        nonlocal stand_in
+        nonlocal placeholder
         hidden, call = _split_call(lazy.blocks[index], args, kwargs)
         if index == 0:
             inputs.append(hidden)
-            stand_in = torch.full_like(hidden, torch.nan)
-        elif hidden is not stand_in or hidden._version:
+            placeholder = torch.full_like(hidden, torch.nan)
+        elif hidden is not placeholder or hidden._version:
             raise _NoChain
         if len(calls[index]) != len(inputs) - 1 or (len(inputs) == 1 and _carries_state(call)):
             raise _NoChain
         if not extras:
             extras.append(_extras_of(first_forward, hidden, call))
         calls[index].append(call)
-        return stand_in if extras[0] is None else (stand_in, *extras[0])
+        return placeholder if extras[0] is None else (placeholder, *extras[0])
 
     needed = lazy.outside + lazy.contents[0]
     lazy.load(needed)
@@ -122,7 +122,7 @@ def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[li
     try:
         for sample in tokens.to(lazy.device).split(1):
             lazy.model.base_model(input_ids=sample, use_cache=False)
-    except Exception:  # the model's code is not made for recorders; any fault of its own shows when it really runs
+    except Exception:  # the model's code may reject the recorders; a real fault shows in `PausedPasses`
         return None
     finally:
         for block in lazy.blocks:
@@ -155,7 +155,7 @@ def _extras_of(forward: Any, hidden: Tensor, call: Call) -> tuple[None, ...] | N
 
 @dataclass
 class _Pass:
-    """One sample's forward pass, which waits before the block `index`. That is None once it has ended."""
+    """One sample's forward pass, paused before block `index`. `index` is None once the pass has ended."""
 
     runner: Any
     index: int | None = None
@@ -165,14 +165,14 @@ class _Pass:
 
 
 class PausedPasses(Walk):
-    """The weights outside the blocks stay loaded until the walk ends."""
+    """Runs each sample's forward pass in a greenlet. The weights outside the blocks stay loaded throughout."""
 
     is_chain = False
 
     def __init__(self, lazy: LazyModel, tokens: Tensor, follow_dense: bool) -> None:
         self.lazy, self.follow_dense, self.streams = lazy, follow_dense, Streams([])
         self.passes = [_Pass(greenlet(partial(self._forward, sample))) for sample in tokens.to(lazy.device).split(1)]
-        self.home = getcurrent()
+        self.main_greenlet = getcurrent()
         self.waiting: list[_Pass] = []
         self.latest_output: Tensor | None = None
 
@@ -208,9 +208,9 @@ class PausedPasses(Walk):
         return None, None, None
 
     def _pause(self, index: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if getcurrent() is not self.home:  # where a method itself calls the block
+        if getcurrent() is not self.main_greenlet:  # a method's own calls of the block do not pause
             hidden, call = _split_call(block, args, kwargs)
-            self.home.switch(index, hidden, Call(block, call.args, call.kwargs, isolated=True))
+            self.main_greenlet.switch(index, hidden, Call(block, call.args, call.kwargs, isolated=True))
 
     def _note_output(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self.latest_output = hidden_of(output)

@@ -1,1 +1,4 @@
-"""Equalization: rescale channels between neighbouring layers, so that they round better and compute the same."""
+"""Equalization: rescale channels between adjacent layers, so that they quantize better and compute the same.
+
+`folds` finds where that is possible, by rule or through `proofs` and `tracing`. `balance` chooses the factors.
+"""

@@ -1,4 +1,7 @@
-"""A source seen with its columns balanced. Only the factors are held, and are applied as tensors are read."""
+"""Choose each fold's factors from weights and inputs, and apply them as tensors are read (`EqualizedModel`).
+
+A level is the log2 of a channel's size. Sums are float64 and factors are rounded coarsely, so all machines agree.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -15,14 +18,24 @@ from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.workers import Task, run_tasks
 
+ROUNDS = 4  # of Sinkhorn's alternating normalisation of rows and columns
+# Training gives small weights to large inputs, so the columns are corrected a little beyond equal size.
+STRENGTH = 1.2
+FEEDER_WEIGHT = 0.4  # how much the size of the rows that feed a column counts in its factor
+# Where inputs are measured, a column and its inputs are brought toward one size, as in AWQ and SmoothQuant.
+MEASURED_STRENGTH, INPUT_WEIGHT = 0.8, 0.35
+STEPS_PER_OCTAVE = 16  # a factor's log2 is rounded to 1/16
+_INPUT_STEPS_PER_OCTAVE = 8
+OCTAVES = 5  # factors lie from 2^-5 to 2^5
+
 
 @dataclass(frozen=True)
 class EqualizedModel(StoredModel):
-    """It computes the same function as `original`. Its tensors are the same too, until `balance` is called."""
+    """`original` with its channels rescaled, which computes the same function. `balance` fills in the factors."""
 
     original: StoredModel
     folds: dict[str, Fold]  # by producer
-    input_levels: dict[str, bytes] = field(default_factory=dict)  # by producer, for the folds that text has reached
+    input_levels: dict[str, bytes] = field(default_factory=dict)  # by producer, where calibration measured them
     rows: dict[str, Tensor] = field(default_factory=dict)  # module -> what its rows are multiplied by
     columns: dict[str, Tensor] = field(default_factory=dict)  # module -> what its columns are divided by
     vectors: dict[str, Tensor] = field(default_factory=dict)  # the norms' weights and the biases that change
@@ -104,19 +117,8 @@ def _take(matrix: Tensor, rows: Tensor) -> Tensor:
     return matrix if len(rows) == len(matrix) else matrix[rows]
 
 
-ROUNDS = 4
-# Training gives small weights to large inputs, so the columns are levelled, and then a little more.
-STRENGTH = 1.2
-FEEDER_WEIGHT = 0.4  # how much the size of the rows that feed a column counts in its factor
-# Where inputs are measured, a column and its inputs are brought toward one size, as in AWQ and SmoothQuant.
-MEASURED_STRENGTH, INPUT_WEIGHT = 0.8, 0.35
-STEPS_PER_OCTAVE = 16
-_INPUT_STEPS_PER_OCTAVE = 8
-OCTAVES = 5  # either way
-
-
 def column_levels(matrices: Sequence[Tensor], head: int, repeats: int) -> Tensor:
-    """log2 of each column's size once the rows, stacked, are level too (as in SINQ, arXiv 2509.22944).
+    """log2 of each column's size, once the rows of all `matrices` are normalised (as in SINQ, arXiv 2509.22944).
 
     Each `repeats` adjacent heads of `head` columns share their levels, as under grouped-query attention.
     """
@@ -140,25 +142,25 @@ def row_levels(matrix: Tensor, gain: Tensor | None) -> Tensor:
 
 
 def input_levels(squares: Tensor, head: int, repeats: int) -> bytes:
-    """log2 of each channel's size, from its columns' sums of squares, as signed bytes about the median."""
+    """log2 of each channel's size relative to the median, as int8 eighths, from its columns' sums of squares."""
     energy = squares.double().nan_to_num(0, 0).view(-1, repeats, head).mean(1).flatten()
     levels = _without_zeros(energy).log2() / 2
-    steps = ((levels - levels.median()) * _INPUT_STEPS_PER_OCTAVE).round().clamp(-127, 127)
-    return steps.to("cpu", torch.int8).numpy().tobytes()
+    rounded = ((levels - levels.median()) * _INPUT_STEPS_PER_OCTAVE).round().clamp(-127, 127)
+    return rounded.to("cpu", torch.int8).numpy().tobytes()
 
 
 def balancing_factors(
     columns: Tensor, feeders: Sequence[Tensor], narrow_range: bool, inputs: bytes | None = None
 ) -> Tensor:
-    """`feeders` stand in for the levels of the `inputs`, where those were not measured.
+    """Each channel's factor, from the levels of its `columns` and of its measured `inputs`, or else of `feeders`.
 
-    With `narrow_range`, for fp16, no factor is above 1, so that no activation grows.
+    `feeders` are the levels of the rows that produce the inputs. With `narrow_range` (fp16), no factor is above 1.
     """
     if inputs is None:
         levels = STRENGTH * columns - FEEDER_WEIGHT * sum(feeders, torch.zeros_like(columns))
     else:
-        steps = torch.frombuffer(bytearray(inputs), dtype=torch.int8).to(columns)
-        levels = MEASURED_STRENGTH * columns - INPUT_WEIGHT / _INPUT_STEPS_PER_OCTAVE * steps
+        measured = torch.frombuffer(bytearray(inputs), dtype=torch.int8).to(columns)
+        levels = MEASURED_STRENGTH * columns - INPUT_WEIGHT / _INPUT_STEPS_PER_OCTAVE * measured
     levels = (levels - levels.mean()).clamp(-OCTAVES, OCTAVES)
     if narrow_range:
         levels = levels.clamp(-3, 2) - 2
@@ -166,7 +168,7 @@ def balancing_factors(
 
 
 def fold_into_gain(weight: Tensor, wanted: Tensor, offset: int) -> tuple[Tensor, Tensor]:
-    """A norm's new weight, and the factors that it gives exactly once rounded. Its gain is offset + weight."""
+    """Multiply a norm's gain (offset + weight) by `wanted`. Returns the rounded weight, and the factors it gives."""
     gain = weight.double() + offset
     folded = (gain * wanted - offset).float().to(weight.dtype)
     actual = (folded.double() + offset) / gain
@@ -175,6 +177,6 @@ def fold_into_gain(weight: Tensor, wanted: Tensor, offset: int) -> tuple[Tensor,
 
 
 def _without_zeros(energy: Tensor) -> Tensor:
-    """A dead row or column counts as an ordinary one."""
+    """Replace the zero energy of a dead row or column with the median."""
     alive = energy[energy > 0]
     return torch.where(energy > 0, energy, alive.median() if len(alive) else 1)

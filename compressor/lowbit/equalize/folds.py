@@ -1,4 +1,7 @@
-"""The folds of one checkpoint, for `equalize`."""
+"""Find a checkpoint's folds: by name for Llama-like families, and by tracing (`proofs`) for all others.
+
+The last section has the rules for outputs of lowbit 0.1.0, which do not record their folds.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -11,13 +14,39 @@ from lowbit.quant.scheme import Fold, Layer
 
 
 @dataclass(frozen=True)
+class Rule:
+    """A fold given by the suffixes of its modules' names. The folded channels are the producer's last outputs."""
+
+    producer: str
+    consumers: tuple[str, ...]
+    gate: str | None = None
+    norm: str | None = None
+    by_head: bool = False
+    offset: int = 0
+
+
+def _mlp(norm: str, gate: str = "mlp.gate_proj", up: str = "mlp.up_proj") -> tuple[Rule, ...]:
+    return Rule(norm, tuple(dict.fromkeys((gate, up)))), Rule(up, ("mlp.down_proj",), gate=gate, norm=norm)
+
+
+_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_ATTENTION = (
+    Rule("input_layernorm", _QKV),
+    Rule("self_attn.v_proj", ("self_attn.o_proj",), norm="input_layernorm", by_head=True),
+)
+_LLAMA = (*_ATTENTION, *_mlp("post_attention_layernorm"))
+# These families are compressed without importing transformers. Any other needs no entry, since it is traced.
+UNTRACED = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA)
+
+
+@dataclass(frozen=True)
 class FoundFolds:
     folds: tuple[Fold, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Spec]) -> FoundFolds:
-    """Every fold that keeps the model's function, whichever layers are compressed. It reads no weights."""
+    """Every fold that keeps the model's function, whichever layers are compressed. No weights are read."""
     if rules := UNTRACED.get(str(text_config(config).get("model_type"))):
         # With code of its own, a model that calls itself a Llama may compute something else.
         return FoundFolds(() if "auto_map" in config else tuple(folds_by_rules(rules, config, specs)))
@@ -41,7 +70,7 @@ def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Sp
 def usable_folds(
     folds: Iterable[Fold], layers: Iterable[Layer], specs: Mapping[str, Spec], calibrated: bool = False
 ) -> list[Fold]:
-    """The folds that change no matrix but these layers."""
+    """The folds whose matrices all belong to `layers` and have schemes that allow equalizing."""
     eligible = {layer.name for layer in layers if layer.scheme.takes_folds(calibrated)}
 
     def is_norm(module: str) -> bool:
@@ -63,12 +92,12 @@ def fits(fold: Fold, specs: Mapping[str, Spec], input_levels: bytes | None = Non
         spec = specs.get(f"{module}.weight")
         return spec.shape if spec else ()
 
-    widths = {shape(name)[1:] for name in fold.consumers}
-    if len(widths) != 1 or len(width := widths.pop()) != 1:
+    column_counts = {shape(name)[1:] for name in fold.consumers}
+    if len(column_counts) != 1 or len(columns := column_counts.pop()) != 1:
         return False
     if min(fold.head, fold.repeats, fold.power) < 1 or fold.first < 0 or fold.stride < fold.head:
         return False
-    heads, remainder = divmod(width[0], fold.head * fold.repeats)
+    heads, remainder = divmod(columns[0], fold.head * fold.repeats)
     channels, end = heads * fold.head, fold.first + (heads - 1) * fold.stride + fold.head
     match shape(fold.producer):
         case _ if remainder or not heads or (input_levels is not None and len(input_levels) != channels):
@@ -80,64 +109,6 @@ def fits(fold: Fold, specs: Mapping[str, Spec], input_levels: bytes | None = Non
             gate_fits = fold.gate is None or shape(fold.gate) == gate
             return end <= rows and gate_fits and (fold.norm is None or shape(fold.norm) == (inputs,))
     return False
-
-
-@dataclass(frozen=True)
-class Rule:
-    """A fold by the ends of its names. The folded outputs are the producer's last."""
-
-    producer: str
-    consumers: tuple[str, ...]
-    gate: str | None = None
-    norm: str | None = None
-    by_head: bool = False
-    offset: int = 0
-
-
-def _mlp(norm: str, gate: str = "mlp.gate_proj", up: str = "mlp.up_proj") -> tuple[Rule, ...]:
-    return Rule(norm, tuple(dict.fromkeys((gate, up)))), Rule(up, ("mlp.down_proj",), gate=gate, norm=norm)
-
-
-_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_ATTENTION = (
-    Rule("input_layernorm", _QKV),
-    Rule("self_attn.v_proj", ("self_attn.o_proj",), norm="input_layernorm", by_head=True),
-)
-_LLAMA = (*_ATTENTION, *_mlp("post_attention_layernorm"))
-UNTRACED = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA)
-
-_EXPERTS = (Rule("up_proj", ("down_proj",), gate="gate_proj"), Rule("w3", ("w2",), gate="w1"))
-_GEMMA = tuple(replace(rule, offset=1) for rule in (*_ATTENTION, *_mlp("pre_feedforward_layernorm")))
-_OPT_VALUES = Rule("self_attn.v_proj", ("self_attn.out_proj",))
-_UNRECORDED = {
-    **UNTRACED,
-    **dict.fromkeys(("mixtral", "qwen3_moe"), (*_LLAMA, *_EXPERTS)),
-    **dict.fromkeys(("gemma2", "gemma3_text"), _GEMMA),
-    "phi3": (
-        Rule("input_layernorm", ("self_attn.qkv_proj",)),
-        Rule("self_attn.qkv_proj", ("self_attn.o_proj",), norm="input_layernorm", by_head=True),
-        *_mlp("post_attention_layernorm", "mlp.gate_up_proj", "mlp.gate_up_proj"),
-    ),
-    "deepseek_v3": (
-        Rule("input_layernorm", ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa")),
-        Rule("input_layernorm", ("self_attn.q_proj", "self_attn.kv_a_proj_with_mqa")),
-        Rule("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
-        Rule("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
-        *_mlp("post_attention_layernorm"),
-        *_EXPERTS,
-    ),
-    "opt": (Rule("self_attn_layer_norm", _QKV), Rule("final_layer_norm", ("fc1",)), _OPT_VALUES, Rule("fc1", ("fc2",))),
-    "bert": (Rule("attention.self.value", ("attention.output.dense",)),),
-}
-
-
-def unrecorded_folds(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> list[Fold]:
-    """What lowbit 0.1.0 took to be this model's folds."""
-    text = text_config(config)
-    kind = str(text.get("model_type"))
-    pre_norm_relu = text.get("do_layer_norm_before", True) and text.get("activation_function", "relu") == "relu"
-    rules = (_OPT_VALUES,) if kind == "opt" and not pre_norm_relu else _UNRECORDED.get(kind, ())
-    return folds_by_rules(rules, config, specs)
 
 
 def folds_by_rules(rules: tuple[Rule, ...], config: Mapping[str, Any], specs: Mapping[str, Spec]) -> list[Fold]:
@@ -169,3 +140,39 @@ def folds_by_rules(rules: tuple[Rule, ...], config: Mapping[str, Any], specs: Ma
             )
             folds.append(fold)
     return folds
+
+
+# Outputs of lowbit 0.1.0 say that they were equalized, but not where. Comparing one with its source needs the folds
+# that 0.1.0 chose, so these rules, and the Llama rules that they include, must not change.
+_EXPERTS = (Rule("up_proj", ("down_proj",), gate="gate_proj"), Rule("w3", ("w2",), gate="w1"))
+_GEMMA = tuple(replace(rule, offset=1) for rule in (*_ATTENTION, *_mlp("pre_feedforward_layernorm")))
+_OPT_VALUES = Rule("self_attn.v_proj", ("self_attn.out_proj",))
+_UNRECORDED = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
+    **dict.fromkeys(("mixtral", "qwen3_moe"), (*_LLAMA, *_EXPERTS)),
+    **dict.fromkeys(("gemma2", "gemma3_text"), _GEMMA),
+    "phi3": (
+        Rule("input_layernorm", ("self_attn.qkv_proj",)),
+        Rule("self_attn.qkv_proj", ("self_attn.o_proj",), norm="input_layernorm", by_head=True),
+        *_mlp("post_attention_layernorm", "mlp.gate_up_proj", "mlp.gate_up_proj"),
+    ),
+    "deepseek_v3": (
+        Rule("input_layernorm", ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa")),
+        Rule("input_layernorm", ("self_attn.q_proj", "self_attn.kv_a_proj_with_mqa")),
+        Rule("self_attn.q_a_layernorm", ("self_attn.q_b_proj",)),
+        Rule("self_attn.kv_a_layernorm", ("self_attn.kv_b_proj",)),
+        *_mlp("post_attention_layernorm"),
+        *_EXPERTS,
+    ),
+    "opt": (Rule("self_attn_layer_norm", _QKV), Rule("final_layer_norm", ("fc1",)), _OPT_VALUES, Rule("fc1", ("fc2",))),
+    "bert": (Rule("attention.self.value", ("attention.output.dense",)),),
+}
+
+
+def unrecorded_folds(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> list[Fold]:
+    """The folds that lowbit 0.1.0 chose from for this model, for an output whose manifest lists none."""
+    text = text_config(config)
+    kind = str(text.get("model_type"))
+    pre_norm_relu = text.get("do_layer_norm_before", True) and text.get("activation_function", "relu") == "relu"
+    rules = (_OPT_VALUES,) if kind == "opt" and not pre_norm_relu else _UNRECORDED.get(kind, ())
+    return folds_by_rules(rules, config, specs)

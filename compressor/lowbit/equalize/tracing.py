@@ -1,7 +1,7 @@
-"""Run a model of any size without its weights, and see what reaches each matrix.
+"""Run a model of any size without its weights, and trace which outputs reach each matrix.
 
-No product with a matrix is computed. Its input is noted, and seeded noise stands in for its output. What remains is
-the model's own code between the matrices, at its real widths, on a few tokens.
+No product with a matrix is computed. Its input is recorded, and seeded noise replaces its output. What remains is
+the model's own code between the matrices, at its real sizes, on a few tokens.
 """
 
 import inspect
@@ -22,12 +22,12 @@ TOKENS = 4
 OUTPUT = "the model's output"
 
 _PRODUCTS = ("mm", "bmm", "addmm")
-# Whatever passes through these cannot be scaled. The list only saves trials, and need not be complete.
+# A value that passes through one of these cannot be rescaled. The list only saves trials, and need not be complete.
 _NONLINEAR = ("_softmax", "sigmoid", "silu", "gelu", "tanh", "exp", "softplus", "rsqrt", "native_layer_norm")
 
 
 class Untraceable(Exception):
-    """Says why, in words that follow a colon."""
+    """The model cannot be traced. The message is the reason, worded to follow a colon."""
 
 
 class Part(NamedTuple):
@@ -54,9 +54,9 @@ class Flow:
 
     def __init__(self) -> None:
         self.feeders: dict[str, set[Part]] = defaultdict(set)  # by the matrix that they reach
-        self.columns: dict[str, int] = {}  # of each matrix that was multiplied by
+        self.columns: dict[str, int] = {}  # the input size of each matrix that was used in a product
         self.parts: dict[Part, None] = {}  # in the order of their first use
-        self.fixed: set[Part] = set()  # those that reach a choice, a known nonlinearity or the model's output
+        self.fixed: set[Part] = set()  # not scalable: they reach a top-k or the like, a nonlinearity or the output
         self.opaque: set[str] = set()  # matrices that are used in some other way than in a plain product
         self._origins: WeakKeyDictionary[UntypedStorage, tuple[str, int]] = WeakKeyDictionary()
         self._carried: WeakKeyDictionary[UntypedStorage, set[Part]] = WeakKeyDictionary()
@@ -70,8 +70,8 @@ class Flow:
             storage = tensor.untyped_storage()
             parts.update(self._carried.get(storage, ()))
             if storage in self._origins and tensor.numel():
-                parameter, width = self._origins[storage]
-                parts.add(part := Part(parameter, _rows_in_view(tensor, width)))
+                parameter, channels = self._origins[storage]
+                parts.add(part := Part(parameter, _rows_in_view(tensor, channels)))
                 self.parts[part] = None
         return parts
 
@@ -88,7 +88,7 @@ class Flow:
 
 
 class TracedModel:
-    """Takes over a model on the meta device. Its vectors become random, and its matrices take no memory."""
+    """Wraps and alters a model on the meta device: its vectors become random, and its matrices take no memory."""
 
     def __init__(self, model: Any) -> None:
         if "input_ids" not in inspect.signature(model.forward).parameters:
@@ -133,7 +133,7 @@ class TracedModel:
 
 
 class _Products(TorchDispatchMode):
-    """Sees each of torch's elementary operations, and answers those that involve a matrix."""
+    """Intercepts every torch operation, and replaces each product with a weight matrix by noise."""
 
     def __init__(
         self,
@@ -164,7 +164,7 @@ class _Products(TorchDispatchMode):
         return result
 
     def _whole_matrix(self, operand: Tensor) -> str | None:
-        """The parameter, if the operand is all of it or whole experts of it."""
+        """The parameter's name, if the operand is a whole weight matrix, or whole experts of a stack."""
         name, shape = self.matrices.get(operand.untyped_storage(), (None, torch.Size()))
         return name if sorted(shape[-2:]) == sorted(operand.shape[-2:]) else None
 
@@ -190,14 +190,14 @@ def _stand_in(meta: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randint(8, 24, meta.shape, generator=generator).to(meta.dtype) / 16  # few digits, to scale exactly
 
 
-def _rows_in_view(view: Tensor, width: int) -> bytes:
-    """Which of a producer's `width` outputs a view of them holds."""
+def _rows_in_view(view: Tensor, channels: int) -> bytes:
+    """A mask of which of a producer's `channels` outputs a view of them holds."""
     elements = view.untyped_storage().nbytes() // view.itemsize
-    if elements % width or (view.is_contiguous() and view.numel() == elements):
-        return b"\1" * width
+    if elements % channels or (view.is_contiguous() and view.numel() == elements):
+        return b"\1" * channels
     held = torch.zeros(elements, dtype=torch.bool)
     held.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(True)
-    return held.view(-1, width).any(0).numpy().tobytes()
+    return held.view(-1, channels).any(0).numpy().tobytes()
 
 
 def _tensors(nested: Any) -> list[Tensor]:

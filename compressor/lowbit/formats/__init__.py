@@ -10,14 +10,14 @@ from lowbit.checkpoint.header import Spec
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
 
-FORMATS: dict[str, "Format"] = {}  # by name; each subclass enters itself
+FORMATS: dict[str, "Format"] = {}  # by name; defining a subclass registers it
 
 
 class Format(ABC):
     """One way to store a layer. Tensors are named by their suffix after the module's name."""
 
     name: ClassVar[str]
-    sparse: ClassVar[bool] = False  # whether it leaves pruned weights out
+    sparse: ClassVar[bool] = False  # whether pruned weights are left out of the file
     multiples: ClassVar[tuple[int, int]] = (1, 1)  # a layer's rows and columns must be multiples of these
 
     def __init_subclass__(cls) -> None:
@@ -29,7 +29,7 @@ class Format(ABC):
 
     @abstractmethod
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
-        """`tensors` agree with `specs`. Raises InputError if their contents break the format's rules."""
+        """`tensors` must match `specs`. Raises InputError if their contents break the format's rules."""
 
     def holds(self, scheme: Scheme) -> bool:
         """Whether lowbit can write this scheme in this format."""

@@ -114,7 +114,7 @@ def from_exponents(exponents: Tensor) -> Tensor:
 
 
 def nibbles(codes: Tensor) -> Tensor:
-    """FP4 values in bfloat16 -> a nibble in each byte: the sign in bit 3, over the magnitude's index."""
+    """FP4 values in bfloat16 -> E2M1 codes, one to a byte: the sign in bit 3, the magnitude's index in bits 0 to 2."""
     bits = codes.view(torch.int16)
     magnitudes = bits >> 6 & 0x1FF  # the exponent and one bit of mantissa: 0.5 is 252, and 1 is 254
     indexes = torch.maximum(magnitudes - 252, magnitudes.clamp(max=1))
@@ -139,6 +139,6 @@ def unpack_fp4(packed: Tensor) -> Tensor:
 
 @functools.cache
 def _value_pairs() -> Tensor:
-    """For each byte, its two values in bfloat16, as one word. Minus zero becomes zero."""
+    """A table from each byte to its two bfloat16 values, joined in an int32. Minus zero becomes zero."""
     values = torch.tensor([*_MAGNITUDES, *(0 - magnitude for magnitude in _MAGNITUDES)], dtype=torch.bfloat16)
     return torch.cartesian_prod(values, values).flip(1).contiguous().view(torch.int32).flatten()

@@ -68,7 +68,7 @@ def pack_rows(codes: Tensor, bits: int) -> Tensor:
         fields = reinterpret(codes[rows], torch.uint8) + (1 << bits - 1)
         if count % 32:
             fields = pad(fields, (0, -count % 32))
-        packed[rows] = _squeeze(fields, bits)[:, : packed.shape[1]]
+        packed[rows] = _pack_fields(fields, bits)[:, : packed.shape[1]]
     return packed.view(torch.int32)
 
 
@@ -77,17 +77,17 @@ def unpack_rows(packed: Tensor, bits: int, count: int) -> Tensor:
     codes = packed.new_empty((len(packed), count), dtype=torch.uint8)
     stream = reinterpret(packed, torch.uint8)
     for rows in pieces(stream):
-        torch.sub(_spread(stream[rows], bits)[:, :count], 1 << bits - 1, out=codes[rows])
+        torch.sub(_unpack_fields(stream[rows], bits)[:, :count], 1 << bits - 1, out=codes[rows])
     return codes.view(torch.int8)
 
 
-def _squeeze(fields: Tensor, bits: int) -> Tensor:
-    """A byte for each field -> the stream's bytes. Wide views do this with no strided access."""
+def _pack_fields(fields: Tensor, bits: int) -> Tensor:
+    """One field to a byte -> the packed bytes. Viewing bytes as wider integers avoids strided access."""
     if bits == 8:
         return fields
     if bits in (2, 4):
         pairs = fields.view(torch.int16)
-        return _squeeze((pairs | pairs >> 8 - bits).to(torch.uint8), 2 * bits)
+        return _pack_fields((pairs | pairs >> 8 - bits).to(torch.uint8), 2 * bits)
     eights = fields.view(torch.int64)
     joined = eights & 0xFF
     for i in range(1, 8):
@@ -95,13 +95,13 @@ def _squeeze(fields: Tensor, bits: int) -> Tensor:
     return joined.view(torch.uint8).view(len(joined), -1, 8)[..., :bits].flatten(1)
 
 
-def _spread(stream: Tensor, bits: int) -> Tensor:
-    """The stream's bytes -> a byte for each field."""
+def _unpack_fields(stream: Tensor, bits: int) -> Tensor:
+    """The packed bytes -> one field to a byte."""
     if bits == 8:
         return stream
     mask = (1 << bits) - 1
     if bits in (2, 4):
-        wide = _spread(stream, 2 * bits).to(torch.int16)
+        wide = _unpack_fields(stream, 2 * bits).to(torch.int16)
         return ((wide | wide << 8 - bits) & mask * 0x0101).view(torch.uint8)
     runs = pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))  # eight fields each
     joined = reinterpret(pad(runs, (0, 8 - bits)).flatten(1), torch.int64)

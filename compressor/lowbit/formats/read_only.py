@@ -1,4 +1,4 @@
-"""Formats that other tools write, and lowbit only reads."""
+"""Formats that lowbit only reads: block-scaled FP8, `g_idx` (act-order), and whatever compressed-tensors decodes."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ SUFFIXES = (
 
 
 class FP8Blocks(Format):
-    """FP8 with one scale, one for each row, or one for each block."""
+    """FP8 with a scale for the whole tensor, for each row, or for each block."""
 
     name = "fp8-blocks"
 
@@ -34,7 +34,7 @@ class FP8Blocks(Format):
     def adopt(
         cls, name: str, dtype: torch.dtype, block: Sequence[int], tensors: dict[str, Location], exponents: bool = False
     ) -> Layer:
-        """The layer `name`. Its entries in `tensors` get this format's names, and those for activations are dropped.
+        """Describe the layer `name`. In `tensors`, give its entries this format's names and drop activation scales.
 
         With `exponents`, a scale that is stored as a byte stands for a power of two.
         """
@@ -81,7 +81,7 @@ class OpaqueLayer(Layer):
 
 
 class ByLibrary(Format):
-    """Anything else that compressed-tensors itself can decode. No kernel runs it."""
+    """Any other scheme, decoded by the compressed-tensors library. No kernel runs such a layer."""
 
     name = "compressed-tensors"
 
@@ -99,7 +99,7 @@ class ByLibrary(Format):
             compressor = BaseCompressor.get_value_from_registry(group["format"])
             matrix = compressor.decompress(dict(tensors), QuantizationScheme.model_validate(group))["weight"]
             return Weights(matrix.to(layer.dtype).view(layer.shape))
-        except Exception as error:  # it has no error class of its own
+        except Exception as error:  # the library has no error class of its own
             raise InputError(
                 f"compressed-tensors cannot decode {layer.name} ({first_line(error)}). Upgrade it, or use the original."
             ) from error
@@ -111,11 +111,13 @@ class ReorderedLayer(Layer):
 
 
 class Reordered(Format):
+    """Act-order: a group's columns are not adjacent, and `g_idx` [K] has each column's group. No kernel runs it."""
+
     name = "g_idx"
 
     @classmethod
     def adopt(cls, layer: Layer, packing: Format, suffix: str, tensors: dict[str, Location]) -> Layer:
-        """The layer as its index `suffix` shows it to be. An index that says nothing new is dropped from `tensors`."""
+        """The layer, as a `ReorderedLayer` if its group index `suffix` reorders. A trivial index leaves `tensors`."""
         name, group = f"{layer.name}.{suffix}", layer.scheme.group_size or layer.columns
         if name not in tensors:
             return layer
@@ -123,7 +125,7 @@ class Reordered(Format):
         if location.spec != Spec(torch.int32, (layer.columns,)):
             raise InputError(f"{name} is {location.spec}, not int32 [{layer.columns}]. {FETCH_AGAIN}")
         index = read(location)
-        is_unset = bool((index == -1).all())  # compressed-tensors fills it so at first
+        is_unset = bool((index == -1).all())  # compressed-tensors' initial value
         if layer.columns % group == 0 and (is_unset or (index == torch.arange(layer.columns) // group).all()):
             return layer
         if index.min() < 0 or index.max() >= layer.scale_shape[1]:

@@ -14,7 +14,7 @@ from lowbit.quant.pieces import INTEGERS, pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights, is_two_of_four, keep_largest, kept_of_four
 
-_GATHER = 0x0102040810204080  # times eight bytes of 0 or 1, it puts them in the top byte, lowest first
+_GATHER = 0x0102040810204080  # a multiplier that gathers eight bytes of 0 or 1 into the top byte, lowest bit first
 
 
 class Sparse24(Format):
@@ -71,7 +71,7 @@ class Sparse24(Format):
 
 
 class Dense(Format):
-    """A pruned matrix with its zeros stored. It needs no declaration, so anything loads it."""
+    """A pruned matrix with its zeros stored. The config needs no entry for it, so every loader reads it."""
 
     name = "dense"
 

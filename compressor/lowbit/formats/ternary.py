@@ -74,7 +74,7 @@ class BitBLAS(Format):
 
 
 def interleave(codes: Tensor) -> Tensor:
-    """int8 [N, K] -> BitBLAS's `qweight`. As 32-bit words, a run is four words laid over each other."""
+    """int8 [N, K] -> BitBLAS's `qweight`. Each 16 columns are four int32 words, shifted and ORed into one."""
     packed = codes.new_empty((len(codes), codes.shape[1] // 16), dtype=torch.int32)
     for rows in pieces(codes):
         a, b, c, d = reinterpret(codes[rows] + 2, torch.int32).view(-1, packed.shape[1], 4).unbind(2)
@@ -83,7 +83,7 @@ def interleave(codes: Tensor) -> Tensor:
 
 
 def ternary_weights(codes: Tensor, stored_scales: Tensor, layer: Layer) -> Weights:
-    """Checks unpacked codes, since two bits have a fourth value that no ternary weight may take."""
+    """`Weights` from unpacked codes. Refuses the fourth value that two bits can hold, and non-finite scales."""
     if codes.min() < -1 or codes.max() > 1:
         row, column = (codes.abs() > 1).nonzero()[0].tolist()
         raise InputError(

@@ -1,4 +1,4 @@
-"""Tensor maths. A method turns a matrix into `Weights`, and knows no file or format."""
+"""Quantizers and pruners by name, and `compress_layer`, which applies them. No method knows of files or formats."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -64,9 +64,9 @@ class LayerMethods:
     refine: int = 0  # epochs
     quantize: str | None = None
     clip: bool = False
-    fused: tuple[str, ...] = ()  # the layers that share its global scale, itself among them
-    weighted: bool = False  # `clip` weighs each column by its inputs, even if the quantizer needs none
-    repack: bool = False  # no method runs, since the layer's grid holds the source's own codes
+    fused: tuple[str, ...] = ()  # the layers that share this layer's global scale, itself included
+    weighted: bool = False  # `clip` weighs columns by their input energy, even if the quantizer needs no statistics
+    repack: bool = False  # no method runs: the source's codes fit the layer's grid exactly
 
     @property
     def pruner_needs(self) -> Needs:
@@ -88,9 +88,9 @@ class LayerMethods:
         inputs: Statistics | None = None,
         largest: Sequence[float] = (),
     ) -> Weights:
-        """Every grid has zero on it, so pruned weights stay exactly zero.
+        """Quantize a matrix that may be pruned. Every grid includes zero, so pruned weights stay exactly zero.
 
-        `largest` has the magnitude that sets a global scale, for each layer that `matrix` joins by rows.
+        `largest` has the magnitude that sets the global scale, for each layer that is concatenated in `matrix`.
         """
         if self.quantize is None:
             return Weights(matrix.to(layer.dtype), mask=mask)
@@ -120,7 +120,7 @@ def compress_layer(
 ) -> Weights:
     """Repack a layer, or else prune and quantize its `matrix`. Plain, calibrated and batched jobs all come here.
 
-    `mask` says that the matrix is pruned already. If it joins several layers by rows, `fused_sets` has each one's.
+    A `mask` means that the matrix is pruned already. For concatenated layers, `fused_sets` has each layer's `fused`.
     """
     if methods.repack:
         return regrid(source.weights(layer.name, matrix.device), layer.grid)

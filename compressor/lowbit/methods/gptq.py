@@ -1,7 +1,7 @@
-"""GPTQ (arXiv 2210.17323): round a column at a time, and let the later ones make up for each error.
+"""GPTQ (arXiv 2210.17323), with the input statistics and the Hessian solver that other methods share.
 
-Columns go in order of falling input energy. Groups and their scales are fixed beforehand, so the stored
-order is the plain one, and no loader needs a `g_idx`.
+GPTQ rounds a column at a time, and updates the later columns to make up for the error. Columns go in order of falling
+input energy (act-order). Groups and scales are fixed beforehand, so no loader needs a `g_idx`.
 """
 
 from collections.abc import Callable
@@ -16,61 +16,21 @@ from lowbit.quant.grid import Grid
 from lowbit.quant.weights import Weights
 from lowbit_kernels import feedback
 
-DAMPING = 0.01
+DAMPING = 0.01  # added to the Hessian's diagonal, as a share of the diagonal's mean
+# How far the weights first move toward the least-squares fit of the dense model's outputs. All the way overfits.
+DRIFT_CORRECTION = 0.5
 _BATCH = 128  # columns whose effect on the rest is applied in one product
 
-# Compresses a batch of columns in place, given its block of U and the columns' numbers. Returns their e.
+# (columns, their diagonal block of U, their indices) -> the errors e. Compresses the columns in place; see `Solver`.
 BatchUpdate = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class Solver:
-    """For columns that are taken in `order`. A singular Hessian is damped harder, and at worst ignored."""
-
-    def __init__(self, hessian: Tensor, order: Tensor) -> None:
-        self.order, self.restore = order, order.argsort()
-        self.unit = hessian.diagonal().mean().clamp(min=1e-30)
-        backwards = order.flip(0)
-        for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING):
-            damped = hessian[backwards[:, None], backwards].div_(self.unit)
-            damped.diagonal().add_(damping)
-            lower, failed = torch.linalg.cholesky_ex(damped)
-            del damped
-            if not failed and lower.isfinite().all():  # reversed, H = R R^T with R upper, and U = R^-1
-                self.factor = _inverted_(lower.flip(0, 1))
-                return
-        self.factor = torch.eye(len(hessian), device=hessian.device)
-
-    def solve(self, rows: Tensor) -> Tensor:
-        """rows H^-1"""
-        return (rows[:, self.order].div_(self.unit) @ self.factor.t() @ self.factor)[:, self.restore]
-
-    def sweep(self, matrix: Tensor, update: BatchUpdate) -> Tensor:
-        """The matrix, in float32, once every column is compressed."""
-        matrix = matrix[:, self.order].float()
-        for first in range(0, matrix.shape[1], _BATCH):
-            batch, rest = slice(first, first + _BATCH), slice(first + _BATCH, None)
-            columns = matrix[:, batch].contiguous()
-            errors = update(columns, self.factor[batch, batch], self.order[batch])
-            matrix[:, batch] = columns
-            matrix[:, rest].addmm_(errors, self.factor[batch, rest], alpha=-1)
-        return matrix[:, self.restore]
-
-
-def _inverted_(upper: Tensor) -> Tensor:
-    """In place and by halves, which takes less work and memory than solving for the identity."""
-    if len(upper) <= 1024:
-        identity = torch.eye(len(upper), device=upper.device)
-        return upper.copy_(torch.linalg.solve_triangular(upper, identity, upper=True))
-    half = len(upper) // 2
-    first, second = _inverted_(upper[:half, :half]), _inverted_(upper[half:, half:])
-    upper[:half, half:] = (first @ upper[:half, half:] @ second).neg_()
-    return upper
 
 
 @dataclass
 class Statistics:
+    """Running sums over a linear layer's calibration inputs X [tokens, K]."""
+
     tokens: int
-    largest: Tensor  # magnitude
+    largest: Tensor  # max |X|
     squares: Tensor  # [K], each column's sum of squares
     hessian: Tensor | None  # [K, K], X^T X
     drift: Tensor | None = None  # [K, K], (D - X)^T X, where D are the dense model's inputs
@@ -99,8 +59,8 @@ class Statistics:
         return max(float((matrix @ self.hessian * matrix).sum()), 0)
 
     @cached_property
-    def solver(self) -> Solver:
-        """For columns in order of falling energy. Layers with one input share it."""
+    def solver(self) -> "Solver":
+        """The solver for columns in order of falling energy. Layers with the same input share it."""
         assert self.hessian is not None
         return Solver(self.hessian, self.squares.argsort(descending=True, stable=True))
 
@@ -113,8 +73,52 @@ def _add_product_(total: Tensor, a: Tensor, b: Tensor) -> None:
         total += a.t() @ b
 
 
-# How far the weights first move toward the least-squares fit of the dense model's outputs. All the way overfits.
-DRIFT_CORRECTION = 0.5
+class Solver:
+    """The Optimal Brain Surgeon update of GPTQ and SparseGPT, for columns that are taken in `order`.
+
+    With H = X^T X and H^-1 = U^T U, subtracting e U from a row of weights adds |e|^2 to its squared output error.
+    `factor` is U. A singular Hessian is damped harder, and at worst replaced by the identity.
+    """
+
+    def __init__(self, hessian: Tensor, order: Tensor) -> None:
+        self.order, self.restore = order, order.argsort()
+        self.mean_diagonal = hessian.diagonal().mean().clamp(min=1e-30)
+        backwards = order.flip(0)
+        for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING):
+            damped = hessian[backwards[:, None], backwards].div_(self.mean_diagonal)
+            damped.diagonal().add_(damping)
+            lower, failed = torch.linalg.cholesky_ex(damped)
+            del damped
+            if not failed and lower.isfinite().all():  # reversed, H = R R^T with R upper, and U = R^-1
+                self.factor = _inverted_(lower.flip(0, 1))
+                return
+        self.factor = torch.eye(len(hessian), device=hessian.device)
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """rows H^-1"""
+        return (rows[:, self.order].div_(self.mean_diagonal) @ self.factor.t() @ self.factor)[:, self.restore]
+
+    def sweep(self, matrix: Tensor, update: BatchUpdate) -> Tensor:
+        """Compress all columns with `update`, a batch at a time. Returns the new matrix in float32."""
+        matrix = matrix[:, self.order].float()
+        for first in range(0, matrix.shape[1], _BATCH):
+            batch, rest = slice(first, first + _BATCH), slice(first + _BATCH, None)
+            columns = matrix[:, batch].contiguous()
+            errors = update(columns, self.factor[batch, batch], self.order[batch])
+            matrix[:, batch] = columns
+            matrix[:, rest].addmm_(errors, self.factor[batch, rest], alpha=-1)
+        return matrix[:, self.restore]
+
+
+def _inverted_(upper: Tensor) -> Tensor:
+    """Invert an upper triangular matrix in place, by halves: less work and memory than solving for the identity."""
+    if len(upper) <= 1024:
+        identity = torch.eye(len(upper), device=upper.device)
+        return upper.copy_(torch.linalg.solve_triangular(upper, identity, upper=True))
+    half = len(upper) // 2
+    first, second = _inverted_(upper[:half, :half]), _inverted_(upper[half:, half:])
+    upper[:half, half:] = (first @ upper[:half, half:] @ second).neg_()
+    return upper
 
 
 def gptq(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
@@ -123,20 +127,22 @@ def gptq(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | N
     target = matrix.float()
     if inputs.drift is not None:
         target = target + DRIFT_CORRECTION * inputs.solver.solve(target @ inputs.drift)
-    scales, zeros = fit_scales(target, grid, clip, inputs.squares)
-    steps = grid.block.by_row(scales.float(), matrix.shape)
-    offsets = torch.zeros_like(steps) if zeros is None else zeros.float()
+    stored_scales, zeros = fit_scales(target, grid, clip, inputs.squares)
+    scales = grid.block.by_row(stored_scales.float(), matrix.shape)
+    offsets = torch.zeros_like(scales) if zeros is None else zeros.float()
     if zeros is not None:  # shifted by its zero point, a weight is a code times its scale
-        target = (target.reshape(*steps.shape, -1) + (offsets * steps)[..., None]).flatten(1)
+        target = (target.reshape(*scales.shape, -1) + (offsets * scales)[..., None]).flatten(1)
 
-    rounded = _round(target, grid, inputs.solver, steps, offsets, mask)
-    grid.nearest_(rounded.view(*steps.shape, -1).div_(steps[..., None]).clamp_(*grid.limits))
-    return Weights(rounded.add_(0).to(grid.code_dtype), grid, scales, zeros)  # adding turns -0 into +0
+    rounded = _round_columns(target, grid, inputs.solver, scales, offsets, mask)
+    grid.nearest_(rounded.view(*scales.shape, -1).div_(scales[..., None]).clamp_(*grid.limits))
+    return Weights(rounded.add_(0).to(grid.code_dtype), grid, stored_scales, zeros)  # adding turns -0 into +0
 
 
-def _round(target: Tensor, grid: Grid, solver: Solver, steps: Tensor, offsets: Tensor, mask: Tensor | None) -> Tensor:
-    ranges_by_group = torch.stack([steps.t(), *(torch.full_like(steps.t(), limit) for limit in grid.limits)])
-    group_size = target.shape[1] // steps.shape[1]
+def _round_columns(
+    target: Tensor, grid: Grid, solver: Solver, scales: Tensor, offsets: Tensor, mask: Tensor | None
+) -> Tensor:
+    ranges_by_group = torch.stack([scales.t(), *(torch.full_like(scales.t(), limit) for limit in grid.limits)])
+    group_size = target.shape[1] // scales.shape[1]
     has_kernel = grid.evenly_spaced and feedback.runs_on(target.device)
 
     def round_batch(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:

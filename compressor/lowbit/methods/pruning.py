@@ -51,7 +51,7 @@ def sparsegpt(matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor
 
 
 def _error_maps(factor: Tensor, dropped: Tensor) -> Tensor:
-    """[groups, 4, 6 x 4]: from a group's weights to the least e that zeroes each pair."""
+    """[groups, 4, 6 x 4]: linear maps from a group's weights to the smallest `Solver` error e that zeroes each pair."""
     count = len(factor) // 4
     blocks = factor.reshape(count, 4, count, 4).diagonal(dim1=0, dim2=2).permute(2, 0, 1).double()
     pairs = torch.stack([torch.eye(4, dtype=torch.float64, device=factor.device)[:, pair] for pair in dropped])

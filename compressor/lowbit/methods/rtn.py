@@ -1,4 +1,4 @@
-"""Round to nearest."""
+"""Round to nearest (RTN), and the choice of scales that GPTQ shares: min-max, a few clips, or a full search."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,17 +10,21 @@ from lowbit.quant.grid import Grid
 from lowbit.quant.pieces import INTEGERS, copied_pieces, empty, portable_sum_
 from lowbit.quant.weights import Weights
 
+_IMPORTANCE_FLOOR = 0.01  # of the mean, added to every column, since other text may use a column that is idle here
+
+Fit = tuple[Tensor, Tensor | None]  # scales and zero points
+
 
 def round_to_nearest(matrix: Tensor, grid: Grid, clip: bool = False, importance: Tensor | None = None) -> Weights:
-    scales, zeros = fit_scales(matrix, grid, clip, importance)
+    stored_scales, zeros = fit_scales(matrix, grid, clip, importance)
     codes = empty(matrix.shape, grid.code_dtype, matrix.device)
-    steps = grid.block.by_row(scales.float(), matrix.shape)[..., None]
+    scales = grid.block.by_row(stored_scales.float(), matrix.shape)[..., None]
     offsets = None if zeros is None else zeros.float()[..., None]
     for rows, values in copied_pieces(matrix):
-        groups = values.view(len(values), steps.shape[1], -1)
-        grid.encode_(groups, steps[rows], None if offsets is None else offsets[rows])
+        groups = values.view(len(values), scales.shape[1], -1)
+        grid.encode_(groups, scales[rows], None if offsets is None else offsets[rows])
         codes[rows] = values
-    return Weights(codes, grid, scales, zeros)
+    return Weights(codes, grid, stored_scales, zeros)
 
 
 def fit_scales(
@@ -28,38 +32,38 @@ def fit_scales(
 ) -> tuple[Tensor, Tensor | None]:
     """Scales and zero points. With `clip`, each group takes whichever of the grid's ranges rounds it best.
 
-    `importance` is the energy of each column's inputs. It allows a wider search, since it shows what is safe to clip.
-    Some grids have groups small enough to gain from that search even without it.
+    `importance` [K] is each column's input energy. It shows what is safe to clip, and so allows `search_scales`.
+    Grids with `has_full_search` have groups small enough to gain from that search even without `importance`.
     """
     if clip and grid.block.rows == 1 and (importance is not None or grid.has_full_search):
         return search_scales(matrix, grid, importance)
     if not (clip and grid.clips) or grid.block.rows != 1:
         return grid.fit(*_extremes(matrix, grid))
-    shares = matrix.new_tensor([1, *grid.clips], dtype=torch.float32)[:, None]
+    clips = matrix.new_tensor([1, *grid.clips], dtype=torch.float32)[:, None]
     size = grid.block.group_size(matrix.shape[1])
-    # With a group in each column, every step runs along rows, which a CPU does several times as fast for small groups.
-    chosen = [_best_range(values.view(-1, size).t().contiguous(), grid, shares) for _, values in copied_pieces(matrix)]
+    # With one group in each column, every operation runs along rows: several times as fast on a CPU for small groups.
+    chosen = [_best_range(values.view(-1, size).t().contiguous(), grid, clips) for _, values in copied_pieces(matrix)]
     scales = torch.cat([scales for scales, _ in chosen]).view(len(matrix), -1)
     zeros = [zeros for _, zeros in chosen if zeros is not None]
     return scales, torch.cat(zeros).view_as(scales) if zeros else None
 
 
-def _best_range(groups: Tensor, grid: Grid, shares: Tensor) -> tuple[Tensor, Tensor | None]:
-    """`groups` is [size, count]. Of ranges that round a group equally well, it takes the first."""
-    scales, zeros = grid.fit(groups.amin(0).clamp_(max=0) * shares, groups.amax(0).clamp_(min=0) * shares)
-    steps, sums = scales.float(), []
-    for i in range(len(shares)):
-        errors = groups / steps[i]
+def _best_range(groups: Tensor, grid: Grid, clips: Tensor) -> tuple[Tensor, Tensor | None]:
+    """For `groups` [size, count], the scales and zero points of the clip with the least error. The first wins ties."""
+    scales, zeros = grid.fit(groups.amin(0).clamp_(max=0) * clips, groups.amax(0).clamp_(min=0) * clips)
+    scales32, sums = scales.float(), []
+    for i in range(len(clips)):
+        errors = groups / scales32[i]
         if zeros is not None:
             errors += zeros[i]
         errors -= grid.nearest_(errors.clamp(*grid.limits))
         sums.append(portable_sum_(errors.square_(), 0))
-    best = (torch.stack(sums) * steps.double().square()).min(0, keepdim=True).indices
+    best = (torch.stack(sums) * scales32.double().square()).min(0, keepdim=True).indices
     return scales.gather(0, best)[0], None if zeros is None else zeros.gather(0, best)[0]
 
 
 def _extremes(matrix: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The least and the greatest of zero and each block's weights.
+    """Each block's minimum and maximum, widened to include zero.
 
     Positive floats order as their bits do, and integer maxima need no conversion to float32.
     """
@@ -74,24 +78,22 @@ def _extremes(matrix: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     return -grid.block.largest(minus_low, columns), grid.block.largest(high, columns)
 
 
-FLOOR = 0.01  # of the mean importance, added to all, since other text may use a column that this text does not
-
-Fit = tuple[Tensor, Tensor | None]  # scales and zero points
-
-
 def search_scales(matrix: Tensor, grid: Grid, importance: Tensor | None = None) -> Fit:
-    """For a grid whose groups lie within rows. Without `importance`, every column counts alike."""
+    """Search each group's scale and zero point for the least squared error, weighted by the columns' `importance`.
+
+    Each candidate range gives codes. A scale is fitted to the codes by least squares, and judged as it would be stored.
+    """
     size = grid.block.group_size(matrix.shape[1])
     if importance is not None:
-        importance = (importance / importance.mean()).nan_to_num(1) + FLOOR
+        importance = (importance / importance.mean()).nan_to_num(1) + _IMPORTANCE_FLOOR
         importance = importance.view(-1, size).t()[:, None]
-    found = [_Groups(values, size, importance, grid).search() for _, values in copied_pieces(matrix)]
+    found = [_ScaleSearch(values, size, importance, grid).search() for _, values in copied_pieces(matrix)]
     zeros = [zeros for _, zeros in found if zeros is not None]
     return torch.cat([scales for scales, _ in found]), torch.cat(zeros) if zeros else None
 
 
-class _Groups:
-    """Some rows as [size, rows, groups], so that a group's sum adds whole planes, which a CPU does quickly."""
+class _ScaleSearch:
+    """The search for a few rows. Values are [size, rows, groups], since a CPU sums fastest over the first dimension."""
 
     def __init__(self, rows: Tensor, size: int, importance: Tensor | None, grid: Grid) -> None:
         self.grid, self.values = grid, rows.view(len(rows), -1, size).permute(2, 0, 1).contiguous()
@@ -101,11 +103,11 @@ class _Groups:
         self.mean = portable_sum_(self._weighted_(self.values.clone()), 0) / self.total
 
     def search(self) -> Fit:
-        best = _least(self._judge(*fit, refit=True) for fit in self._candidates())
+        best = _lowest_error(self._evaluate(*fit, refit=True) for fit in self._candidates())
         if self.grid.superblock == 1:
             return best
         best = self.grid.stored(*best)
-        return _least(self._judge(*fit, refit=False) for fit in (best, *self.grid.neighbours(*best)))
+        return _lowest_error(self._evaluate(*fit, refit=False) for fit in (best, *self.grid.neighbours(*best)))
 
     def _candidates(self) -> Iterator[Fit]:
         grid, low, high = self.grid, self.values.amin(0).clamp_(max=0), self.values.amax(0).clamp_(min=0)
@@ -119,47 +121,47 @@ class _Groups:
             if grid.signed_scales:  # the largest weight takes the greatest code, and not the least
                 yield grid.stored_scales(scales.float() * (least / most)), None
 
-    def _judge(self, scales: Tensor, zeros: Tensor | None, refit: bool) -> tuple[Tensor, Fit]:
-        """Each group's error, less a constant, and the scale and zero point that give it."""
-        grid, steps = self.grid, scales.float()
-        codes = torch.div(self.values, steps, out=self.codes)
+    def _evaluate(self, scales: Tensor, zeros: Tensor | None, refit: bool) -> tuple[Tensor, Fit]:
+        """Each group's squared error up to a constant, and its fit. `refit` first refits that by least squares."""
+        grid, scales32 = self.grid, scales.float()
+        codes = torch.div(self.values, scales32, out=self.codes)
         if zeros is not None:
             codes += zeros.float()
         grid.nearest_(codes.clamp_(*grid.limits))
         if zeros is not None:
             codes -= zeros.float()
-        along = portable_sum_(self._weighted_(torch.mul(codes, self.values, out=self.scratch)), 0)
+        correlation = portable_sum_(self._weighted_(torch.mul(codes, self.values, out=self.scratch)), 0)
         energy = portable_sum_(self._weighted_(torch.mul(codes, codes, out=self.scratch)), 0)
         if not (refit and grid.real_zeros):
-            scales = self._rounded(_ratio(along, energy, steps), None)[0] if refit else scales
-            return scales.double() * (scales.double() * energy - 2 * along), (scales, zeros)
+            scales = self._rounded(_least_squares_scales(correlation, energy, scales32), None)[0] if refit else scales
+            return scales.double() * (scales.double() * energy - 2 * correlation), (scales, zeros)
 
         assert zeros is not None
         total, mean, centre = self.total, self.mean, portable_sum_(self._weighted_(codes), 0) / self.total
-        along, energy = along - total * centre * mean, energy - total * centre * centre
-        steps = _ratio(along, energy.where(energy > 1e-3 * total, 0), steps)
-        scales, moved = self._rounded(steps, (zeros + centre - mean / steps).float().clamp_(min=0))
-        assert moved is not None
-        wide = scales.double()
-        bias = wide * (centre + zeros - moved) - mean
-        return wide * (wide * energy - 2 * along) + total * bias * bias, (scales, moved)
+        correlation, energy = correlation - total * centre * mean, energy - total * centre * centre
+        scales32 = _least_squares_scales(correlation, energy.where(energy > 1e-3 * total, 0), scales32)
+        scales, new_zeros = self._rounded(scales32, (zeros + centre - mean / scales32).float().clamp_(min=0))
+        assert new_zeros is not None
+        scales64 = scales.double()
+        bias = scales64 * (centre + zeros - new_zeros) - mean
+        return scales64 * (scales64 * energy - 2 * correlation) + total * bias * bias, (scales, new_zeros)
 
     def _rounded(self, scales: Tensor, zeros: Tensor | None) -> Fit:
-        """A superblock's scales are rounded together, once each group has chosen."""
+        """Round a fit for storage. A superblock's scales are left, to be rounded together after the search."""
         return self.grid.stored(scales, zeros) if self.grid.superblock == 1 else (scales, zeros)
 
     def _weighted_(self, terms: Tensor) -> Tensor:
         return terms if self.importance is None else terms.mul_(self.importance)
 
 
-def _ratio(along: Tensor, energy: Tensor, otherwise: Tensor) -> Tensor:
-    """The least-squares scale, where the codes decide one."""
-    scales = (along / energy).float()
+def _least_squares_scales(correlation: Tensor, energy: Tensor, otherwise: Tensor) -> Tensor:
+    """sum(code x value) / sum(code^2), or `otherwise` where that is zero or undefined."""
+    scales = (correlation / energy).float()
     return scales.where(scales.isfinite() & (scales != 0), otherwise)
 
 
-def _least(judged: Iterator[tuple[Tensor, Fit]]) -> Fit:
-    """Of fits that are equally good for a group, it takes the first."""
+def _lowest_error(judged: Iterator[tuple[Tensor, Fit]]) -> Fit:
+    """For each group, the fit with the lowest error. The first wins ties."""
     least, (scales, zeros) = next(judged)
     for errors, (other_scales, other_zeros) in judged:
         better = errors < least

@@ -7,7 +7,7 @@ from lowbit.quant.grid import Grid, TernaryGrid
 from lowbit.quant.pieces import copied_pieces, pieces, portable_sum_
 from lowbit.quant.weights import Weights
 
-LEAST_SCALE = 1e-5  # as in training
+LEAST_SCALE = 1e-5  # the floor that BitNet's training puts on a scale
 
 
 def ternarize(matrix: Tensor, grid: Grid) -> Weights:
@@ -25,22 +25,22 @@ def ternarize(matrix: Tensor, grid: Grid) -> Weights:
 
 
 def _in_groups(matrix: Tensor, grid: Grid) -> Weights:
-    """Each group's scale starts at its mean magnitude, and is then fitted to the weights that it does not zero."""
+    """Each group's scale starts as its mean magnitude, and is refitted to the weights that do not round to zero."""
     scales, codes = [], torch.empty_like(matrix, dtype=torch.int8)
     for rows, values in copied_pieces(matrix):
         groups = values.view(len(values), -1, grid.block.group_size(matrix.shape[1]))
         magnitudes = groups.abs()
-        steps = magnitudes.mean(2, keepdim=True)
+        means = magnitudes.mean(2, keepdim=True)
         for _ in range(3):
-            kept = magnitudes >= steps / 2
-            steps = (magnitudes * kept).sum(2, keepdim=True) / kept.sum(2, keepdim=True)
-        scales.append(grid.stored_scales(steps))
+            kept = magnitudes >= means / 2
+            means = (magnitudes * kept).sum(2, keepdim=True) / kept.sum(2, keepdim=True)
+        scales.append(grid.stored_scales(means))
         codes[rows] = groups.div_(scales[-1]).round_().clamp_(-1, 1).view_as(values)
     return Weights(codes, grid, torch.cat(scales)[..., 0])
 
 
 def exact_scales(matrix: Tensor, by_row: bool) -> Tensor | None:
-    """The float32 scales of a matrix that is ternary already. Absmean would shrink it by its share of zeros."""
+    """The float32 scales of a matrix that is ternary already, else None. Absmean would shrink such a matrix."""
     largest = []
     for rows in pieces(matrix):
         magnitudes = matrix[rows].abs()

@@ -1,1 +1,1 @@
-"""What a checkpoint's tensors are in their model: its family, its matrices, and the role of each."""
+"""A checkpoint seen as a model: its family, its layers' matrices however they are stored, and the role of each."""

@@ -23,7 +23,7 @@ def survey_skeleton(skeleton: Skeleton, config: Mapping[str, Any], specs: Mappin
     towers, ties = _towers(skeleton.model), skeleton.model.all_tied_weights_keys
     tied, in_float32 = {*ties, *ties.values()}, skeleton.model._keep_in_fp32_modules_strict or ()
     modules, misshapen = {}, []
-    filled: dict[str, str] = {}  # parameter -> a tensor that goes into it
+    filled: dict[str, str] = {}  # parameter -> a stored tensor that loads into it
     stacks: dict[str, Stack] = {}
     for tensor, spec in specs.items():
         parameter, converted = skeleton.destination(tensor)
@@ -96,7 +96,7 @@ def _section(name: str, role: Role, owner: nn.Module | None, is_linear: bool, mo
 
 
 def _is_plain(linear: nn.Linear) -> bool:
-    """Whether a subclass of nn.Linear computes what nn.Linear does, as Falcon's does and a router's does not."""
+    """Whether a subclass of nn.Linear still computes x W^T. Falcon's linear layer does; a router does not."""
     if type(linear).forward is nn.Linear.forward:
         return True
     probe = copy.copy(linear)
@@ -104,7 +104,7 @@ def _is_plain(linear: nn.Linear) -> bool:
     vars(probe)["_parameters"] = {"weight": weight, "bias": None}
     try:
         found = probe.forward(x)
-    except Exception:  # it needs other shapes or arguments
+    except Exception:  # its forward needs other shapes or arguments
         return False
     return isinstance(found, torch.Tensor) and found.dtype == x.dtype and torch.equal(found, x @ weight.t())
 

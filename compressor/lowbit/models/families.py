@@ -9,13 +9,13 @@ from typing import Any
 class ExpertNames:
     """An expert's projections are stored as `<parent>.experts.<number>.<gate, up or down>`.
 
-    If `gate` and `up` are one name, the two are one matrix.
+    If `gate` and `up` are the same name, the two projections are one matrix.
     """
 
     gate: str
     up: str
     down: str
-    parent: str | None = None  # what readers call the block's `mlp` under this spelling, if not that
+    parent: str | None = None  # the name that replaces the block's `mlp` under this spelling
 
 
 # The first is what readers expect of experts that have no spelling of their own.
@@ -44,10 +44,10 @@ def _fused_with_qkv(*leaves: str) -> dict[str, tuple[str, ...]]:
 
 @dataclass(frozen=True)
 class LlamaLike:
-    """A family whose block is Llama's, but for these. It is surveyed without transformers."""
+    """How a family's tensors differ from Llama's. Such a family is surveyed without importing transformers."""
 
     causal_class: str
-    head_dim: int | None = None  # the default, if that is not the width over the heads
+    head_dim: int | None = None  # the default, if that is not hidden_size / num_attention_heads
     qkv_bias: bool = False
     qk_norm: bool = False
     sub_norms: bool = False  # before o_proj and down_proj
@@ -64,7 +64,7 @@ class DecoderBlock:
     norm_offset: int = 0  # a norm's gain is offset + weight
     branch_norms: bool = False  # attention and the MLP each have a norm after them too
     rope_by_layer: bool = False  # each type of layer has its own rotary table
-    one_window: bool = False  # the config's sliding window is every layer's
+    one_window: bool = False  # the config's sliding window applies to every layer
     wrappers: tuple[str, ...] = ()  # multimodal classes that change nothing for text alone
 
 
@@ -74,15 +74,15 @@ class Family:
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: _FUSED)
     dense: Mapping[str, str] = field(default_factory=dict)  # a pattern of layers that must stay dense -> why
     expert_names: tuple[ExpertNames, ...] = EXPERT_SPELLINGS
-    expert_format: str | None = None  # the only one in which readers take its experts packed
+    expert_format: str | None = None  # the only format in which readers take its experts packed
     misread_zero_points: tuple[str, ...] = ()  # layers whose rows vLLM reorders, but not their zero points
     renamed_in_vllm: bool = False  # so that only the last part of a layer's name selects it in a config
-    unpack_on_load: bool = False  # its code breaks if transformers unpacks at the first call
+    unpack_on_load: bool = False  # the model's code breaks if transformers decompresses at the first call
     splits_experts: bool = False  # transformers wants its experts stacked if dense, and separate if quantized
     llama_like: LlamaLike | None = None
     block: DecoderBlock | None = None
     trained_ternary: bool = False
-    older_names: Mapping[str, str] = field(default_factory=dict)  # parts of names, as its first release had them
+    older_names: Mapping[str, str] = field(default_factory=dict)  # part of a tensor's name -> its first release's
 
 
 _GEMMA3_BLOCK = DecoderBlock(

@@ -1,10 +1,13 @@
-"""A linear layer's weights as outputs x inputs, however a checkpoint stores them."""
+"""A linear layer's weight as [outputs, inputs], however it is stored: plain, in a stack of experts, or with a LoRA.
+
+`Matrix` and `Merged` are views that read nothing until asked. Stacks are split into one linear layer per projection.
+"""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,18 +18,18 @@ from lowbit.errors import InputError
 from lowbit.models.families import ExpertNames, Family
 from lowbit.quant.pieces import all_finite, copied_pieces
 
-if TYPE_CHECKING:
-    pass
+# The name of one projection of one expert, as in `mlp.experts.3.up_proj`.
+SEPARATE = re.compile(r"(?P<prefix>.*\.experts)\.(?P<index>\d+)\.(?P<leaf>\w+)(\.weight)?$")
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A view of the 2-D tensor `stored`: the tensor or its transpose, and of that all the rows or some."""
+    """A view of the 2-D tensor `stored`, which may be transposed and then limited to some `rows`."""
 
     stored: Location
     transposed: bool = False
     rows: range | None = None
-    repeats: int = 1  # each stored row stands for so many, as a block's scale does; `rows` counts these
+    repeats: int = 1  # times that each stored row repeats, as a block's scales do; `rows` indexes the repeated rows
 
     @classmethod
     def of_expert(cls, stack: Location, index: int, transposed: bool = False) -> "Matrix":
@@ -45,7 +48,7 @@ class Matrix:
 
     @property
     def location(self) -> Location | None:
-        """None unless it is a run of the file's bytes."""
+        """Where the matrix lies in its file, or None unless it is one contiguous range of bytes."""
         rows, spec = self.rows or range(0), self.spec
         if self.transposed or rows.step != 1 or self.repeats > 1:
             return None
@@ -61,18 +64,18 @@ class Matrix:
 
 
 def rows_of_part(index: int, parts: int, rows: int, interleaved: bool) -> slice:
-    """Where one of several projections, of `rows` rows each, lies in the matrix that joins them."""
+    """The rows of projection `index` in a matrix that joins `parts` projections of `rows` rows each."""
     return slice(index, None, parts) if interleaved else slice(index * rows, (index + 1) * rows)
 
 
 @dataclass(frozen=True)
 class Stack:
-    """A 3-D tensor that holds one projection of each expert, or the gate's rows together with the up projection's."""
+    """A 3-D tensor that holds one projection of every expert, or their gate and up projections joined."""
 
     spec: Spec
-    experts: tuple[tuple[str, ...], ...]  # each expert's modules in it
+    experts: tuple[tuple[str, ...], ...]  # for each expert, the names of its linear layers in this stack
     transposed: bool = False  # an expert is inputs x outputs
-    interleaved: bool = False  # the gate is the even rows, and not the first half
+    interleaved: bool = False  # the gate has the even rows, rather than the first half
 
     @property
     def modules(self) -> list[str]:
@@ -94,109 +97,8 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Lora:
-    """Adds `scale` x B A. With a `magnitude` (DoRA), each output's weights are then scaled to that length."""
-
-    a: Location  # [rank, inputs]
-    b: Location  # [outputs, rank]
-    scale: float
-    magnitude: Location | None = None
-    transposed: bool = False  # the matrix is inputs x outputs, as an embedding's and a Conv1D's are
-
-    def merge_(self, matrix: Tensor) -> None:
-        a, b = (read_trained(factor, matrix.device) for factor in (self.a, self.b))
-        lengths = None if self.magnitude is None else read_trained(self.magnitude, matrix.device).double().view(-1, 1)
-        _add_product_(matrix.t() if self.transposed else matrix, b, a, self.scale, lengths)
-
-
-@dataclass(frozen=True, eq=False)
-class StackLora:
-    """PEFT's two factors for a whole stack of experts. Each expert has a run of A's rows, and every nth column of B."""
-
-    a: Location  # [experts x rank, inputs]
-    b: Location  # [outputs, rank x experts]
-    scale: float
-    experts: int
-    transposed: bool  # B A is inputs x outputs
-
-
-@dataclass(frozen=True)
-class ExpertLora:
-    """One expert's share of a `StackLora`, and of that the rows of one projection."""
-
-    stack: StackLora
-    index: int
-    rows: slice
-
-    def merge_(self, matrix: Tensor) -> None:
-        a, b = (factor[self.index].to(matrix.device) for factor in _by_expert(self.stack))
-        a, b = (b.t(), a.t()) if self.stack.transposed else (a, b)
-        _add_product_(matrix, b[self.rows], a, self.stack.scale)
-
-
-@lru_cache(maxsize=4)  # a block's experts are read one after another
-def _by_expert(stack: StackLora) -> tuple[Tensor, Tensor]:
-    a, b = read_trained(stack.a), read_trained(stack.b)
-    return a.view(stack.experts, -1, a.shape[1]), b.view(len(b), -1, stack.experts).permute(2, 0, 1)
-
-
-def _add_product_(matrix: Tensor, b: Tensor, a: Tensor, scale: float, lengths: Tensor | None = None) -> None:
-    """In float64, so that the order in which a device sums does not show in the rounded result."""
-    a, b = a.double(), b.double()
-    for rows, piece in copied_pieces(matrix, torch.float64):
-        piece.addmm_(b[rows], a, alpha=scale)
-        if lengths is not None:
-            piece *= lengths[rows] / piece.norm(dim=1, keepdim=True).clamp_(min=1e-100)
-        matrix[rows] = piece
-
-
-def read_trained(location: Location, device: torch.device = data.CPU) -> Tensor:
-    tensor = data.read(location, device)
-    if not all_finite(tensor):
-        raise InputError(f"{location.path} holds NaN or Inf, so the adapter is damaged. Use an earlier checkpoint.")
-    return tensor
-
-
-@dataclass(frozen=True)
-class TrainedTokens:
-    """The rows of an embedding or a head that were trained, and replace the base's."""
-
-    indices: tuple[int, ...]
-    values: Location
-
-    def merge_(self, matrix: Tensor) -> None:
-        matrix[list(self.indices)] = read_trained(self.values, matrix.device).to(matrix.dtype)
-
-
-Update = Lora | ExpertLora | TrainedTokens
-
-
-@dataclass(frozen=True)
-class Merged:
-    """It is read like a `Matrix`, and holds what the merged model would if it were saved."""
-
-    base: Callable[[torch.device], Tensor]
-    spec: Spec
-    updates: tuple[Update, ...] = ()
-    rows: range | None = None
-
-    def select(self, rows: slice) -> "Merged":
-        chosen = (range(self.spec.shape[0]) if self.rows is None else self.rows)[rows]
-        return replace(self, spec=Spec(self.spec.dtype, (len(chosen), self.spec.shape[1])), rows=chosen)
-
-    def read(self, device: torch.device = data.CPU) -> Tensor:
-        matrix, rows = self.base(device), self.rows
-        for update in self.updates:
-            update.merge_(matrix)
-        return (matrix if rows is None else matrix[rows.start : rows.stop : rows.step]).to(self.spec.dtype).contiguous()
-
-
-SEPARATE = re.compile(r"(?P<prefix>.*\.experts)\.(?P<index>\d+)\.(?P<leaf>\w+)(\.weight)?$")
-
-
-@dataclass(frozen=True)
 class ExpertLayout:
-    """How a module of transformers holds its experts."""
+    """How a transformers module stacks `count` experts, each from `width` (hidden) to `inner` (intermediate) size."""
 
     count: int
     width: int
@@ -207,7 +109,7 @@ class ExpertLayout:
 
     @classmethod
     def of(cls, module: Any) -> Self | None:
-        """None unless the module is a stack of experts whose arithmetic is known."""
+        """The layout, or None unless the module is a stack of experts with a known forward pass."""
         if not (hasattr(module, "is_transposed") or takes_equal_batches(module)):
             return None
         if getattr(getattr(module, "down_proj", None), "ndim", 0) != 3:
@@ -231,7 +133,7 @@ class ExpertLayout:
 
 
 def takes_equal_batches(module: Any) -> bool:
-    """Llama 4's experts are given no routing: each gets an equal share of the input's rows."""
+    """Whether the experts take no routing, and each get an equal share of the input's rows, as Llama 4's do."""
     return type(module).__name__ == "Llama4TextExperts"
 
 
@@ -241,7 +143,107 @@ def spelling_of(leaf: str, family: Family) -> ExpertNames | None:
 
 @dataclass(frozen=True)
 class Unstacked:
+    """A checkpoint's tensors, with its stacks of experts split into matrices."""
+
     rest: dict[str, Location]
     matrices: dict[str, Matrix]  # each expert's, by module name
-    stacks: dict[str, Stack]  # those that transformers would not build again from separate layers
+    stacks: dict[str, Stack]  # the stacks that transformers would not build again from separate layers
     scaled: list[tuple[Stack, Location]] = field(default_factory=list)  # each stack in FP8, with its scales
+
+
+def read_trained(location: Location, device: torch.device = data.CPU) -> Tensor:
+    tensor = data.read(location, device)
+    if not all_finite(tensor):
+        raise InputError(f"{location.path} holds NaN or Inf, so the adapter is damaged. Use an earlier checkpoint.")
+    return tensor
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The update W + `scale` x B A. With a `magnitude` (DoRA), each output's weights are then scaled to that norm."""
+
+    a: Location  # [rank, inputs]
+    b: Location  # [outputs, rank]
+    scale: float
+    magnitude: Location | None = None
+    transposed: bool = False  # the matrix is inputs x outputs, as an embedding's and a Conv1D's are
+
+    def merge_(self, matrix: Tensor) -> None:
+        a, b = (read_trained(factor, matrix.device) for factor in (self.a, self.b))
+        lengths = None if self.magnitude is None else read_trained(self.magnitude, matrix.device).double().view(-1, 1)
+        _add_product_(matrix.t() if self.transposed else matrix, b, a, self.scale, lengths)
+
+
+@dataclass(frozen=True, eq=False)
+class StackLora:
+    """PEFT's A and B for a whole stack of experts. An expert has `rank` adjacent rows of A, strided columns of B."""
+
+    a: Location  # [experts x rank, inputs]
+    b: Location  # [outputs, rank x experts]
+    scale: float
+    experts: int
+    transposed: bool  # B A is inputs x outputs
+
+
+@dataclass(frozen=True)
+class ExpertLora:
+    """The part of a `StackLora` that updates one projection (`rows`) of one expert (`index`)."""
+
+    stack: StackLora
+    index: int
+    rows: slice
+
+    def merge_(self, matrix: Tensor) -> None:
+        a, b = (factor[self.index].to(matrix.device) for factor in _by_expert(self.stack))
+        a, b = (b.t(), a.t()) if self.stack.transposed else (a, b)
+        _add_product_(matrix, b[self.rows], a, self.stack.scale)
+
+
+@dataclass(frozen=True)
+class TrainedTokens:
+    """The rows of an embedding or a head that were trained, and replace the base's."""
+
+    indices: tuple[int, ...]
+    values: Location
+
+    def merge_(self, matrix: Tensor) -> None:
+        matrix[list(self.indices)] = read_trained(self.values, matrix.device).to(matrix.dtype)
+
+
+Update = Lora | ExpertLora | TrainedTokens
+
+
+@dataclass(frozen=True)
+class Merged:
+    """A matrix with an adapter's `updates` merged in as it is read. It equals what a saved merge would hold."""
+
+    base: Callable[[torch.device], Tensor]
+    spec: Spec
+    updates: tuple[Update, ...] = ()
+    rows: range | None = None
+
+    def select(self, rows: slice) -> "Merged":
+        chosen = (range(self.spec.shape[0]) if self.rows is None else self.rows)[rows]
+        return replace(self, spec=Spec(self.spec.dtype, (len(chosen), self.spec.shape[1])), rows=chosen)
+
+    def read(self, device: torch.device = data.CPU) -> Tensor:
+        matrix, rows = self.base(device), self.rows
+        for update in self.updates:
+            update.merge_(matrix)
+        return (matrix if rows is None else matrix[rows.start : rows.stop : rows.step]).to(self.spec.dtype).contiguous()
+
+
+@lru_cache(maxsize=4)  # a block's experts are read one after another
+def _by_expert(stack: StackLora) -> tuple[Tensor, Tensor]:
+    a, b = read_trained(stack.a), read_trained(stack.b)
+    return a.view(stack.experts, -1, a.shape[1]), b.view(len(b), -1, stack.experts).permute(2, 0, 1)
+
+
+def _add_product_(matrix: Tensor, b: Tensor, a: Tensor, scale: float, lengths: Tensor | None = None) -> None:
+    """matrix += scale x b a, in float64, so that a device's order of summation does not change the rounded result."""
+    a, b = a.double(), b.double()
+    for rows, piece in copied_pieces(matrix, torch.float64):
+        piece.addmm_(b[rows], a, alpha=scale)
+        if lengths is not None:
+            piece *= lengths[rows] / piece.norm(dim=1, keepdim=True).clamp_(min=1e-100)
+        matrix[rows] = piece

@@ -1,4 +1,4 @@
-"""The roles that a matrix can have, and what its name alone says about them."""
+"""The role of each matrix in a model (`Survey`), and the rules that guess a role from a module's name."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,9 +10,15 @@ from lowbit.models.matrix import Stack
 
 Section = Literal["embeddings", "head", "towers"]
 
+_TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|speech|projector|connector|resampler)([._]|$)")
+_ROUTER = re.compile(r"\.(gate|shared_expert_gate)(\.\w+)?$|\.router(\.|$)")
+_HEAD = re.compile(r"(^|[._])heads?([._]|$)")
+_IN_LIST = re.compile(r"\.\d+\.")
+_EXPERT = re.compile(r"\.experts\.\d+\.")
+
 
 class Role(StrEnum):
-    """The value is the reason given when such a matrix stays dense."""
+    """What a matrix is in its model. The value is the reason that reports give when such a matrix stays dense."""
 
     LINEAR = "linear layer"
     EXPERT = "expert"
@@ -34,19 +40,19 @@ class Role(StrEnum):
 
     @property
     def is_linear_in_block(self) -> bool:
-        """Whether a server may take it for a linear layer of the language model's blocks."""
+        """Whether a server may treat such a matrix as a linear layer of the language model's blocks."""
         return self.compressible or self in (Role.ROUTER, Role.SHARED, Role.FLOAT32, Role.CONVERTED)
 
 
 @dataclass(frozen=True)
 class Module:
-    """`name` is the checkpoint's. `loaded_as` is transformers' name for it, which may differ."""
+    """A module with a matrix. `name` is its name in the checkpoint, and `loaded_as` its name in transformers."""
 
     name: str
     role: Role
     loaded_as: str
     converted: bool = False  # transformers merges, splits or reorders it while loading
-    section: Section | None = None  # the key of a recipe that compresses it, where its role leaves it dense
+    section: Section | None = None  # the recipe key that opts it in, where its role leaves it dense by default
 
     @property
     def names(self) -> list[str]:
@@ -61,7 +67,7 @@ class Survey:
     modules: dict[str, Module]  # by the name of the tensor, for each with two or more dimensions
     ties: dict[str, str] = field(default_factory=dict)  # a stored tensor -> the stored one that the config ties it to
     guessed: bool = False  # from names and shapes alone
-    unbuildable: bool = False  # transformers knows its type, and refuses its config
+    unbuildable: bool = False  # transformers knows the model type, and refuses the config
     unstored: list[str] = field(default_factory=list)  # linear modules with no tensor, such as a tied head
     tied_head: str | None = None  # the tensor that the head would be, if it were not tied to the embedding
     problems: list[str] = field(default_factory=list)  # where the tensors disagree with the config
@@ -78,13 +84,6 @@ class Survey:
     @property
     def compressible(self) -> list[str]:
         return self.names(Role.LINEAR, Role.EXPERT)
-
-
-_TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|speech|projector|connector|resampler)([._]|$)")
-_ROUTER = re.compile(r"\.(gate|shared_expert_gate)(\.\w+)?$|\.router(\.|$)")
-_HEAD = re.compile(r"(^|[._])heads?([._]|$)")
-_IN_LIST = re.compile(r"\.\d+\.")
-_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def role_of_linear(name: str) -> Role:

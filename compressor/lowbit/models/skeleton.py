@@ -1,4 +1,4 @@
-"""A transformers model without weights: and how a checkpoint's names map onto it."""
+"""A transformers model built on the meta device, and the mapping from a checkpoint's tensors to its parameters."""
 
 import contextlib
 import copy
@@ -36,7 +36,7 @@ class Unbuildable(UnknownModel):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """transformers' remarks on a config are not ours to print."""
+    """Silence transformers' log messages and all warnings."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(logging.CRITICAL)
     try:
@@ -48,6 +48,8 @@ def quietly() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Conversion:
+    """How transformers loads one stored tensor: into which parameter, and through which converter, if any."""
+
     parameter: str  # the first, if the tensor is split
     pattern: str | None = None
     converter: Any = None
@@ -103,7 +105,7 @@ class Skeleton:
         return path, parameter, self.experts[path].transposed != flipped
 
     def experts_of(self, tensor: str) -> str | None:
-        """For one expert's matrix: the module that holds it, whether or not transformers would put it there."""
+        """For one expert's stored matrix: the path of its experts module, even if transformers would not load it."""
         if not (separate := SEPARATE.match(tensor)) or not spelling_of(separate["leaf"], self.family):
             return None
         found = self.conversion(tensor) or self.conversion(f"{separate['prefix']}.down_proj")
@@ -118,7 +120,7 @@ class Skeleton:
         return str(next(iter(saved)))
 
     def split_off(self, parameters: Iterable[str]) -> set[str]:
-        """The other parameters that converters fill when they fill these."""
+        """The other parameters that are filled along with `parameters`, where a converter splits one tensor."""
         pairs = {(c.target_patterns[0], other) for c in self._converters for other in c.target_patterns[1:]}
         return {name.replace(first, other) for name in parameters for first, other in pairs if first in name}
 
@@ -157,7 +159,7 @@ def model_class(config: Any) -> Any:
 
 
 def _without_implementations(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys such as `attn_implementation` can name code on the hub, which transformers would fetch and run."""
+    """Drop keys such as `attn_implementation`, which can name code on the hub that transformers would run."""
     return {
         key: _without_implementations(value) if isinstance(value, dict) else copy.deepcopy(value)
         for key, value in config.items()

@@ -1,4 +1,7 @@
-"""A checkpoint seen as a model: its compressed layers, its dense tensors, and batches of small experts."""
+"""A checkpoint seen as a model (`StoredModel`): its compressed layers and dense tensors, read on demand.
+
+`Batch` joins small experts into one matrix, so that their cost goes by the byte and not by the tensor.
+"""
 
 import contextlib
 import functools
@@ -27,19 +30,26 @@ from lowbit.recipe.patterns import Expression, check_config_patterns
 from lowbit.reporting.wording import natural
 
 QUANTIZATION_CONFIG = "quantization_config"
+# Formats in which layers that are concatenated by rows have the bytes of each layer, end to end.
+_ROW_BY_ROW = {
+    format.name for format in (PackQuantized, IntQuantized, FloatQuantized, NVFP4, MXFP4, MXFP4Blocks, MXFP8)
+}
+_SHAPE = "weight_shape"  # the one tensor of those formats that does not concatenate
+_MOST_WEIGHTS = {"cpu": 1 << 23, "cuda": 1 << 26}  # in a batch: about as many as a dense layer has
+_MOST_LAYERS = 256
 
 
 @dataclass(frozen=True)
 class TernarySettings:
     """What a BitNet checkpoint says about the way its layers compute."""
 
-    master_weights: bool = False  # its floats are rounded to ternary at each call, and are of no use unrounded
+    master_weights: bool = False  # the stored floats are training weights, rounded to ternary at each call
     dense_modules: tuple[str, ...] = ()  # patterns of the layers that are not rounded
     input_norm_eps: float | None = None  # each layer normalises its input first
     scaled_biases: bool = False  # a layer's scale multiplies its bias too
 
     def leaves_dense(self, name: str) -> bool:
-        """As transformers reads `modules_to_not_convert`."""
+        """Whether `name` matches `dense_modules`, by transformers' rules for `modules_to_not_convert`."""
         return name.endswith(self.dense_modules) or any(expression.match(name) for expression in self._expressions)
 
     @functools.cached_property
@@ -54,13 +64,13 @@ class TernarySettings:
 
 @dataclass(frozen=True)
 class Declared:
-    """What a checkpoint says that it holds: under transformers' own names, and with the dense model's config."""
+    """What a checkpoint declares: its tensors under transformers' names, its layers, and the dense model's config."""
 
     config: dict[str, Any]
     tensors: dict[str, Location]
     layers: Sequence[Layer] = ()
     ternary: TernarySettings = TernarySettings()
-    cache_scales: Mapping[str, Location] = field(default_factory=dict)  # of an FP8 cache of keys and values
+    cache_scales: Mapping[str, Location] = field(default_factory=dict)  # the scales of an FP8 KV cache
     for_sentence_transformers: bool = False  # known only to a plan, which has looked at the source's files
 
 
@@ -81,11 +91,13 @@ def layer_specs(layer: Layer) -> dict[str, Spec]:
 
 @dataclass(frozen=True)
 class StoredModel:
+    """An open checkpoint. Each tensor belongs to a compressed layer (`parts`) or is dense; none is held in memory."""
+
     checkpoint: Checkpoint
     declared: Declared
     layers: dict[str, Layer]
     parts: dict[str, dict[str, Location]]  # each layer's tensors, by suffix
-    plain: dict[str, Location]  # the other tensors, but for stacks of experts
+    plain: dict[str, Location]  # all other tensors, except stacks of experts
     matrices: Mapping[str, Matrix | Merged]  # the dense weight of each module that has one, experts included
     stacks: dict[str, Stack]  # stored stacks that transformers would not build again from `matrices`
     views: Mapping[str, Mapping[str, Matrix]] = field(default_factory=dict, kw_only=True)  # of parts within stacks
@@ -119,12 +131,12 @@ class StoredModel:
         return {copy: original for copy, original in survey.ties.items() if {copy, original} <= self.plain.keys()}
 
     def untied(self) -> Self:
-        """With a head of its own, which is a copy of the embedding."""
+        """The model with its own head, a copy of the embedding, in place of a tied one."""
         survey, plain, matrices = self.survey(), dict(self.plain), dict(self.matrices)
         table = next((tensor for tensor, module in survey.modules.items() if module.section == "embeddings"), None)
         if survey.tied_head and table and (matrix := matrices.get(table.removesuffix(".weight"))):
             matrices[survey.tied_head.removesuffix(".weight")] = matrix
-            if table in plain:  # one that an adapter replaces is not
+            if table in plain:  # an embedding that an adapter replaces is not in `plain`
                 plain[survey.tied_head] = plain[table]
         elif not survey.ties:
             return self
@@ -143,27 +155,27 @@ class StoredModel:
         return self.weights(name, device).dense() if name in self.layers else self.matrices[name].read(device)
 
     def matrix_location(self, name: str) -> Location | None:
-        """Where `matrix` lies, if a file holds it as it is."""
+        """Where a module's weight lies, if a file holds it exactly as `matrix` returns it."""
         matrix = self.matrices.get(name)
         return matrix.location if isinstance(matrix, Matrix) else None
 
     def largest(self, name: str, device: torch.device) -> float:
-        """The largest magnitude in a module's weight. It is kept, since fused layers ask for each other's."""
+        """The largest magnitude in a module's weight. Cached, since fused layers share a global scale."""
         if name not in self._largest:
             self.note_largest([name], self.matrix(name, device))
         return self._largest[name]
 
     def note_largest(self, names: Sequence[str], joined: Tensor) -> None:
-        """Find `largest` for modules whose matrices are at hand, joined by rows."""
+        """Fill the cache of `largest` for modules whose matrices are already read, and concatenated in `joined`."""
         rows = joined.reshape(len(names), -1)
-        largest = torch.maximum(rows.amax(1), -rows.amin(1)).nan_to_num(0, 0, 0)  # its own step reports a NaN
+        largest = torch.maximum(rows.amax(1), -rows.amin(1)).nan_to_num(0, 0, 0)  # a NaN is reported elsewhere
         self._largest.update(zip(names, largest.tolist(), strict=True))
 
     def has_bias(self, name: str) -> bool:
         return f"{name}.bias" in self.plain
 
     def is_verbatim(self, name: str) -> bool:
-        """Whether a tensor is stored under this name, and means what its bytes say."""
+        """Whether a tensor is stored under this name, and can be copied with no change to its bytes."""
         is_changed = name in self.bias_updates or self._is_scaled_bias(name)
         return name in self.plain and not (self.plain[name].rewrite or is_changed)
 
@@ -172,7 +184,7 @@ class StoredModel:
         return self.ternary.scaled_biases and leaf == "bias" and module in self.layers
 
     def tensor(self, name: str, device: torch.device) -> Tensor:
-        """One of the tensors of `specs`."""
+        """Read a tensor that `specs` lists, dequantized if it is a compressed layer's weight."""
         module = name.rpartition(".")[0]
         if name not in self.plain and module in self.layers:
             return self.weights(module, device).dense(self.layers[module].dtype)
@@ -185,18 +197,9 @@ class StoredModel:
         return tensor.mul_(read(self.parts[module]["weight_scale"], device)) if self._is_scaled_bias(name) else tensor
 
 
-# In these, the bytes of a tall matrix are those of its parts, end to end.
-_ROW_BY_ROW = {
-    format.name for format in (PackQuantized, IntQuantized, FloatQuantized, NVFP4, MXFP4, MXFP4Blocks, MXFP8)
-}
-_SHAPE = "weight_shape"  # but for this tensor
-_MOST_WEIGHTS = {"cpu": 1 << 23, "cuda": 1 << 26}  # about as many as a dense layer has
-_MOST_LAYERS = 256
-
-
 @dataclass(frozen=True)
 class Batch:
-    """Layers that differ in name alone. Any one layer is a batch too."""
+    """One or more layers that differ only in name, treated as one matrix (`tall`) concatenated by rows."""
 
     layers: Sequence[Layer]
 
@@ -212,7 +215,7 @@ class Batch:
         return [Batch([layer]) for layer in self.layers]
 
     def matrix(self, model: StoredModel, device: torch.device) -> Tensor:
-        """`model.matrix` of each, joined."""
+        """Each layer's `model.matrix`, concatenated by rows."""
         if len(self.layers) == 1:
             return model.matrix(self.layers[0].name, device)
         places = [place for name in self.names if (place := model.matrix_location(name))]
@@ -221,7 +224,7 @@ class Batch:
         return torch.cat([model.matrix(name, device) for name in self.names])
 
     def weights(self, model: StoredModel, device: torch.device) -> Weights:
-        """`model.weights` of each, joined."""
+        """Each layer's `model.weights`, concatenated by rows."""
         if len(self.layers) == 1:
             return model.weights(self.layers[0].name, device)
         format, tensors = FORMATS[self.tall.format], {}
@@ -240,11 +243,11 @@ class Batch:
 
 
 def in_batches(layers: Iterable[Layer], device: torch.device) -> list[Batch]:
-    """Alike experts of one block share batches of nearly equal size. Every other layer is alone."""
+    """Group a block's experts of equal shape and scheme into even batches. Any other layer is a batch of one."""
     kinds: dict[object, list[Layer]] = {}
     for layer in layers:
         expert = SEPARATE.match(layer.name)
-        kind = (expert["prefix"], replace(layer, name="")) if expert and _joins(layer) else layer.name
+        kind = (expert["prefix"], replace(layer, name="")) if expert and _can_batch(layer) else layer.name
         kinds.setdefault(kind, []).append(layer)
     batches = []
     for alike in kinds.values():
@@ -254,8 +257,8 @@ def in_batches(layers: Iterable[Layer], device: torch.device) -> list[Batch]:
     return batches
 
 
-def _joins(layer: Layer) -> bool:
-    """Whether its rows fill whole blocks of scales, whole words of zero points, and whole tiles of a kernel."""
+def _can_batch(layer: Layer) -> bool:
+    """Whether the layer's rows fill whole blocks of scales, whole words of zero points and whole kernel tiles."""
     if layer.format not in _ROW_BY_ROW or layer.scheme.has_input_scale or layer.grid.block.rows is None:
         return False
     return layer.rows % layer.grid.block.rows == layer.rows % 32 == 0

@@ -1,4 +1,4 @@
-"""Survey a checkpoint: by Llama's layout if it has that, else by asking transformers, else by names and shapes."""
+"""Find each matrix's role: from Llama's layout if it fits, else by asking transformers, else by names and shapes."""
 
 import re
 from collections.abc import Mapping
@@ -45,9 +45,9 @@ def survey(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> Survey:
 
 
 def survey_llama_like(config: Mapping[str, Any], shapes: Shapes) -> Survey | None:
-    """A shortcut, since importing transformers takes longer than small jobs do.
+    """Survey without transformers, whose import takes longer than a small job does.
 
-    It answers only if the config is an ordinary one, and the checkpoint has exactly the tensors that it implies.
+    Returns None unless the config is an ordinary one, and the checkpoint has exactly the tensors that it implies.
     """
     family = family_of(config)
     if family.llama_like is None or config.get("architectures") != [family.llama_like.causal_class]:
@@ -90,30 +90,30 @@ def _unstored_head(shapes: Shapes) -> list[str]:
 
 
 def _implied_shapes(config: Mapping[str, Any], variant: LlamaLike) -> dict[str, tuple[int, ...]]:
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    head = config.get("head_dim") or variant.head_dim or width // config["num_attention_heads"]
-    q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    hidden, intermediate = config["hidden_size"], config["intermediate_size"]
+    head_dim = config.get("head_dim") or variant.head_dim or hidden // config["num_attention_heads"]
+    q, kv = head_dim * config["num_attention_heads"], head_dim * config["num_key_value_heads"]
     block: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (width,),
-        "post_attention_layernorm.weight": (width,),
-        "self_attn.q_proj.weight": (q, width),
-        "self_attn.k_proj.weight": (kv, width),
-        "self_attn.v_proj.weight": (kv, width),
-        "self_attn.o_proj.weight": (width, q),
-        "mlp.gate_proj.weight": (inner, width),
-        "mlp.up_proj.weight": (inner, width),
-        "mlp.down_proj.weight": (width, inner),
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        "self_attn.q_proj.weight": (q, hidden),
+        "self_attn.k_proj.weight": (kv, hidden),
+        "self_attn.v_proj.weight": (kv, hidden),
+        "self_attn.o_proj.weight": (hidden, q),
+        "mlp.gate_proj.weight": (intermediate, hidden),
+        "mlp.up_proj.weight": (intermediate, hidden),
+        "mlp.down_proj.weight": (hidden, intermediate),
     }
     if variant.qkv_bias:
         block |= {"self_attn.q_proj.bias": (q,), "self_attn.k_proj.bias": (kv,), "self_attn.v_proj.bias": (kv,)}
     if variant.sub_norms:
-        block |= {"self_attn.attn_sub_norm.weight": (width,), "mlp.ffn_sub_norm.weight": (inner,)}
+        block |= {"self_attn.attn_sub_norm.weight": (hidden,), "mlp.ffn_sub_norm.weight": (intermediate,)}
     if variant.qk_norm:
-        block |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
+        block |= {"self_attn.q_norm.weight": (head_dim,), "self_attn.k_norm.weight": (head_dim,)}
     shapes = {f"model.layers.{i}.{name}": block[name] for i in range(config["num_hidden_layers"]) for name in block}
-    shapes |= {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
+    shapes |= {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     if not config.get("tie_word_embeddings"):
-        shapes["lm_head.weight"] = (config["vocab_size"], width)
+        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
     return shapes
 
 

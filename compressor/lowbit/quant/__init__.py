@@ -1,1 +1,1 @@
-"""The vocabulary of compression: grids, schemes and weights. It imports nothing else of lowbit."""
+"""The types that the other packages share: quantization grids, layer schemes and quantized weights."""

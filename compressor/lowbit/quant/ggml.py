@@ -1,4 +1,4 @@
-"""The grids of llama.cpp's tensor types. A scale is a float16, or a small integer times one, and is held as float32."""
+"""The grids of llama.cpp's tensor types. Scales are float32 in memory, and rounded to what a GGUF file can store."""
 
 import functools
 import itertools
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from lowbit.quant.grid import Block, Grid, TernaryGrid
 
-_LEAST_HALF = 2.0**-24
+_SMALLEST_FP16 = 2.0**-24
 TYPE_BY_BITS = {4: "q4_k", 5: "q5_k", 6: "q6_k", 8: "q8_0"}
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @dataclass(frozen=True)
 class GGMLGrid(Grid):
-    """Integer codes about zero, in groups of 32, unless a subclass says otherwise."""
+    """Signed integer codes with a float16 scale for each group of 32, unless a subclass says otherwise."""
 
     code_dtype, evenly_spaced = torch.int8, True
     clips_by_default, has_full_search, types_by_bits = True, True, TYPE_BY_BITS
@@ -26,7 +26,7 @@ class GGMLGrid(Grid):
 
     @classmethod
     def standard(cls) -> "GGMLGrid":
-        """The one grid of this type."""
+        """The grid with this type's fixed bit width and group size."""
         return cls(cls.default_bits, Block(1, cls.fixed_group), zero_points=cls.real_zeros)
 
     @classmethod
@@ -55,7 +55,7 @@ class GGMLGrid(Grid):
 
     def stored_scales(self, scales: Tensor) -> Tensor:
         rounded = scales.half().float()
-        return rounded.where(rounded != 0, _LEAST_HALF)
+        return rounded.where(rounded != 0, _SMALLEST_FP16)
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         if not self.signed_scales:
@@ -74,11 +74,11 @@ class Q5_0(GGMLGrid):
 class Q8_0(GGMLGrid):
     type, widths, default_bits = "q8_0", (8,), 8
     clips_by_default = False
-    limits = (-127, 127)  # llama.cpp's products negate codes in a byte, which -128 does not survive
+    limits = (-127, 127)  # llama.cpp's dot products negate int8 codes, and -128 would overflow
 
 
 class IQ4_NL(GGMLGrid):
-    """Sixteen levels that lie closer together near zero. A code is held as its level."""
+    """Sixteen non-linear levels, denser near zero. In memory a code is the level's value, not its index."""
 
     type, widths, default_bits = "iq4_nl", (4,), 4
     limits, evenly_spaced = (IQ4_LEVELS[0], IQ4_LEVELS[-1]), False
@@ -90,14 +90,14 @@ class IQ4_NL(GGMLGrid):
 
 @functools.cache
 def _nearest_levels(device: torch.device) -> Tensor:
-    """For each half of a unit from the least level up. Two levels are equally near only where such halves meet."""
+    """The nearest level for each interval of 0.5, from the lowest level up. Ties fall only on interval borders."""
     levels = torch.tensor(IQ4_LEVELS, dtype=torch.float32)
     middles = torch.arange(IQ4_LEVELS[0] + 0.25, IQ4_LEVELS[-1] + 0.5, 0.5)
     return levels[(middles[:, None] - levels).abs().argmin(1)].to(device)
 
 
 class Q4_1(GGMLGrid):
-    """Codes from 0 up. The file holds each group's minimum, which is its zero point times its scale."""
+    """Unsigned codes. The file stores each group's minimum, which is -(zero point x scale)."""
 
     type, widths, default_bits = "q4_1", (4,), 4
     takes_zero_points = real_zeros = True
@@ -108,7 +108,7 @@ class Q4_1(GGMLGrid):
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         step = 1 / self.limits[1]
-        scales = (high * step - low * step).clamp(min=_LEAST_HALF)
+        scales = (high * step - low * step).clamp(min=_SMALLEST_FP16)
         return self.stored(scales, -low / scales)
 
     def encode_(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
@@ -125,39 +125,39 @@ class Q4_1(GGMLGrid):
 
 
 class KGrid(GGMLGrid):
-    """The scales of 256 weights are integers times one float16, the unit.
+    """K-quants: in a super-block of 256 weights, each sub-block's scale is an integer times one float16 scale.
 
-    One of the integers is always the greatest that there is, so that the scales alone give the unit back.
+    The largest sub-block scale always gets the top integer, so `split` can recover the super-block scale.
     """
 
-    multiples: ClassVar[tuple[int, int]]  # the least and the greatest integer
+    multiples: ClassVar[tuple[int, int]]  # the range of the sub-block integers
 
     def split(self, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """[N, groups] -> units [N, superblocks, 1] and integers [N, superblocks, groups], both in float32."""
+        """Scales [N, groups] -> super-block scales [N, supers, 1] and integers [N, supers, groups], in float32."""
         values, top = scales.float().unflatten(-1, (-1, self.superblock)), self.multiples[1]
         largest = values.abs().argmax(-1, keepdim=True)
-        units = (values.gather(-1, largest) * (1 / top)).half().float()
-        return units, (values / units).nan_to_num_(0).round_().clamp_(*self.multiples).scatter_(-1, largest, top)
+        supers = (values.gather(-1, largest) * (1 / top)).half().float()
+        return supers, (values / supers).nan_to_num_(0).round_().clamp_(*self.multiples).scatter_(-1, largest, top)
 
     def stored_scales(self, scales: Tensor) -> Tensor:
-        units, integers = self.split(scales)
-        return (units.where(units != 0, _LEAST_HALF) * integers.where(integers != 0, 1)).flatten(-2)
+        supers, integers = self.split(scales)
+        return (supers.where(supers != 0, _SMALLEST_FP16) * integers.where(integers != 0, 1)).flatten(-2)
 
     def neighbours(self, scales: Tensor, zeros: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
-        return ((moved, None) for moved in self._around(scales)[1:])
+        return ((moved, None) for moved in self._adjacent_scales(scales)[1:])
 
-    def _around(self, values: Tensor) -> list[Tensor]:
-        """The values, then with integers that are one less, and one more. None becomes zero, and the unit stays."""
-        (units, integers), (least, top) = self.split(values), self.multiples
+    def _adjacent_scales(self, values: Tensor) -> list[Tensor]:
+        """`values` with integers moved by 0, -1 and +1. Sub-block scales stay non-zero; the super-block's is fixed."""
+        (supers, integers), (least, top) = self.split(values), self.multiples
         found = []
         for change in (0, -1, 1):
             moved = (integers + change).clamp_(least, top)
-            found.append((units * moved.where((integers != top) & (moved != 0), integers)).flatten(-2))
+            found.append((supers * moved.where((integers != top) & (moved != 0), integers)).flatten(-2))
         return found
 
 
 class Q4_K(KGrid, Q4_1):
-    """Its minima are integers times a unit too."""
+    """The minima are stored like the scales: as integers times a float16 for each super-block."""
 
     type, widths, default_bits = "q4_k", (4,), 4
     superblock, multiples = 8, (0, 63)
@@ -167,7 +167,7 @@ class Q4_K(KGrid, Q4_1):
 
     def neighbours(self, scales: Tensor, zeros: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
         assert zeros is not None
-        pairs = list(itertools.product(self._around(scales), self._around(zeros * scales)))
+        pairs = list(itertools.product(self._adjacent_scales(scales), self._adjacent_scales(zeros * scales)))
         return ((moved, minima / moved + 0) for moved, minima in pairs[1:])
 
 
@@ -186,7 +186,7 @@ class TQ2_0(GGMLGrid, TernaryGrid):
 
 
 class TernaryInQ4_0(TQ2_0):
-    """For widths that TQ2_0 does not divide."""
+    """Ternary weights stored as Q4_0, for layers whose columns are no multiple of TQ2_0's 256."""
 
     type, fixed_group = "q4_0", 32
 
@@ -195,5 +195,5 @@ class TernaryInQ4_0(TQ2_0):
 GGML_GRIDS: dict[str, type[GGMLGrid]] = {
     grid.type: grid for grid in (Q8_0, Q4_0, Q4_1, Q5_0, IQ4_NL, Q4_K, Q5_K, Q6_K, TQ2_0)
 }
-# What stands in for a type with blocks of 256 weights, where those do not divide a row.
+# The fallback for each type with blocks of 256 weights, in layers whose columns are no multiple of 256.
 NARROWER: dict[str, type[GGMLGrid]] = {"q4_k": IQ4_NL, "q5_k": Q5_0, "q6_k": Q8_0, "tq2_0": TernaryInQ4_0}

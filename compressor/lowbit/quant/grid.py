@@ -1,4 +1,4 @@
-"""Grids: the numbers that a tensor may hold. Each is (code - zero point) * scale, with one scale for each block.
+"""Quantization grids: the values that a tensor may hold, (code - zero point) * scale, with a scale for each block.
 
 Only elementwise IEEE operations are used, so a CPU and a GPU give the same bits.
 """
@@ -12,14 +12,15 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-_EXPONENT = 0x7F800000  # the bits of a float32's
-_CLIPPED = (0, -1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1, 1.3, 1.6, 2)
-_CLIPPED_APART = (0, -0.5, 0.5, 1, 1.7)  # fewer, since with zero points the two ends are tried in every pair
+_FP32_EXPONENT = 0x7F800000  # bit mask
+# By how many codes each candidate of the scale search clips a group's range. A negative number widens the range.
+_CLIPPED_CODES = (0, -1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1, 1.3, 1.6, 2)
+_CLIPPED_CODES_ASYMMETRIC = (0, -0.5, 0.5, 1, 1.7)  # fewer, since both ends are tried in every pair
 
 
 @dataclass(frozen=True)
 class Block:
-    """The rows and columns that share a scale. None stands for the whole side."""
+    """The rows and columns that share a scale. None means the whole dimension."""
 
     rows: int | None
     columns: int | None
@@ -30,16 +31,16 @@ class Block:
         return f"group {self.columns}" if self.rows == 1 else f"blocks of {self.rows} x {self.columns}"
 
     def counts(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The shape of a matrix's scales. The last block of a side may be cut short."""
+        """The shape of a matrix's scales. The last block along a dimension may be partial."""
         rows, columns = shape
         return math.ceil(rows / (self.rows or rows)), math.ceil(columns / (self.columns or columns))
 
     def group_size(self, columns: int) -> int:
-        """The widest run of columns that divides both a row and a block."""
+        """The largest number of columns that divides both a row and a block."""
         return math.gcd(columns, self.columns or columns)
 
     def by_row(self, scales: Tensor, shape: Sequence[int]) -> Tensor:
-        """A value for each block -> [rows, groups], a value for each run of `group_size` weights."""
+        """Expand per-block values to [rows, groups], with one value for each group of `group_size` weights."""
         rows, columns = shape
         if self.rows and self.rows > 1:
             scales = scales.repeat_interleave(self.rows, 0)[:rows]
@@ -60,30 +61,30 @@ TENSOR = Block(None, None)
 
 @dataclass(frozen=True)
 class Grid(ABC):
-    """A subclass is a number type. Its class variables say what a recipe may ask of it."""
+    """A number type (the subclass) with a bit width and a block shape. Class variables say what a recipe may choose."""
 
     type: ClassVar[str]
     code_dtype: ClassVar[torch.dtype]  # of codes in memory, one to an element
     is_float: ClassVar[bool] = False
-    widths: ClassVar[Sequence[int]]
+    widths: ClassVar[Sequence[int]]  # the allowed values of `bits`
     default_bits: ClassVar[int]
-    fixed_group: ClassVar[int | None] = None  # of a microscaled type, whose scales are bytes
+    fixed_group: ClassVar[int | None] = None  # the group size, if the type fixes it, as microscaled types do
     has_global_scale: ClassVar[bool] = False  # one number for the matrix, which divides all its scales
     takes_zero_points: ClassVar[bool] = False
     evenly_spaced: ClassVar[bool] = False  # every integer within its limits is a code
     clips: ClassVar[Sequence[float]] = ()  # the multiples of a group's range that `clip` tries
     clips_by_default: ClassVar[bool] = False
     has_full_search: ClassVar[bool] = False  # `clip` runs the slow search of scales even without calibration
-    types_by_bits: ClassVar[Mapping[int, str]] = {}  # where each bit width is a type of its own: the best of each
+    types_by_bits: ClassVar[Mapping[int, str]] = {}  # where each bit width is a separate type: bits -> the best type
     real_zeros: ClassVar[bool] = False  # zero points are float32, and may lie between codes
-    superblock: ClassVar[int] = 1  # adjacent groups whose scales are stored as small multiples of one number
+    superblock: ClassVar[int] = 1  # how many adjacent groups store their scales as multiples of one number
 
     bits: int
     block: Block
     scale_dtype: torch.dtype = torch.float32
     zero_points: bool = False
     inverse_scales: bool = False  # the file holds 1 / scale
-    positive_scales: bool = field(default=False, compare=False)  # for a reader that takes no others
+    positive_scales: bool = field(default=False, compare=False)  # for a loader that takes no negative scales
 
     @property
     def name(self) -> str:
@@ -91,7 +92,7 @@ class Grid(ABC):
 
     @property
     def has_fine_scales(self) -> bool:
-        """Whether a scale is stored as any number of `scale_dtype`, so that training can move it by small steps."""
+        """Whether a scale may be any value of `scale_dtype`, so that training can adjust it by small amounts."""
         return not (self.fixed_group or self.inverse_scales)
 
     @property
@@ -101,18 +102,18 @@ class Grid(ABC):
 
     @property
     def signed_scales(self) -> bool:
-        """Whether a scale's sign chooses the side on which the codes reach further."""
+        """Whether scales may be negative, to put the extra code (-8 in int4) on the side of the largest weight."""
         return False
 
     @property
     def spans(self) -> Sequence[float]:
-        """The multiples of a group's range that a search tries: from two steps short of each end to one beyond."""
-        steps = 1 << self.bits - 1
-        return [steps / (steps + clipped) for clipped in (_CLIPPED_APART if self.zero_points else _CLIPPED)]
+        """The factors on a group's range that the scale search tries, from two codes clipped to one code unused."""
+        half = 1 << self.bits - 1
+        return [half / (half + n) for n in (_CLIPPED_CODES_ASYMMETRIC if self.zero_points else _CLIPPED_CODES)]
 
     @abstractmethod
     def nearest_(self, values: Tensor) -> Tensor:
-        """Round float32 values, which are in units of the scale, in place."""
+        """Round float32 values, already divided by their scales, to the nearest codes, in place."""
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scales and zero points for blocks whose values lie from `low` <= 0 to `high` >= 0."""
@@ -132,7 +133,7 @@ class Grid(ABC):
         return codes.mul_(scales)
 
     def stored_scales(self, scales: Tensor) -> Tensor:
-        """Scales in their stored type. One that is or becomes zero gets the least magnitude that the type has."""
+        """Round scales to their stored type. A scale that would be zero gets the type's smallest magnitude."""
         limits = torch.finfo(self.scale_dtype)
         least = limits.smallest_normal * (limits.eps if self.scale_dtype == torch.float16 else 1)
         return torch.where(scales.abs() < least, least, scales).to(self.scale_dtype)
@@ -142,7 +143,7 @@ class Grid(ABC):
         return self.stored_scales(scales), zeros
 
     def neighbours(self, scales: Tensor, zeros: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Stored values next to these, of which each group of a superblock may take any."""
+        """Candidate scales and zero points adjacent to the given ones. Each group of a superblock may choose freely."""
         return iter(())
 
 
@@ -205,7 +206,7 @@ class MXFP8Grid(FP8Grid):
 
 
 class FP4Grid(Grid):
-    """E2M1: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with either sign. A code is held as its value."""
+    """E2M1: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with either sign. In memory a code is its value, in bfloat16."""
 
     code_dtype, is_float = torch.bfloat16, True
     widths, default_bits = (4,), 4
@@ -228,7 +229,7 @@ class MXFP4Grid(FP4Grid):
 
 
 class NVFP4Grid(FP4Grid):
-    """Its scales are FP8, and are fitted to a matrix that has been multiplied by the global scale."""
+    """FP4 with an FP8 scale for each group of 16, fitted after the matrix is multiplied by a global scale."""
 
     type, fixed_group, has_global_scale = "nvfp4", 16, True
     clips = (6 / 6.5, 6 / 5.5, 6 / 4)  # a group's largest weight lands on 6.5, 5.5 or 4, in place of 6
@@ -244,25 +245,25 @@ class NVFP4Grid(FP4Grid):
 
 
 def _round_mantissa_(values: Tensor, bits: int, least_normal: float) -> Tensor:
-    """Round float32 values to a shorter mantissa: adding a large number and taking it off again drops the rest."""
-    powers = (values.view(torch.int32) & _EXPONENT).view(torch.float32).clamp_(min=least_normal)
+    """Round float32 values to `bits` bits of mantissa, by adding a large number and subtracting it again."""
+    powers = (values.view(torch.int32) & _FP32_EXPONENT).view(torch.float32).clamp_(min=least_normal)
     shift = 1.5 * 2 ** (23 - bits)
     return values.add_(powers, alpha=shift).sub_(powers, alpha=shift)
 
 
 def _power_of_two_scales(largest: Tensor, top: int) -> Tensor:
-    """Each largest magnitude lands from 0.875 to 1.75 times `top`, the greatest power of two among the codes."""
-    powers = (largest.view(torch.int32) + (1 << 21) & _EXPONENT).view(torch.float32)
+    """Scales that map each `largest` to between 0.875 and 1.75 times `top`, the codes' greatest power of two."""
+    powers = (largest.view(torch.int32) + (1 << 21) & _FP32_EXPONENT).view(torch.float32)
     return (powers * (1 / top)).clamp(2.0**-126, 2.0**120)
 
 
 def _nearest_power_of_two(scales: Tensor) -> Tensor:
-    powers = (scales.float().view(torch.int32) + (1 << 22) & _EXPONENT).view(torch.float32)
+    powers = (scales.float().view(torch.int32) + (1 << 22) & _FP32_EXPONENT).view(torch.float32)
     return powers.clamp(2.0**-126, 2.0**120)
 
 
 class TernaryGrid(Grid):
-    """A recipe reaches it through `method: ternary`, which has scales of its own."""
+    """Codes -1, 0 and 1. A recipe selects this grid with `method: ternary`, which computes the scales itself."""
 
     type, code_dtype = "ternary", torch.int8
     widths, default_bits = (2,), 2

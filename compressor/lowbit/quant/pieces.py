@@ -1,4 +1,4 @@
-"""Work on a matrix a few rows at a time, with results that are the same on every device."""
+"""Tensor helpers that work on a few rows at a time (a piece), and give the same results on every device."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,19 +21,19 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def in_float32(matrix: Tensor) -> Tensor:
-    """The matrix itself if it is float32 already."""
+    """The matrix in float32, with no copy if it has that type already."""
     return matrix if matrix.dtype == torch.float32 else empty(matrix.shape, torch.float32, matrix.device).copy_(matrix)
 
 
 def pieces(matrix: Tensor) -> Iterator[slice]:
-    """Runs of rows to work on one at a time, so that temporaries stay small and in cache."""
+    """Slices of rows to process one at a time, so that temporaries stay small and in cache."""
     threads = 1 if matrix.is_cuda else torch.get_num_threads()
     step = max(1, _PIECE[matrix.device.type] * threads // max(1, matrix.shape[1]))
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
 
 def copied_pieces(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Iterator[tuple[slice, Tensor]]:
-    """A copy of each piece in one reused buffer, which is twice as fast as a new one since it stays in cache."""
+    """Each piece's rows, and a copy of them in one reused buffer, which stays in cache and so is twice as fast."""
     buffer = None
     is_slow_to_cast = matrix.dtype == torch.float8_e4m3fn and not matrix.is_cuda and not has_fp8_nan(matrix)
     for rows in pieces(matrix):
@@ -48,12 +48,12 @@ def has_fp8_nan(codes: Tensor) -> bool:
 
 
 def _fp8_over_256(codes: Tensor) -> Tensor:
-    """The same sign, exponent and mantissa in float16, whose exponent has a bias that is larger by 8."""
+    """FP8 values / 256, exactly: the same bit fields in a float16, whose exponent bias is larger by 8."""
     return (codes.view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.float16)
 
 
 def reinterpret(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each row's bytes as another type. `Tensor.view` alone fails on the stride of a side of length 1."""
+    """Each row's bytes as another type. `Tensor.view` alone fails on the stride of a dimension of length 1."""
     return matrix.contiguous().view(-1).view(dtype).view(len(matrix), -1)
 
 

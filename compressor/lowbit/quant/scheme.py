@@ -1,4 +1,4 @@
-"""How a layer is compressed, apart from any method or file format."""
+"""Descriptions without tensors: a quantization scheme, a compressed layer, and a fold of scales between layers."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from lowbit.quant.grid import TENSOR, TOKEN, Block, Grid, IntGrid, TernaryGrid
 
 @dataclass(frozen=True)
 class Scheme:
-    """A side that has no grid keeps the model's own floats."""
+    """The grids of a layer's weights and input activations. None keeps the model's own float type."""
 
     weights: Grid | None = None
     activations: Grid | None = None
@@ -36,23 +36,23 @@ class Scheme:
 
     @property
     def is_w8a8(self) -> bool:
-        """Whether both sides are 8 bits of one type, with no groups, so that they are multiplied as they are."""
+        """Whether weights and activations share one 8-bit type and have no groups, so codes multiply directly."""
         weights, inputs = self.weights, self.activations
         if weights is None or inputs is None:
             return False
         return weights.bits == 8 and weights.name == inputs.name and not (weights.block.columns or inputs.block.columns)
 
     def takes_folds(self, calibrated: bool) -> bool:
-        """Whether `equalize` may rescale its columns, which spoils ternary weights.
+        """Whether `equalize` may rescale the layer's columns. Ternary weights would be spoiled.
 
-        Without text it moves the weights' outliers into the activations, which must then have more bits to take them.
+        Without calibration, equalizing moves outliers from weights to activations, which must then have more bits.
         """
         if self.weights is None or self.is_ternary:
             return False
         return calibrated or self.activations is None or self.activations.bits > self.weights.bits
 
     def input_scale(self, largest: torch.Tensor) -> torch.Tensor:
-        """For activations of this largest magnitude. A static scale multiplies, and a global one divides."""
+        """The stored scale for activations up to `largest`. Codes multiply by a static one, divide by a global one."""
         assert self.activations is not None
         if self.is_static:
             return self.activations.stored_scales(largest.reshape(1) / self.activations.limits[1])
@@ -83,7 +83,7 @@ PRUNED = Scheme(sparse=True)
 
 
 def ternary_scheme(block: Block, scale_dtype: torch.dtype, inverse_scales: bool = False) -> Scheme:
-    """BitNet's: ternary weights, and each token's activations in int8."""
+    """BitNet's scheme: ternary weights, and int8 activations with a scale for each token."""
     return Scheme(TernaryGrid(2, block, scale_dtype, inverse_scales=inverse_scales), IntGrid(8, TOKEN))
 
 
@@ -119,10 +119,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Fold:
-    """The outputs of `producer` are multiplied by factors, and the columns of all its `consumers` divided.
+    """A rescaling that keeps the model's function: `producer`'s outputs times s, each consumer's columns over s.
 
-    There is one factor for each channel. The channels come in heads of `head`, which begin at the producer's rows
-    `first`, `first + stride` and so on. The consumers read each head `repeats` times running.
+    s has a factor for each channel. Channels come in heads of size `head`, which start at the producer's rows `first`,
+    `first + stride` and so on. Consumers read each head `repeats` times in a row, as in grouped-query attention.
     """
 
     producer: str  # a norm or a layer
@@ -132,7 +132,7 @@ class Fold:
     stride: int = 1
     repeats: int = 1
     power: int = 1  # the consumers read the outputs to this power: 2 after a squared ReLU
-    gate: str | None = None  # the layer whose outputs multiply the producer's; if it is the producer, its other rows
+    gate: str | None = None  # the layer whose outputs gate the producer's; may be its own other rows
     norm: str | None = None  # the norm before the producer
     offset: int = 0  # a norm's gain is offset + weight
 
@@ -142,5 +142,5 @@ class Fold:
         return self.first + index // self.head * self.stride + index % self.head
 
     def spread(self, factors: Tensor) -> Tensor:
-        """The factor of each of the consumers' columns, from that of each channel."""
+        """Expand a factor for each channel to a factor for each column of the consumers."""
         return factors.view(-1, 1, self.head).expand(-1, self.repeats, -1).flatten()

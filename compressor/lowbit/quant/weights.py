@@ -1,4 +1,4 @@
-"""The value in which methods and formats meet: a compressed matrix, not yet packed."""
+"""`Weights`, a quantized but unpacked matrix that methods make and formats store; lossless regridding; 2:4 masks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,12 +24,12 @@ _GOLDEN = -0x61C8864680B583EB  # 2^64 over the golden ratio, as a signed number
 
 @dataclass(frozen=True)
 class Weights:
-    """`codes` [N, K] on a grid, with `scales` and `zeros` for each of its blocks. With no grid, they are the values.
+    """`codes` [N, K] on a grid, with `scales` and `zeros` for each block. With no grid, `codes` are the values.
 
     The matrix is zero outside `mask`. `input_scale` is the calibrated scale of the layer's activations.
     `global_scale` divides every weight. Scales that a file holds as bytes are float32 here.
 
-    It may be several layers of one shape, joined by rows. Each then has its own global scale.
+    Several layers of one shape may be concatenated by rows. Each then has its own global scale.
     """
 
     codes: Tensor
@@ -48,12 +48,12 @@ class Weights:
 
     @property
     def row_scales(self) -> Tensor:
-        """[N, groups]: the scales of each row's equal runs of weights."""
+        """The scales as [N, groups], with one for each group of each row."""
         assert self.grid is not None
         return self.grid.block.by_row(self.block_scales, self.codes.shape)
 
     def decoded_pieces(self, dtype: torch.dtype = torch.float32) -> Iterator[tuple[slice, Tensor]]:
-        """The matrix, a run of rows at a time, in a buffer that the next run overwrites."""
+        """The dequantized matrix, a few rows at a time, in a buffer that the next piece overwrites."""
         if self.grid is None:
             yield from copied_pieces(self.codes, dtype)
             return
@@ -82,7 +82,7 @@ class Weights:
         return matrix
 
     def error(self, source: Tensor) -> float:
-        """|these - source| / |source| in the Frobenius norm, to six digits on which all devices agree."""
+        """|dequantized - source| / |source| in the Frobenius norm, to six digits on which all devices agree."""
         return self.errors(source, 1)[0]
 
     def errors(self, source: Tensor, layers: int) -> list[float]:
@@ -93,7 +93,7 @@ class Weights:
         return [float(f"{math.sqrt(lost / total if total else lost):.6g}") for lost, total in norms.tolist()]
 
     def _squared_norms(self, source: Tensor, layers: int, dtype: torch.dtype) -> Tensor:
-        """[layers, 2]: of the difference, and of the source."""
+        """[layers, 2]: the squared norms of the difference and of the source."""
         lost, total = [], []
         for (_, values), (_, exact) in zip(self.decoded_pieces(dtype), copied_pieces(source, dtype), strict=True):
             lost.append(portable_sum_(values.sub_(exact).mul_(values), 1))
@@ -101,7 +101,7 @@ class Weights:
         return torch.cat(lost + total).view(2, layers, -1).sum(2).t().cpu()
 
     def fingerprint(self) -> str:
-        """A 64-bit checksum of every number and its place, whatever format they are packed in."""
+        """A 64-bit checksum of all codes and scales and their positions, independent of the storage format."""
         return self.fingerprints(1)[0]
 
     def fingerprints(self, layers: int) -> list[str]:
@@ -128,16 +128,16 @@ def _checksums(matrix: Tensor, layers: int) -> Tensor:
 
 
 def holds(new: Grid, old: Grid, shape: Sequence[int]) -> bool:
-    """Whether any matrix on `old` is on `new` too, if its scales keep their type."""
+    """Whether `new` can represent every matrix on `old` exactly, provided that the scales keep their dtype."""
     if new.type != old.type or new.positive_scales:  # nothing says that the old scales are positive
         return False
     needed = old.bits + (old.zero_points and not new.zero_points)  # a code less its zero point takes one more bit
-    sides = zip((new.block.rows, new.block.columns), (old.block.rows, old.block.columns), shape, strict=True)
-    return new.bits >= needed and all(_within(inner or side, outer or side, side) for inner, outer, side in sides)
+    dims = zip((new.block.rows, new.block.columns), (old.block.rows, old.block.columns), shape, strict=True)
+    return new.bits >= needed and all(_within(inner or n, outer or n, n) for inner, outer, n in dims)
 
 
-def _within(inner: int, outer: int, side: int) -> bool:
-    return outer >= side or outer % inner == 0
+def _within(inner: int, outer: int, length: int) -> bool:
+    return outer >= length or outer % inner == 0
 
 
 def regrid(weights: Weights, grid: Grid) -> Weights:
@@ -155,7 +155,7 @@ def regrid(weights: Weights, grid: Grid) -> Weights:
 
 
 def _spread(values: Tensor, old: Block, new: Block, shape: Sequence[int]) -> Tensor:
-    """A value for each old block -> one for each new block, which takes that of the block in which it begins."""
+    """Expand per-block values from `old` blocks to `new` ones. Each takes the value at its first element."""
     for dim, (inner, outer) in enumerate(((new.rows, old.rows), (new.columns, old.columns))):
         starts = torch.arange(0, shape[dim], inner or shape[dim], device=values.device)
         values = values.index_select(dim, starts // (outer or shape[dim]))
@@ -163,7 +163,7 @@ def _spread(values: Tensor, old: Block, new: Block, shape: Sequence[int]) -> Ten
 
 
 def keep_largest(scores: Tensor) -> Tensor:
-    """The two highest scores of each four. A tie goes to the earlier column, on every device."""
+    """The 2:4 mask that keeps the two highest scores of every four columns. Ties go to the earlier column."""
     mask = torch.empty_like(scores, dtype=torch.bool)
     for rows in pieces(scores):
         a, b, c, d = scores[rows].reshape(-1, 4).t().float().contiguous()
@@ -174,7 +174,7 @@ def keep_largest(scores: Tensor) -> Tensor:
 
 
 def kept_of_four(mask: Tensor) -> Tensor:
-    """[N, K] -> [N, K/4]: how many of each four are set. Multiplying adds a word's bytes in its top one."""
+    """[N, K] -> [N, K/4]: how many of every four are set. The multiplication sums an int32's bytes in its top byte."""
     return mask.contiguous().view(-1).view(torch.int32).view(len(mask), -1) * 0x01010101 >> 24
 
 
@@ -183,5 +183,5 @@ def is_two_of_four(matrix: Tensor) -> bool:
 
 
 def masked(matrix: Tensor, mask: Tensor) -> Tensor:
-    """With exactly +0 outside the mask, in any dtype."""
+    """The matrix with exactly +0 outside the mask, in any dtype."""
     return (matrix.view(INTEGERS[matrix.itemsize]) * mask).view(matrix.dtype)

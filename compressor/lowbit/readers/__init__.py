@@ -1,6 +1,7 @@
-"""Readers: the outside programs that load an output. Each module gives one program's verdict on a checkpoint.
+"""Readers are the outside programs that load an output. A verdict says whether one of them loads a checkpoint.
 
-A verdict is `tested` if the tables here list its kind, since the tests of that program are generated from them.
+`transformers` and `vllm` give verdicts, and `rehearsal` dry-runs transformers' loader. A verdict counts as `tested`
+only if `LOADS` or `REFUSES` lists its family and scheme, since the tests take their cases from those tables.
 """
 
 import re
@@ -15,26 +16,6 @@ from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.reports import Reader
-
-
-@dataclass(frozen=True)
-class Contents:
-    """A checkpoint as a reader meets it, whether it is planned or on disk."""
-
-    config: Mapping[str, Any]
-    tensors: Mapping[str, Spec]  # by their stored names
-    layers: Sequence[Layer]
-    survey: Survey
-    files: Mapping[str, Path] = field(default_factory=dict)  # of the folder, or of a planned one's source
-
-    @property
-    def experts(self) -> list[Layer]:
-        return experts_among(self.layers, self.survey)
-
-
-def experts_among(layers: Iterable[Layer], survey: Survey) -> list[Layer]:
-    return [layer for layer in layers if survey.module(layer.name).role == Role.EXPERT]
-
 
 Table = Mapping[str, Mapping[str, Sequence[str]]]  # reader -> family -> schemes, as `scheme_name` writes them
 
@@ -84,6 +65,25 @@ REFUSES: Table = {
 }
 
 
+@dataclass(frozen=True)
+class Contents:
+    """What a reader sees of a checkpoint, whether that is only planned or on disk."""
+
+    config: Mapping[str, Any]
+    tensors: Mapping[str, Spec]  # by their stored names
+    layers: Sequence[Layer]
+    survey: Survey
+    files: Mapping[str, Path] = field(default_factory=dict)  # in the folder; for a planned output, in its source
+
+    @property
+    def experts(self) -> list[Layer]:
+        return experts_among(self.layers, self.survey)
+
+
+def experts_among(layers: Iterable[Layer], survey: Survey) -> list[Layer]:
+    return [layer for layer in layers if survey.module(layer.name).role == Role.EXPERT]
+
+
 def entries(table: Table, reader: str) -> list[tuple[str, str]]:
     return [(family, scheme) for family, schemes in table[reader].items() for scheme in schemes]
 
@@ -93,7 +93,7 @@ def with_evidence(contents: Contents, readers: Iterable[Reader]) -> list[Reader]
 
 
 def covers(contents: Contents, verdict: Reader) -> bool:
-    """Whether a test gives the reader a checkpoint of this kind, and finds what the verdict says."""
+    """Whether a test gives this reader a checkpoint of this kind, and confirms the verdict."""
     listed = (LOADS if verdict.loads else REFUSES).get(verdict.name, {}).get(_family(contents), ())
     schemes = {scheme_name(layer.format, str(layer.scheme)) for layer in contents.layers}
     if verdict.silently_wrong or not schemes or not schemes.issubset(listed):

@@ -1,4 +1,4 @@
-"""Put a checkpoint through stock transformers' own loader, with tensors that have shapes and no values."""
+"""Dry-run stock transformers' loader on a checkpoint, with meta tensors in place of its weights."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ from lowbit.reporting.wording import first_line, natural
 @dataclass(frozen=True)
 class Rehearsal:
     error: str | None = None  # why loading raises
-    random: list[str] = field(default_factory=list)  # parameters that it leaves random, and does not raise
+    random: list[str] = field(default_factory=list)  # parameters that loading leaves random, with no error
 
 
 class _KeptOnHost(torch.Tensor):
@@ -31,7 +31,7 @@ class _KeptOnHost(torch.Tensor):
 
 
 def rehearse(config: Mapping[str, Any], tensors: Mapping[str, Spec], layers: Iterable[Layer]) -> Rehearsal:
-    """Raises UnknownModel if transformers has no class for the model, or refuses its config."""
+    """Dry-run `from_pretrained`. Raises UnknownModel if transformers has no class for the model or refuses it."""
     parsed, repeated = parse_config(config), _repeated_experts(config, tensors)
     shapes = {f"{layer.name}.weight_shape": layer.shape for layer in layers}
     state: dict[str, torch.Tensor] = {}
@@ -107,7 +107,7 @@ def is_run_in_parts(config: Mapping[str, Any]) -> bool:
 
 
 def weight_readers(config: Mapping[str, Any], modules: Collection[str]) -> set[str]:
-    """Those of these linear modules whose `weight` the model's code asks for while loading. A packed one has none."""
+    """The linear `modules` whose `weight` the model's code reads while loading. A packed layer has no `weight`."""
     model = Skeleton(config).model
     names = {model.get_submodule(name): name for name in modules}
     held = {module: module._parameters.pop("weight") for module in names}

@@ -1,4 +1,4 @@
-"""What stock transformers and sentence-transformers do with a checkpoint, and what they need of one."""
+"""Whether stock transformers and sentence-transformers load a checkpoint, and what they need of one."""
 
 import re
 from collections import Counter
@@ -21,13 +21,13 @@ SENTENCE_TRANSFORMERS = "sentence-transformers"
 REMEDY = "'lowbit decompress' gives a version that it loads"
 READS_WEIGHT = "transformers reads its weight while loading, and a packed layer has none"
 OTHER_SCHEME = "sentence-transformers takes one scheme for all layers, and another saves more"
-_MOST_SPARED = 0.4  # of the weights
+_MOST_SPARED = 0.4  # the largest share of the weights that is left dense for the sake of transformers' loader
 _SENTENCE_FILES = ("modules.json", "config_sentence_transformers.json")
 _SENTENCE_CARD = re.compile(rb"""\nlibrary_name: +["']?sentence-transformers""")
 
 
 def verdict(contents: Contents, notes: Sequence[str]) -> Reader:
-    """`notes` are what a user must know if it loads. Unless our tests cover its kind, its own loader is asked."""
+    """transformers' verdict, from a dry run unless tests cover this kind. `notes` are shown if the model loads."""
     loads = Reader(name=NAME, loads=True, note="; ".join(notes))
     if contents.survey.llama_like and covers(contents, loads):
         return loads
@@ -59,7 +59,7 @@ def _refusal(note: str, silently_wrong: bool = False) -> Reader:
 
 
 def misread_experts(layers: Sequence[Layer], survey: Survey) -> str | None:
-    """What it would do, with no error, to the experts among these layers. No config or naming avoids either."""
+    """How transformers would silently misread the experts among `layers`, under any config. None if it would not."""
     experts = experts_among(layers, survey)
     if experts and loses_experts(survey):
         return "would leave the experts random"
@@ -69,12 +69,12 @@ def misread_experts(layers: Sequence[Layer], survey: Survey) -> str | None:
 
 
 def loses_experts(survey: Survey) -> bool:
-    """Whether it has no way to take this model's experts as separate layers."""
+    """Whether transformers has no way to load this model's experts from separate layers."""
     return bool(survey.stacks) and not survey.family.splits_experts
 
 
 def obstacles(layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
-    """Packed layers that stop its loader. If they are much of the model, see `must_unpack_on_load`."""
+    """Layers that must stay dense for the loader, with the reason. If they are many, `must_unpack_on_load` applies."""
     if source.for_sentence_transformers:
         saved: Counter[Scheme] = Counter()
         for layer in layers:
@@ -88,11 +88,11 @@ def obstacles(layers: Sequence[Layer], source: Declared, survey: Survey) -> dict
 
 
 def must_unpack_on_load(layers: Sequence[Layer], source: Declared, survey: Survey) -> bool:
-    """Whether to set `dequantize`, without which it unpacks at the first call of the whole model.
+    """Whether to set `dequantize`, without which transformers unpacks at the first call of the whole model.
 
-    That is too late if loading reads the weights, or if the caller runs `forward` or a part of the model itself. And it
-    unpacks FP4 and MX weights to bfloat16, whatever the model's dtype. The setting takes one scheme for all layers, and
-    leaves activations unrounded.
+    That is too late if loading reads the weights, or if the caller runs `forward` or a part of the model itself. Late
+    unpacking also turns FP4 and MX weights into bfloat16, whatever the model's dtype. `dequantize` takes one scheme for
+    all layers, and leaves activations unrounded.
     """
     if len({layer.scheme for layer in layers}) != 1 or misread_experts(layers, survey):
         return False
@@ -123,7 +123,7 @@ def _weight_readers(layers: Sequence[Layer], source: Declared, survey: Survey) -
 
 
 def is_for_sentence_transformers(files: Mapping[str, Path]) -> bool:
-    """By that library's own files, or by the card, since older rerankers have none of them."""
+    """Whether the files are a sentence-transformers model's. Older rerankers say so only in their card."""
     if any(name in files for name in _SENTENCE_FILES):
         return True
     if CARD not in files or not files[CARD].is_file():
@@ -133,7 +133,7 @@ def is_for_sentence_transformers(files: Mapping[str, Path]) -> bool:
 
 
 def sentence_verdicts(contents: Contents, underlying: Reader, unpacks_late: bool = False) -> list[Reader]:
-    """For a model of that library. It calls `forward` on transformers' model, whose verdict is `underlying`."""
+    """sentence-transformers' verdict, if the model is for it. It wraps transformers, whose verdict is `underlying`."""
     if not is_for_sentence_transformers(contents.files):
         return []
     verdict = underlying.model_copy(update={"name": SENTENCE_TRANSFORMERS, "evidence": "untested"})

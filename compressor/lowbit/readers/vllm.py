@@ -20,13 +20,13 @@ from lowbit.reporting.reports import Reader
 NAME = "vLLM"
 WITH_PLUGIN = "vLLM with lowbit"
 COMMAND = "vllm serve MODEL"
-_UNROUNDED = """--quantization-config '{"linear": {"activation": null}}'"""  # or it takes all MXFP4 for W4A4
+_UNROUNDED = """--quantization-config '{"linear": {"activation": null}}'"""  # or vLLM runs all MXFP4 as W4A4
 SPARSE = Sparse24.name
 _PLUGIN_FORMATS = (SPARSE, "bitnet", "bitblas")
 NO_READER = "no reader takes this model's experts packed"
 _GROUPS = (None, 16, 32, 64, 128, 256)
-# Its transformers backend builds these, although its registry does not name them.
-_ON_ITS_BACKEND = {"BitNetForCausalLM", "Mistral4ForCausalLM"}
+# vLLM's transformers backend builds these, although vLLM's registry does not name them.
+_ON_TRANSFORMERS_BACKEND = {"BitNetForCausalLM", "Mistral4ForCausalLM"}
 _BUILT_DENSE = re.compile(
     r"\.(indexer|altup)\.|\.(input_mix_weight_\w+|block_inject_weight|hc_fn|\w+_res_proj|eh_proj)$"
 )
@@ -37,12 +37,12 @@ _PACKED_EMBEDDINGS = {
     *("deepseek_v2", "deepseek_v3", "granite", "nemotron_h", "minimax_m2", "phi3", "olmo", "smollm3"),
 }
 
-# How tensor parallelism divides a layer, by the last part of its name.
-_BY_INPUTS = re.compile(r"(o|out|down|c)_proj|w2|(linear_)?fc2|dense(_4h_to_h)?|wo(_b)?|output_linear")
-_BY_OUTPUTS = re.compile(
+# How tensor parallelism splits a layer, by the last part of its name: along its inputs, its outputs, or not at all.
+_ROW_PARALLEL = re.compile(r"(o|out|down|c)_proj|w2|(linear_)?fc2|dense(_4h_to_h)?|wo(_b)?|output_linear")
+_COLUMN_PARALLEL = re.compile(
     r"(q|k|v|qkv|gate|up|gate_up|q_b|kv_b)_proj|w[13]|fc1|c_fc|query|key|value|dense_h_to_4h|in_proj\w*|input_linear"
 )
-_WHOLE = re.compile(r"q_a_proj|kv_a_proj_with_mqa|per_layer_(input_gate|projection)|fc[12]_latent_proj")
+_REPLICATED = re.compile(r"q_a_proj|kv_a_proj_with_mqa|per_layer_(input_gate|projection)|fc[12]_latent_proj")
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def _architectures() -> frozenset[str]:
 
 def serves(config: Mapping[str, Any]) -> bool:
     stated = config.get("architectures")
-    return isinstance(stated, list) and any(str(name) in _architectures() | _ON_ITS_BACKEND for name in stated)
+    return isinstance(stated, list) and any(str(name) in _architectures() | _ON_TRANSFORMERS_BACKEND for name in stated)
 
 
 def obstacles(layers: Sequence[Layer], config: Mapping[str, Any], survey: Survey) -> dict[str, str]:
@@ -88,7 +88,7 @@ def verdict(contents: Contents) -> Reader:
 
 
 def plugin_verdict(contents: Contents) -> Reader:
-    """The plugin takes the 2:4 and BitNet layers, and leaves any others to vLLM."""
+    """The verdict with lowbit's plugin, which runs the 2:4 and BitNet layers and leaves the others to vLLM."""
     ours = [layer for layer in contents.layers if layer.format in _PLUGIN_FORMATS]
     rest = verdict(replace(contents, layers=[x for x in contents.layers if x.format not in _PLUGIN_FORMATS]))
     if refusal := next(_plugin_refusals(ours, contents), None):
@@ -215,14 +215,14 @@ def _leaves_differ(contents: Contents) -> bool:
 
 
 def tensor_parallel_sizes(contents: Contents) -> list[int]:
-    """The GPU counts, up to 8, over which the language model splits. None, if a layer's split is not known."""
+    """The GPU counts, up to 8, over which the language model splits. Empty if a layer's split is not known."""
     config = text_config(contents.config)
     layers = [layer for layer in contents.layers if not contents.survey.module(layer.name).section]
     if any(contents.survey.module(layer.name).section == "towers" for layer in contents.layers):
         return []
     heads = config.get("num_attention_heads")
     leaves = {_leaf(layer) for layer in layers}
-    known = all(any(kind.fullmatch(leaf) for kind in (_BY_INPUTS, _BY_OUTPUTS, _WHOLE)) for leaf in leaves)
+    known = all(any(kind.fullmatch(leaf) for kind in (_ROW_PARALLEL, _COLUMN_PARALLEL, _REPLICATED)) for leaf in leaves)
     if not (serves(contents.config) and known and type(heads) is int and heads > 0):
         return []
     needs_plugin = any(layer.format in _PLUGIN_FORMATS for layer in layers)
@@ -259,11 +259,11 @@ def _layers_split(layers: Sequence[Layer], config: Mapping[str, Any], gpus: int)
     for layer in layers:
         grid, leaf = layer.scheme.weights, _leaf(layer)
         bits = grid.bits if grid and layer.format == "pack-quantized" else 32  # no word may be cut
-        if _BY_INPUTS.fullmatch(leaf):
+        if _ROW_PARALLEL.fullmatch(leaf):
             columns, rest = divmod(layer.columns, gpus)
             if rest or columns % column_multiple(layer):
                 return False
-        elif _BY_OUTPUTS.fullmatch(leaf):
+        elif _COLUMN_PARALLEL.fullmatch(leaf):
             copied = leaf in ("k_proj", "v_proj") and type(key_heads) is int and 0 < key_heads < gpus
             rows, rest = divmod(layer.rows, config["num_key_value_heads"] if copied else gpus)
             block_rows = 128 if _is_w4_fp8(layer.scheme) else grid and grid.block.rows

@@ -1,4 +1,4 @@
-"""Decoding: under CUDA graphs with a static cache where the model allows, and else by transformers."""
+"""Generate tokens: sampling, and decoders that replay CUDA graphs where the model allows, or else call `generate`."""
 
 import functools
 import inspect
@@ -19,6 +19,17 @@ from lowbit.runtime.fused import FusedSteps, can_fuse
 from lowbit.runtime.graphs import Replayed
 from lowbit.runtime.language import plain_generation
 from lowbit_kernels.argmax import argmax
+
+# The layers of transformers' static cache that a CUDA graph can replay.
+_REPLAYABLE_LAYERS = (
+    "StaticLayer",
+    "StaticSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndStaticFullAttentionLayer",
+    "DummyLayer",
+)
+# Called with each step's tokens [batch] on the host. Returns whether to stop.
+Listener = Callable[[Tensor], bool]
 
 
 @dataclass(frozen=True)
@@ -41,27 +52,23 @@ class Sampling:
             raise InputError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
 
     def draws(self, slots: int, batch: int, device: torch.device) -> Tensor:
-        """A uniform number for each slot of each sequence."""
+        """Uniform numbers [slots, batch], drawn on the CPU so that a seed gives the same ones on every device."""
         return torch.rand(slots, batch, generator=torch.Generator().manual_seed(self.seed)).to(device)
 
     def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """Tokens [batch, 1], from logits [batch, vocabulary] and draws [batch]. It never waits for the host."""
+        """Tokens [batch, 1], from logits [batch, vocabulary] and draws [batch]. Nothing synchronizes."""
         if self.temperature == 0:
             return argmax(logits)
         logits, tokens = logits.float().sort(dim=1, descending=True, stable=True)
         logits = logits[:, : self.top_k or None]
-        chances = ((logits - logits[:, :1]) / max(self.temperature, 1e-30)).softmax(1)
+        probabilities = ((logits - logits[:, :1]) / max(self.temperature, 1e-30)).softmax(1)
         if self.top_p < 1:
-            chances[:, 1:] *= chances.cumsum(1)[:, :-1] < self.top_p
-        below = chances.cumsum(1)
-        return tokens.gather(1, (below < draws[:, None] * below[:, -1:]).sum(1, keepdim=True))
+            probabilities[:, 1:] *= probabilities.cumsum(1)[:, :-1] < self.top_p
+        cumulative = probabilities.cumsum(1)
+        return tokens.gather(1, (cumulative < draws[:, None] * cumulative[:, -1:]).sum(1, keepdim=True))
 
 
 GREEDY = Sampling()
-
-
-# Is given each step's tokens [batch] on the host, and returns whether to stop.
-Listener = Callable[[Tensor], bool]
 
 
 def check_length(config: Any, prompt: int, new: int) -> None:
@@ -74,7 +81,7 @@ def check_length(config: Any, prompt: int, new: int) -> None:
 
 
 def decoder_for(model: Any, batch: int, capacity: int, sampling: Sampling = GREEDY) -> "PlainDecoder | GraphDecoder":
-    """`capacity` is the prompt's length plus the new tokens. A fused model stays fused."""
+    """`capacity` is the prompt's length plus the new tokens. Fusing changes the model's blocks for good."""
     if model.device.type != "cuda" or not (can_fuse(model) or has_static_cache(model)):
         return PlainDecoder(model, sampling)
     return GraphDecoder(model, batch, capacity, sampling)
@@ -105,7 +112,7 @@ class PlainDecoder:
 
 
 class GraphDecoder:
-    """Every input of a step lives in a tensor that the step itself advances, so the host only replays it."""
+    """Decodes under CUDA graphs. A step updates its own inputs on the device, so the host only replays it."""
 
     logits: Tensor  # of the last decoding step
 
@@ -125,7 +132,7 @@ class GraphDecoder:
     @torch.no_grad()
     @quietly()
     def run(self, ids: Tensor, mask: Tensor, steps: int, listener: Listener) -> None:
-        """`mask` marks the real tokens, which padding precedes."""
+        """Generate up to `steps` tokens. `mask` marks the real tokens of `ids`, which are padded on the left."""
         if ids.shape[1] + steps > self.capacity:
             raise ValueError(f"{ids.shape[1]} + {steps} tokens do not fit a cache of {self.capacity}")
         self.slot.zero_()
@@ -165,7 +172,7 @@ class GraphDecoder:
 
 
 def _start_fetching(tensor: Tensor) -> Callable[[], Tensor]:
-    """Returns a function that waits for the copy on the host, and for no later work."""
+    """Start a copy to the host. Returns a function that waits for that copy alone, and returns it."""
     copy = tensor.to("cpu", non_blocking=True, copy=True)
     if not tensor.is_cuda:
         return lambda: copy
@@ -178,30 +185,23 @@ def _start_fetching(tensor: Tensor) -> Callable[[], Tensor]:
     return fetch
 
 
-_REPLAYABLE_LAYERS = (
-    "StaticLayer",
-    "StaticSlidingWindowLayer",
-    "LinearAttentionLayer",
-    "LinearAttentionAndStaticFullAttentionLayer",
-    "DummyLayer",
-)
-
-
 def has_static_cache(model: Any) -> bool:
-    """By transformers' own word, and if every layer of the cache keeps its length on the device."""
+    """Whether transformers says that the model compiles whole, and a CUDA graph can replay each layer of its cache."""
     if not model._can_compile_fullgraph or model.config.is_encoder_decoder:
         return False
     return all(type(layer).__name__ in _REPLAYABLE_LAYERS for layer in StaticCache(model.config, 1).layers)
 
 
 class StaticSteps:
+    """Prefill and decode with the model's own code on a static cache, so every step launches the same kernels."""
+
     replays_prefill = False  # recurrent layers note in Python whether they have a state
 
     def __init__(self, model: Any, slot: Tensor, starts: Tensor, capacity: int) -> None:
         self.model, self.slot, self.starts = model, slot, starts
         self.slots = torch.arange(capacity, device=slot.device)
         self.cache = StaticCache(model.config, capacity)
-        # A sliding layer counts in Python, which a graph would not repeat. A full one serves: the mask has the window.
+        # A sliding layer counts in Python, which a graph would not replay. Use a full one: the mask has the window.
         for index, layer in enumerate(self.cache.layers):
             if isinstance(layer, StaticSlidingWindowLayer):
                 self.cache.layers[index] = StaticLayer(capacity)
@@ -229,7 +229,7 @@ class StaticSteps:
 
 
 class _ConstantsOnDevice(TorchFunctionMode):
-    """`torch.tensor(0.0, device=...)`, as in eager attention's mask, copies from the host. A graph can only fill."""
+    """Turns `torch.tensor(0.0)`, as in eager attention's mask, into a fill: a graph cannot copy from the host."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.tensor and args and isinstance(args[0], int | float):

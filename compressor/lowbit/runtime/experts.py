@@ -14,7 +14,7 @@ from lowbit_kernels import ExpertLinear, PackedLinear, combine, dispatch, pointw
 
 
 class SeparateExperts(nn.Module):
-    """Expert 3's down projection is the module `3.down_proj`. Biases and norms keep the names that they had."""
+    """Experts as separate linear layers, such as `3.down_proj`, run in a loop. Biases and norms keep their names."""
 
     def __init__(self, stacked: Any, layout: ExpertLayout, names: ExpertNames) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class SeparateExperts(nn.Module):
         for name, part in (*stacked.named_children(), *stacked.named_parameters(recurse=False)):
             if not name.endswith("_proj"):
                 setattr(self, name, part)
-        self.original: Callable[[], Any] = lambda: stacked  # as a child, its empty stacks would be the model's
+        self.original: Callable[[], Any] = lambda: stacked  # in a lambda, so that it is no submodule
         self.activation = _activation(stacked, layout)
         self.normalise = stacked._apply_post_expert_norm if getattr(stacked, "has_post_expert_norm", False) else None
 
@@ -51,11 +51,11 @@ class SeparateExperts(nn.Module):
         return self._biased(expert.get_submodule(self.output)(inner), "down_proj", index)
 
     def layers(self, names: tuple[str, ...]) -> list[Any]:
-        """Those of these names, expert by expert."""
+        """The projections with these `names`, of each expert in turn."""
         return [self.get_submodule(f"{index}.{name}") for index in range(self.num_experts) for name in names]
 
     def join(self, parts: list[Tensor], dim: int) -> Tensor:
-        """The gate's and the up projection's outputs along `dim`, which is negative, in the order of their stack."""
+        """Join the gate's and the up projection's outputs along a negative `dim`, in the order of their stack."""
         return torch.stack(parts, dim if self.layout.interleaved else dim - 1).flatten(dim - 1, dim)
 
     def _biased(self, y: Tensor, parameter: str, index: int) -> Tensor:
@@ -79,7 +79,7 @@ def separate(stacked: Any, layout: ExpertLayout, names: ExpertNames) -> Separate
 
 
 class GroupedExperts(nn.Module):
-    """All experts in two launches of the expert kernel. The host never waits, so a graph can capture it."""
+    """All experts in two launches of the grouped kernel. Nothing synchronizes, so a CUDA graph can capture it."""
 
     def __init__(self, loop: SeparateExperts) -> None:
         super().__init__()
@@ -121,7 +121,7 @@ def group_experts(model: nn.Module) -> None:
     """Give each loaded `SeparateExperts` the fastest form that its layers allow.
 
     Packed experts run on the expert kernel, and dense ones go back into transformers' own module. The loop stays for a
-    mix of the two, and where `ExpertLinear.obstacle` finds one.
+    mix of the two, and for layers that `ExpertLinear.obstacle` rejects.
     """
     for path in [path for path, module in model.named_modules() if isinstance(module, SeparateExperts)]:
         loop: Any = model.get_submodule(path)
@@ -136,7 +136,7 @@ def group_experts(model: nn.Module) -> None:
 
 
 def _with_loaded_parts(loop: SeparateExperts) -> Any:
-    """transformers' own module, with all but its stacks of matrices."""
+    """transformers' original module, given every loaded parameter except its stacks of matrices."""
     stacked = loop.original()
     for name, parameter in loop.named_parameters(recurse=False):
         setattr(stacked, name, parameter)
@@ -158,7 +158,7 @@ def _activation(stacked: Any, layout: ExpertLayout) -> Any:
 
 
 def _fused_activation(stacked: Any, layout: ExpertLayout) -> Any:
-    """The same in one launch, or None unless it is a plain gate that the kernels know."""
+    """`_activation` as one kernel launch, or None unless it is a plain gate that the kernels implement."""
     if not layout.gated or (hasattr(stacked, "_apply_gate") and stacked._apply_gate.__name__ != "_default_apply_gate"):
         return None
     known = (name for name in pointwise.ACTIVATIONS if type(stacked.act_fn) is type(ACT2FN[name]))

@@ -1,6 +1,7 @@
-"""A decoder whose blocks take few launches, for the families whose `Family.block` describes them.
+"""Decoder blocks with fused kernels and few launches, for the families that have a `Family.block`.
 
-One kernel does all that lies between two products. For one token, a small ternary layer does that in its own launch.
+One kernel does all the work between two matrix products. At one token, a small ternary layer does that work inside its
+own kernel (`lowbit_kernels.staged`).
 """
 
 from collections.abc import Callable
@@ -39,7 +40,7 @@ def _description(model: Any) -> DecoderBlock | None:
 
 
 class FusedSteps:
-    """Replaces the model's blocks, once, after which only this class can run it."""
+    """Prefill and decode with fused blocks. They replace the model's own, so only this class can run it afterwards."""
 
     replays_prefill = True
 
@@ -60,7 +61,7 @@ class FusedSteps:
             kind: torch.cat(body.rotary_emb(like, positions, kind) if kind else body.rotary_emb(like, positions))
             for kind in {block.rope for block in self.blocks}
         }
-        if slot.is_cuda:  # a kernel reads weights before the one ahead of it has ended
+        if slot.is_cuda:  # a kernel starts to read its weights before the previous kernel has ended
             torch.cuda.synchronize(slot.device)
 
     def prefill(self, ids: Tensor, padded: bool) -> Tensor:
@@ -87,7 +88,7 @@ class FusedSteps:
 
 
 class Block(nn.Module):
-    """A branch's output is added to the residual by the norm that follows it, which may be the next block's."""
+    """A fused decoder block. A branch is added to the residual by the next norm, which may be the next block's."""
 
     def __init__(self, original: Any, config: Any, description: DecoderBlock) -> None:
         super().__init__()
@@ -129,7 +130,7 @@ class Block(nn.Module):
 
 
 class _Step(nn.Module):
-    """A layer, and the gate and norm before it. Returns its output and the residual, as `rms_norm` leaves that."""
+    """A linear layer with the activation and norm before it. Returns its output and the updated residual."""
 
     def __init__(self, norm: Norm | None, layer: Any) -> None:
         super().__init__()
@@ -178,7 +179,7 @@ class _Mixture(nn.Module):
 
 
 class _PaddedHead(nn.Module):
-    """cuBLAS's fast kernels need outputs in multiples of 8. The weight, which may be tied, becomes a view of this."""
+    """The head, padded to a multiple of 8 outputs for cuBLAS's fast kernels. The weight becomes a view of that."""
 
     def __init__(self, head: nn.Linear) -> None:
         super().__init__()
@@ -195,7 +196,7 @@ class _SideBySide(nn.ModuleList):
 
 
 def _joined(layers: list[Any]) -> nn.Module:
-    """One layer with all their outputs."""
+    """One layer whose output concatenates the outputs of `layers`."""
     if all(type(layer) is nn.Linear for layer in layers) and len({layer.bias is None for layer in layers}) == 1:
         joined = nn.Linear(1, 1, bias=False, device="meta")
         joined.weight = nn.Parameter(torch.cat([layer.weight for layer in layers]), False)

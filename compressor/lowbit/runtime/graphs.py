@@ -1,4 +1,7 @@
-"""Record work in a CUDA graph, and replay it."""
+"""Capture work in a CUDA graph and replay it: `Replayed` for decoding, and `ReplayedStep` for training.
+
+Work that synchronizes with the host, such as a loop over the chosen experts, cannot be captured and stays eager.
+"""
 
 import contextlib
 import gc
@@ -11,7 +14,7 @@ from torch import Tensor
 
 @contextlib.contextmanager
 def recording(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
-    """The garbage collector waits meanwhile. If it freed an older graph, that would spoil this one."""
+    """Capture into `graph`, with the garbage collector off: freeing an older graph would invalidate the capture."""
     with contextlib.ExitStack() as stack:
         if gc.isenabled():
             gc.disable()
@@ -21,10 +24,7 @@ def recording(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[Non
 
 
 class Replayed:
-    """Runs plainly the first time, which compiles the kernels, and from a CUDA graph after that.
-
-    Work in which the host waits for the GPU, as in a loop over the chosen experts, goes on running plainly.
-    """
+    """`work` on fixed tensors. The first call is eager and compiles the kernels; the second captures the graph."""
 
     def __init__(self, work: Callable[[], None], device: torch.device) -> None:
         self.work, self.device = work, device
@@ -45,7 +45,7 @@ class Replayed:
 
 
 def _waits_for_gpu(work: Callable[[], None]) -> bool:
-    """Does the work."""
+    """Run `work` eagerly, and return whether it synchronized with the host."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True, action="always") as raised:
         torch.cuda.set_sync_debug_mode("warn")
@@ -57,25 +57,25 @@ def _waits_for_gpu(work: Callable[[], None]) -> bool:
 
 
 class ReplayedStep:
-    """`work`, which leaves its results in place. It runs plainly once for each shape of input, and is then recorded."""
+    """`work` on new inputs, which are copied into fixed tensors. Each shape runs eagerly once, then is captured."""
 
     def __init__(self, work: Callable[..., None]) -> None:
         self.work = work
         self.recorded: dict[torch.Size, tuple[torch.cuda.CUDAGraph | None, tuple[Tensor, ...]]] = {}
 
     def __call__(self, *inputs: Tensor) -> None:
-        graph, places = self.recorded.get(inputs[0].shape, (None, ()))
+        graph, static_inputs = self.recorded.get(inputs[0].shape, (None, ()))
         if graph is not None:
-            for place, tensor in zip(places, inputs, strict=True):
-                place.copy_(tensor)
+            for static, tensor in zip(static_inputs, inputs, strict=True):
+                static.copy_(tensor)
             graph.replay()
             return
         self.work(*inputs)
-        if not places:
+        if not static_inputs:
             self.recorded[inputs[0].shape] = self._record(inputs), inputs
 
     def _record(self, inputs: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph | None:
-        """None if the host waits for the GPU during the work, as in a loop over the chosen experts."""
+        """Capture `work` without running it. Returns None if it synchronizes with the host."""
         graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"), recording(graph, inputs[0].device):
             torch.cuda.set_sync_debug_mode("error")  # torch then raises before the wait can spoil the stream

@@ -1,4 +1,4 @@
-"""Run any kind of language model on tokens: a decoder, an encoder, or the two together."""
+"""Feed text to any kind of language model: its inputs, its generation settings, and its tokenizer."""
 
 import inspect
 import shutil
@@ -45,13 +45,13 @@ def text_inputs(model: Any, tokens: Tensor) -> dict[str, Any]:
 
 
 def predicted_tokens(inputs: dict[str, Any]) -> Tensor:
-    """What the logits predict, all but their last position."""
+    """The tokens that the logits at all positions but the last predict."""
     tokens: Tensor = inputs.get("decoder_input_ids", inputs["input_ids"])
     return tokens[:, 1:]
 
 
 def plain_generation(model: Any) -> GenerationConfig:
-    """With no sampling, penalties or end token."""
+    """A generation config with no sampling, penalties or end token."""
     return GenerationConfig(decoder_start_token_id=_decoder_start(model) if model.config.is_encoder_decoder else None)
 
 
@@ -67,11 +67,12 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    """The checkpoint's tokenizer, loaded without running any of the checkpoint's code."""
     if not has_tokenizer(checkpoint):  # transformers would make an empty one
         raise InputError(f"{checkpoint.folder} has no tokenizer, so it cannot read text. Add its tokenizer files.")
     replacement = standard_tokenizer(checkpoint.files)
     with tempfile.TemporaryDirectory() as scratch, quietly():
-        for name, path in checkpoint.files.items() if checkpoint.adapter else ():  # they lie in two folders
+        for name, path in checkpoint.files.items() if checkpoint.adapter else ():  # gather base's and adapter's
             if name == CONFIG or is_tokenizer(name) or name.endswith((".model", ".spm")):
                 Path(scratch, name).parent.mkdir(exist_ok=True, parents=True)
                 shutil.copyfile(path, Path(scratch, name))

@@ -1,4 +1,4 @@
-"""Modules that stand in for transformers' own, and the kernel that serves each scheme."""
+"""Run compressed layers: the kernel for each scheme, simulated rounding of activations, and KV-cache hooks."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -28,9 +28,11 @@ from lowbit_kernels import (
     rounding_twin,
 )
 
+KVTransform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (keys, values) -> (keys, values)
+
 
 def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) -> PackedLinear:
-    """A layer on the device that `weights` are on."""
+    """The kernel-backed layer for `scheme`, on the device that `weights` are on."""
     codes, input_scale = weights.codes, weights.input_scale
     if scheme.sparse:
         assert weights.mask is not None
@@ -58,7 +60,7 @@ def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) 
 
 
 def round_inputs(x: Tensor, scheme: Scheme, input_scale: Tensor | None, expert: bool = False) -> Tensor:
-    """[M, K] as the layer's kernel rounds it, in float32. The `expert` kernel runs dense W8A8 as weight-only."""
+    """Inputs [M, K] as the layer's kernel rounds them, in float32. For an `expert`, W8A8 runs as weight-only."""
     if scheme.activations is None:
         return x.float()
     if not (scheme.sparse or scheme.is_ternary or (scheme.is_w8a8 and not expert)):
@@ -75,7 +77,7 @@ def _activation_format(grid: Grid) -> ActivationFormat:
 
 
 class RoundingLinear(nn.Module):
-    """Decoded weights, and inputs that are rounded as the layer's format says."""
+    """Simulates a quantized layer: dequantized weights, and inputs rounded as the scheme says."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, scheme: Scheme, input_scale: Tensor | None) -> None:
         super().__init__()
@@ -86,23 +88,19 @@ class RoundingLinear(nn.Module):
         return nn.functional.linear(rounded.to(x.dtype).view(x.shape), self.weight, self.bias)
 
 
-Change = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
 def cache_argument(attention: nn.Module) -> str | None:
     """The name under which an attention module is given its cache, which differs by release and by family."""
     parameters = inspect.signature(attention.forward).parameters
     return next((name for name in ("cache", "past_key_values", "past_key_value") if name in parameters), None)
 
 
-def intercept(attention: nn.Module, change: Change) -> RemovableHandle:
-    """`change` gets the keys, with their positions applied, and the values, even where the model runs with no cache."""
-
+def intercept(attention: nn.Module, transform: KVTransform) -> RemovableHandle:
+    """Pass an attention's keys (after RoPE) and values through `transform`, even if the model runs with no cache."""
     argument = str(cache_argument(attention))
 
     def wrap(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         older = kwargs.pop("past_key_values", None)
-        return args, kwargs | {argument: _Cache(kwargs.get(argument, older), change)}
+        return args, kwargs | {argument: _TransformingCache(kwargs.get(argument, older), transform)}
 
     return attention.register_forward_pre_hook(wrap, with_kwargs=True)
 
@@ -120,14 +118,14 @@ def _rounded(key_scale: Tensor, value_scale: Tensor, keys: Tensor, values: Tenso
     return rounded(keys, key_scale), rounded(values, value_scale)
 
 
-class _Cache:
-    def __init__(self, real: Any, change: Change) -> None:
-        self.real, self.change = real, change
+class _TransformingCache:
+    def __init__(self, real: Any, transform: KVTransform) -> None:
+        self.real, self.transform = real, transform
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        changed = self.change(keys, values)
+        changed = self.transform(keys, values)
         return changed if self.real is None else self.real.update(*changed, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """With no real cache, a layer that asks for its length, as Llama 4's do, hears of an empty one."""
+        """With no real cache, answer as an empty one, since Llama 4's layers ask for its length."""
         return getattr(DynamicCache() if self.real is None else self.real, name)

@@ -25,9 +25,11 @@ from lowbit.reporting.progress import Progress
 from lowbit.runtime.experts import SeparateExperts, separate
 from lowbit.runtime.layers import RoundingLinear, cache_argument
 
+HOST_RESIDENT_BYTES = 1 << 30  # of weights that `streamed` keeps loaded on a CPU
+
 
 class LazyModel:
-    """`blocks` are the transformer blocks. `contents[i]` names block i's tensors, and `outside` the rest."""
+    """A model whose weights are loaded on demand. `contents[i]` names block i's tensors, and `outside` the rest."""
 
     def __init__(self, stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.stored, self.device, self.dtype = stored, device, dtype
@@ -43,12 +45,12 @@ class LazyModel:
         self.parameter_of: dict[str, str] = {}  # stored tensor -> the model's parameter
         self._conversions: dict[str, Conversion] = {}  # of tensors that are merged, split or reordered on the way
         self._filled: dict[str, list[str]] = {}  # a conversion's first parameter -> all that it has filled
-        self._find_homes(skeleton)
+        self._map_parameters(skeleton)
         self.model.requires_grad_(False)
         masters = self.survey.compressible if stored.ternary.master_weights else []
         self._ternary = {f"{name}.weight" for name in masters if not stored.ternary.leaves_dense(name)}
         self._replaced: dict[str, nn.Module] = {}
-        for module in self.model.modules():  # those that the model computes itself, such as rotary tables
+        for module in self.model.modules():  # move the buffers that the model computes, such as rotary tables
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         self._compute_unstored(skeleton)
@@ -59,11 +61,11 @@ class LazyModel:
 
     @cached_property
     def contents(self) -> list[list[str]]:
-        """A tensor that blocks share is in each of them."""
+        """The names of each block's tensors. A tensor that several blocks share is listed in each."""
         contents: dict[str | None, list[str]] = {path: [] for path in (*self._block_paths, None)}
-        stored = {home: name for name, home in self.parameter_of.items()}
-        for name, home in self.parameter_of.items():
-            contents[self._block_of(home)].append(name)
+        stored = {parameter: name for name, parameter in self.parameter_of.items()}
+        for name, parameter in self.parameter_of.items():
+            contents[self._block_of(parameter)].append(name)
         for pair in self.model.all_tied_weights_keys.items():
             for user, original in (pair, pair[::-1]):
                 if user not in stored and original in stored and self._block_of(original):
@@ -72,14 +74,14 @@ class LazyModel:
 
     @property
     def outside(self) -> list[str]:
-        return [name for name, home in self.parameter_of.items() if self._block_of(home) is None]
+        return [name for name, parameter in self.parameter_of.items() if self._block_of(parameter) is None]
 
     def check_blocks(self) -> None:
         """Raise now if the model cannot be run a block at a time."""
         _ = self._block_paths
 
     def linears(self, block: int, layers: Collection[str]) -> dict[str, Any]:
-        """The modules of those of `layers` that are in a block, unless transformers converts their weights."""
+        """Those of `layers` that are in a block, as modules by name, except any whose weights transformers converts."""
         names = (name.removesuffix(".weight") for name in self.contents[block] if name not in self._conversions)
         return {name: self.module_of(f"{name}.weight") for name in names if name in layers}
 
@@ -120,14 +122,14 @@ class LazyModel:
         for name in names:
             if name in self._replaced:
                 self.model.set_submodule(self.parameter_of[name].rpartition(".")[0], self._replaced.pop(name))
-        for home in (self.parameter_of[name] for name in names):
-            for parameter in self._filled.get(home, [home]):
-                self._set(parameter, torch.empty_like(self.model.get_parameter_or_buffer(parameter), device="meta"))
+        for parameter in (self.parameter_of[name] for name in names):
+            for filled in self._filled.get(parameter, [parameter]):
+                self._set(filled, torch.empty_like(self.model.get_parameter_or_buffer(filled), device="meta"))
         self._tie()
         return_free_memory()
 
     def _convert(self, parameter: str, parts: list[str]) -> None:
-        """With transformers' own converter. Compressed parts are decoded first."""
+        """Load `parts` through transformers' own converter. Compressed parts are dequantized first."""
         converter = copy.deepcopy(self._conversions[parts[0]].converter)
         for name in parts:
             converter.add_tensor(
@@ -178,7 +180,7 @@ class LazyModel:
         return current.is_floating_point() and any(re.search(pattern, parameter) for pattern in patterns)
 
     def _tie(self) -> None:
-        """A tied weight is stored once, under either of its names."""
+        """Tie shared weights again. A tied weight is stored once, under either of its names."""
         stored = set(self.parameter_of.values())
         for pair in self.model.all_tied_weights_keys.items():
             for target, source in (pair, pair[::-1]):
@@ -186,7 +188,7 @@ class LazyModel:
                     module, _, attribute = target.rpartition(".")
                     setattr(self.model.get_submodule(module), attribute, self.model.get_parameter(source))
 
-    def _find_homes(self, skeleton: Skeleton) -> None:
+    def _map_parameters(self, skeleton: Skeleton) -> None:
         for name in self.specs:
             if (path := skeleton.experts_of(name)) and (expert := SEPARATE.match(name)):
                 module, names = self.model.get_submodule(path), spelling_of(expert["leaf"], skeleton.family)
@@ -199,7 +201,7 @@ class LazyModel:
                     self._conversions[name] = conversion
 
     def _compute_unstored(self, skeleton: Skeleton) -> None:
-        """Parameters that no checkpoint holds, since the model makes them itself, such as sinusoidal positions."""
+        """Initialise the parameters that the model computes and no checkpoint holds, such as sinusoidal positions."""
         stored, ties = set(self.parameter_of.values()), self.model.all_tied_weights_keys
         accounted = stored | skeleton.split_off(stored) | {*ties, *ties.values()}
         for name, parameter in list(self.model.named_parameters()):
@@ -213,10 +215,12 @@ class LazyModel:
         layers = (
             self.parameter_of[tensor] for tensor, module in self.survey.modules.items() if module.role.compressible
         )
-        lists = dict.fromkeys(re.split(r"\.\d+\.", home)[0] for home in layers if re.search(r"\.\d+\.", home))
+        lists = dict.fromkeys(
+            re.split(r"\.\d+\.", parameter)[0] for parameter in layers if re.search(r"\.\d+\.", parameter)
+        )
         if not lists:
             raise self._cannot_run("it has no list of blocks")
-        return dict.fromkeys(block for path in lists for block in _callable(self.model.get_submodule(path), path))
+        return dict.fromkeys(block for path in lists for block in _listed_modules(self.model.get_submodule(path), path))
 
     def _block_of(self, parameter: str) -> str | None:
         prefixes = itertools.accumulate(parameter.split("."), "{}.{}".format)
@@ -230,26 +234,23 @@ class LazyModel:
 
 
 def return_free_memory() -> None:
-    """glibc keeps the holes that each block leaves in its heap, and would grow with the number of blocks."""
+    """Trim glibc's heap, which would otherwise keep each unloaded block's memory and grow with the model."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _callable(module: nn.Module, path: str) -> Iterator[str]:
+def _listed_modules(module: nn.Module, path: str) -> Iterator[str]:
     """The modules in a list, and in the lists within it."""
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _callable(child, f"{path}.{name}")
+            yield from _listed_modules(child, f"{path}.{name}")
         else:
             yield f"{path}.{name}"
 
 
-HOST_RESIDENT_BYTES = 1 << 30
-
-
 @contextlib.contextmanager
 def streamed(lazy: LazyModel, gpu_share: float = 0.5, host_bytes: int = HOST_RESIDENT_BYTES) -> Iterator[Any]:
-    """The model. Blocks that fit the budget stay loaded, and the others are read anew at each call."""
+    """Yield the runnable model. Blocks that fit the budget stay loaded, and the others are read anew at each call."""
     budget = host_bytes
     if lazy.device.type == "cuda":
         budget = int(torch.cuda.mem_get_info(lazy.device)[0] * gpu_share)

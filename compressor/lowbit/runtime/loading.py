@@ -67,7 +67,7 @@ class _Dense(LazyModel):
 
 
 def load_model(stored: StoredModel, device: torch.device, progress: Progress, packed: bool = True) -> Any:
-    """Layers are read, repacked and released one at a time, so the dense model never exists."""
+    """Load the model. If `packed`, layers are repacked one at a time, so the dense model is never in memory."""
     specs = stored.specs()
     dtype = max(specs.values(), key=lambda spec: spec.size * spec.dtype.is_floating_point).dtype
     dtype = next(iter(stored.layers.values())).dtype if stored.layers else dtype

@@ -1,4 +1,7 @@
-"""Open a checkpoint as a model, whichever tool wrote it. Each module here reads one other tool's container."""
+"""Open a checkpoint as a `StoredModel`, whichever tool wrote it, with stacked experts split into linear layers.
+
+`fp8`, `gptq` and `bitsandbytes` read other tools' containers. `peft` reads a LoRA adapter, and `adapter` merges it.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -27,17 +30,19 @@ from lowbit.targets.bitnet import to_native
 if TYPE_CHECKING:
     from lowbit.models.skeleton import Skeleton
 
-# A checkpoint is read by the first that recognises it.
+# A checkpoint is read by the first container that recognises it.
 CONTAINERS: tuple[Container, ...] = (*TARGETS, FP8(), ModelOpt(), GPTQAndAWQ(), BitsAndBytes())
-_OTHER_BLOCKS = ("compression_config", "quantization")
-_ROUNDED_AT_RUN_TIME = ("bitnet", "fp_quant")  # whose floats are not the weights that are computed with
+_OTHER_QUANTIZATION_KEYS = ("compression_config", "quantization")
+_ROUNDED_AT_RUN_TIME = ("bitnet", "fp_quant")  # methods whose stored floats are rounded before use
 _PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "bitmask", "absmax", "SCB")
+_STACKED = re.compile(r"(?P<parent>.*?)\.(experts\..*|(in|out)put_linear\.weight)$")
+_SCALES = ("_scale_inv", "_scale")
 
 
 def compression_of(checkpoint: Checkpoint) -> str | None:
-    """What shows that a checkpoint is compressed, if anything does."""
+    """The evidence that a checkpoint is compressed, in words for a message. None if there is none."""
     for config in (checkpoint.config, checkpoint.config.get("text_config")):
-        for key in (QUANTIZATION_CONFIG, *_OTHER_BLOCKS):
+        for key in (QUANTIZATION_CONFIG, *_OTHER_QUANTIZATION_KEYS):
             if isinstance(config, dict) and (block := config.get(key)):
                 method = block.get("quant_method") if isinstance(block, dict) else None
                 return f"config.json has {key}" + (f" '{method}'" if method else "")
@@ -66,7 +71,7 @@ def open_model(checkpoint: Checkpoint, pruned: Iterable[str] = ()) -> StoredMode
                 f"{checkpoint.folder} is already compressed, in a way that lowbit cannot read ({sign}). "
                 "Use the original model."
             )
-        declared = replace(declared, config=_without_blocks(declared.config))
+        declared = replace(declared, config=_without_quantization(declared.config))
     plain, matrices = unstacked.rest, unstacked.matrices
     for name in pruned:
         if (found := plain.get(f"{name}.weight")) and len(found.spec.shape) == 2:
@@ -88,7 +93,7 @@ def open_model(checkpoint: Checkpoint, pruned: Iterable[str] = ()) -> StoredMode
 
 
 def _with_experts(model: StoredModel, experts: Mapping[Layer, Mapping[str, Matrix]]) -> StoredModel:
-    """Experts of quantized stacks become layers, and a stack that is written again takes their decoded type."""
+    """Add the experts of quantized stacks as layers. Their stacks' specs take the dequantized dtype."""
     layers, views = {x.name: x for x in experts}, {x.name: parts for x, parts in experts.items()}
     stacks = {
         name: replace(stack, spec=Spec(layers[stack.modules[0]].dtype, stack.spec.shape))
@@ -107,7 +112,7 @@ def _with_experts(model: StoredModel, experts: Mapping[Layer, Mapping[str, Matri
 
 
 def _as_base_model(declared: Declared, checkpoint: Checkpoint) -> dict[str, Any]:
-    """The config. If the class that it names would get a random head, it names the class of `AutoModel` instead.
+    """The config, changed to name the headless `AutoModel` class if the stated class would get a random head.
 
     Names without the base model's prefix show that the head was left out on purpose, as does a folder of
     sentence-transformers. Otherwise the head is missing, which the survey reports.
@@ -133,7 +138,7 @@ def _as_base_model(declared: Declared, checkpoint: Checkpoint) -> dict[str, Any]
 
 
 def _is_dense(checkpoint: Checkpoint) -> bool:
-    """Whether the weights are plain floats, whatever the config says. Tools leave its block in when they decode."""
+    """Whether the weights are plain floats. Tools that dequantize often leave `quantization_config` in place."""
     block = checkpoint.config.get(QUANTIZATION_CONFIG)
     if isinstance(block, dict) and block.get("quant_method") in _ROUNDED_AT_RUN_TIME:
         return False
@@ -144,9 +149,13 @@ def _is_dense(checkpoint: Checkpoint) -> bool:
     )
 
 
-def _without_blocks(config: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in (QUANTIZATION_CONFIG, *_OTHER_BLOCKS)}
-    return kept | {"text_config": _without_blocks(text)} if isinstance(text := kept.get("text_config"), dict) else kept
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in (QUANTIZATION_CONFIG, *_OTHER_QUANTIZATION_KEYS)}
+    return (
+        kept | {"text_config": _without_quantization(text)}
+        if isinstance(text := kept.get("text_config"), dict)
+        else kept
+    )
 
 
 def _looks_packed(name: str, tensor: Location) -> bool:
@@ -172,12 +181,8 @@ def _mismatches(layer: Layer, parts: Mapping[str, Location], plain: Mapping[str,
     ]
 
 
-_STACKED = re.compile(r"(?P<parent>.*?)\.(experts\..*|(in|out)put_linear\.weight)$")
-_SCALES = ("_scale_inv", "_scale")
-
-
 def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacked:
-    """Take the stacks of experts out of a checkpoint's tensors. One that transformers cannot place stays whole."""
+    """Split a checkpoint's stacks of experts into matrices. If transformers cannot place one, all stay whole."""
     stacked = (name for name, tensor in tensors.items() if len(tensor.spec.shape) == 3 and not name.endswith(_SCALES))
     found = {name: match for name in stacked if (match := _STACKED.match(name))}
     untouched = Unstacked(tensors, {}, {})
@@ -198,10 +203,12 @@ def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacke
             return untouched
         path, parameter, transposed = placed
         prefix = f"{match['parent']}.experts"
-        merged = _merged_spelling(skeleton, prefix, path)
+        merged = _stackable_spelling(skeleton, prefix, path)
         names = merged or skeleton.family.expert_names[0]
         parent = names.parent or parent
-        stack = skeleton.experts[path].stack(parameter, _under(parent, prefix), names, tensors[name].spec, transposed)
+        stack = skeleton.experts[path].stack(
+            parameter, _with_mlp_name(parent, prefix), names, tensors[name].spec, transposed
+        )
         matrices |= stack.split(rest.pop(name))
         if stack.spec.dtype == torch.float8_e4m3fn:
             beside = [rest.pop(name + suffix, None) for suffix in (*_SCALES, "_activation_scale")]
@@ -210,17 +217,19 @@ def unstack(config: Mapping[str, Any], tensors: dict[str, Location]) -> Unstacke
             scaled.append((stack, scales))
         if merged is None:
             stacks[name] = stack
-    return Unstacked({_under(parent, name): location for name, location in rest.items()}, matrices, stacks, scaled)
+    return Unstacked(
+        {_with_mlp_name(parent, name): location for name, location in rest.items()}, matrices, stacks, scaled
+    )
 
 
-def _merged_spelling(skeleton: "Skeleton", prefix: str, path: str) -> ExpertNames | None:
+def _stackable_spelling(skeleton: "Skeleton", prefix: str, path: str) -> ExpertNames | None:
     """The spelling under which transformers stacks separate experts as it loads, if there is one."""
     for names in skeleton.family.expert_names:
-        separate = f"{_under(names.parent or 'mlp', prefix)}.0.{names.down}.weight"
+        separate = f"{_with_mlp_name(names.parent or 'mlp', prefix)}.0.{names.down}.weight"
         if skeleton.destination(separate) == (f"{path}.down_proj", True):
             return names
     return None
 
 
-def _under(parent: str, name: str) -> str:
+def _with_mlp_name(parent: str, name: str) -> str:
     return name.replace(".mlp.", f".{parent}.")

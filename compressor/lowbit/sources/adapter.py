@@ -83,7 +83,7 @@ def _names_as_base(adapter: Checkpoint, base: Origin) -> bool:
 
 
 class _Merger:
-    """Finds each of the adapter's tensors its place. One that has none is an error, and is never left out."""
+    """Maps each of an adapter's tensors to the base's. A tensor with no match is an error, and is never skipped."""
 
     def __init__(self, base: StoredModel, adapter: Checkpoint) -> None:
         self.base, self.adapter, self.settings = base, adapter, read_lora_config(adapter)
@@ -100,7 +100,7 @@ class _Merger:
                 self.factors.setdefault(found["module"], {})[found["part"]] = location
             elif name.endswith(_TOKENS):
                 self.tokens[name.removesuffix(_TOKENS)] = location
-            elif ".original_module." not in name:  # the frozen twin of a trained copy
+            elif ".original_module." not in name:  # the frozen original of a trained copy
                 self.saved[re.sub(r"\.(base_layer|modules_to_save|token_adapter)(?=\.)", "", name)] = location
         if task := _CLASSIFIERS.get(str(adapter.config.get("task_type"))):
             self.base = _as_classifier(base, task, self.saved)
@@ -115,10 +115,10 @@ class _Merger:
             raise InputError("A ternary model's rounding would erase a merged adapter. Leave the adapter out.")
         stacks = {module: found for module in self.factors if (found := self._stack_of(module))}
         singles = [module for module in self.factors if module not in stacks]
-        homes = self._homes([*(f"{module}.weight" for module in (*singles, *self.tokens)), *self.saved])
-        saved = {homes[name]: location for name, location in self.saved.items()}
-        adapted = {homes[f"{module}.weight"]: module for module in singles}
-        tokens = {homes[f"{module}.weight"]: module for module in self.tokens}
+        stored_names = self._stored_names([*(f"{module}.weight" for module in (*singles, *self.tokens)), *self.saved])
+        saved = {stored_names[name]: location for name, location in self.saved.items()}
+        adapted = {stored_names[f"{module}.weight"]: module for module in singles}
+        tokens = {stored_names[f"{module}.weight"]: module for module in self.tokens}
         origins = {name: name for name in self.specs}  # each tensor of the result -> the base's that it starts from
         config = self._resized(self._retied(base.config, origins, saved, adapted, tokens), saved)
         experts = self._expert_loras(stacks)
@@ -147,7 +147,7 @@ class _Merger:
         )
 
     def _stack_of(self, module: str) -> tuple[str, str] | None:
-        """For factors of a stack of experts: their module in transformers' model, and its parameter.
+        """If these LoRA factors update a stack of experts: the experts' module in transformers, and its parameter.
 
         PEFT wraps the module once for each targeted parameter, so that the first has the most `.base_layer`s.
         """
@@ -179,10 +179,10 @@ class _Merger:
             loras[path, parameter] = StackLora(a, b, scale, layout.count, transposed != layout.transposed)
         updates: dict[str, tuple[Update, ...]] = {}
         for name, spec in self.specs.items():
-            if (expert := SEPARATE.match(name)) and (home := skeleton.experts_of(name)):
-                layout, names = skeleton.experts[home], spelling_of(expert["leaf"], skeleton.family)
+            if (expert := SEPARATE.match(name)) and (owner := skeleton.experts_of(name)):
+                layout, names = skeleton.experts[owner], spelling_of(expert["leaf"], skeleton.family)
                 for parameter, leaves in layout.leaves(names).items() if names else ():
-                    if expert["leaf"] in leaves and (lora := loras.get((home, parameter))):
+                    if expert["leaf"] in leaves and (lora := loras.get((owner, parameter))):
                         rows = rows_of_part(
                             leaves.index(expert["leaf"]), len(leaves), spec.shape[0], layout.interleaved
                         )
@@ -221,16 +221,16 @@ class _Merger:
                 updates[name] = update, self.settings.scale(module, self.factors[module]["A"].spec.shape[0])
         return updates
 
-    def _homes(self, names: list[str]) -> dict[str, str]:
+    def _stored_names(self, names: list[str]) -> dict[str, str]:
         """The checkpoint's name for each tensor. An adapter uses the names that the model had in memory."""
-        homes = {name: name if name in self.specs else self._renamed(name) for name in names}
-        if lost := [name for name, home in homes.items() if home is None]:
+        stored_names = {name: name if name in self.specs else self._renamed(name) for name in names}
+        if lost := [name for name, stored in stored_names.items() if stored is None]:
             raise InputError(
                 f"{self.where} has tensors for {some(lost)}, which {self.base.checkpoint.folder} has no place for. "
                 f"{_OWN_BASE} If this is it: {MERGE_WITH_PEFT}"
             )
-        placed = {name: home for name, home in homes.items() if home}
-        modules = [self.survey.modules[home] for home in placed.values() if home in self.survey.modules]
+        placed = {name: stored for name, stored in stored_names.items() if stored}
+        modules = [self.survey.modules[stored] for stored in placed.values() if stored in self.survey.modules]
         if converted := [module.name for module in modules if module.converted and module.role != Role.EXPERT]:
             raise InputError(f"{self.where} changes {some(converted, 1)}, which loading rearranges. {MERGE_WITH_PEFT}")
         return placed
@@ -244,7 +244,7 @@ class _Merger:
         return self._stored.get(parameter) or (parameter if parameter in self._ties else None)
 
     def _in_model(self, name: str) -> str:
-        """A multimodal model's adapter may have been trained on its class for text alone."""
+        """The name in the full model, since a multimodal model's adapter may come from its text-only class."""
         nested = re.sub(r"^model\.", "model.language_model.", name)
         return nested if self._skeleton and nested in self._skeleton.state else name
 
@@ -285,7 +285,7 @@ class _Merger:
         adapted: Mapping[str, str],
         tokens: dict[str, str],
     ) -> dict[str, Any]:
-        """Tied weights stay tied unless the adapter makes them differ. It updates `origins`, `saved` and `tokens`."""
+        """The config, untied if the adapter makes tied weights differ. Updates `origins`, `saved` and `tokens`."""
         tied = {*self._ties, *self._ties.values()}
         differ = not tied.isdisjoint(adapted)
         for copy, original in self._ties.items():
@@ -308,7 +308,7 @@ class _Merger:
         return config
 
     def _resized(self, config: dict[str, Any], saved: Mapping[str, Location]) -> dict[str, Any]:
-        """Training may have added tokens. Any other change of shape means another base."""
+        """The config, with a new `vocab_size` if training added tokens. Any other change of shape is an error."""
         vocabulary = (config.get("text_config") or config).get("vocab_size")
         for name, location in saved.items():
             old, new = self.specs[name if name in self.specs else self._ties[name]].shape, location.spec.shape

@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4, FP4 and int8 checkpoints. Each layer's own tensors describe it, so the config is not read."""
+"""Read bitsandbytes' NF4, FP4 and int8 checkpoints. Each layer's tensors describe it, so the config is not needed."""
 
 import re
 from collections.abc import Mapping
@@ -24,10 +24,14 @@ from lowbit.reporting.wording import some
 from lowbit.sources.gptq import WITH_CONV1D
 from lowbit.targets.base import Container
 
+# The tensor that marks a module as quantized.
+_MARK = re.compile(r"(?P<module>.+)\.(?P<suffix>SCB|weight\.quant_state\.bitsandbytes__(?P<type>nf4|fp4))")
+_LARGEST_STATE = 10_000  # bytes of a `quant_state` that are read
+
 
 @dataclass(frozen=True, kw_only=True)
 class CodeBook(Scheme):
-    """NF4 or FP4: a table of 16 numbers, scaled for each block of the flattened matrix. It is none of our grids."""
+    """NF4 or FP4: a table of 16 values, scaled for each block of the flattened matrix. No `Grid` describes that."""
 
     type: str
     block: int
@@ -38,10 +42,19 @@ class CodeBook(Scheme):
         return f"{self.type}, blocks of {self.block}"
 
 
+class _QuantState(BaseModel):
+    """A 4-bit layer's settings, which a tensor of bytes holds as JSON."""
+
+    shape: tuple[PositiveInt, PositiveInt]
+    blocksize: int = Field(gt=0, le=1 << 20)
+    nested_blocksize: int | None = Field(None, gt=0, le=1 << 20)
+    nested_offset: FiniteFloat = 0.0
+
+
 class BitsAndBytes4(Format):
     """Two codes in a byte, the first in its high half. A weight is `quant_map[code] * absmax[block]`.
 
-    Nested, `absmax` holds 8-bit codes, which are decoded in the same way and then moved by an offset.
+    With double quantization, `absmax` holds 8-bit codes, which are decoded in the same way and then offset.
     """
 
     name = "bitsandbytes-4bit"
@@ -71,7 +84,7 @@ class BitsAndBytes4(Format):
 
 
 def _scale_blocks_(values: Tensor, scales: Tensor, block: int) -> Tensor:
-    """The last block may be cut short."""
+    """Multiply each `block` values by their scale, in place. The last block may be partial."""
     whole = len(values) // block
     values[: whole * block].view(whole, block).mul_(scales[:whole, None])
     values[whole * block :].mul_(scales[-1])
@@ -88,19 +101,6 @@ class BitsAndBytes8(Format):
 
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
         return Weights(tensors["weight"], layer.grid, layer.grid.stored_scales(tensors["SCB"][:, None] * (1 / 127)))
-
-
-_MARK = re.compile(r"(?P<module>.+)\.(?P<suffix>SCB|weight\.quant_state\.bitsandbytes__(?P<type>nf4|fp4))")
-_LARGEST_STATE = 10_000
-
-
-class _QuantState(BaseModel):
-    """A 4-bit layer's settings, which a tensor of bytes holds as JSON."""
-
-    shape: tuple[PositiveInt, PositiveInt]
-    blocksize: int = Field(gt=0, le=1 << 20)
-    nested_blocksize: int | None = Field(None, gt=0, le=1 << 20)
-    nested_offset: FiniteFloat = 0.0
 
 
 class BitsAndBytes(Container):

@@ -1,4 +1,4 @@
-"""transformers' `fp8` and `fbgemm_fp8`, in which many models are published."""
+"""Read FP8 checkpoints (transformers' `fp8` and `fbgemm_fp8`), and NVIDIA ModelOpt's FP8 and NVFP4 ones."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,28 +24,11 @@ from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
 from lowbit.targets.base import Container, cache_scales, without_cache_scales
 
-
-class FP8(Container):
-    name = "fp8"
-
-    def recognises(self, checkpoint: Checkpoint) -> bool:
-        block = checkpoint.config.get(QUANTIZATION_CONFIG)
-        return isinstance(block, dict) and block.get("quant_method") in ("fp8", "fbgemm_fp8")
-
-    def read(self, checkpoint: Checkpoint) -> Declared:
-        settings = _Settings.of(checkpoint.config)
-        tensors, layers = without_cache_scales(checkpoint.tensors), []
-        for name, location in checkpoint.tensors.items():
-            spec = location.spec
-            if name.endswith(".weight") and spec.dtype == torch.float8_e4m3fn and len(spec.shape) == 2 and spec.size:
-                module = name.removesuffix(".weight")
-                layer = FP8Blocks.adopt(module, settings.dtype, settings.block, tensors, settings.exponents)
-                layers.append(replace(layer, scheme=replace(layer.scheme, activations=settings.activations)))
-        return Declared(dense_config(checkpoint.config), tensors, layers)
+_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MIXED_PRECISION")
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _FP8Settings:
     dtype: torch.dtype
     block: list[int]  # rows and columns, if they are stated
     exponents: bool
@@ -65,9 +48,28 @@ class _Settings:
         return cls(dtype, block, exponents, FP8Grid(8, Block(1, 128), dtype) if is_dynamic else None)
 
 
+class FP8(Container):
+    name = "fp8"
+
+    def recognises(self, checkpoint: Checkpoint) -> bool:
+        block = checkpoint.config.get(QUANTIZATION_CONFIG)
+        return isinstance(block, dict) and block.get("quant_method") in ("fp8", "fbgemm_fp8")
+
+    def read(self, checkpoint: Checkpoint) -> Declared:
+        settings = _FP8Settings.of(checkpoint.config)
+        tensors, layers = without_cache_scales(checkpoint.tensors), []
+        for name, location in checkpoint.tensors.items():
+            spec = location.spec
+            if name.endswith(".weight") and spec.dtype == torch.float8_e4m3fn and len(spec.shape) == 2 and spec.size:
+                module = name.removesuffix(".weight")
+                layer = FP8Blocks.adopt(module, settings.dtype, settings.block, tensors, settings.exponents)
+                layers.append(replace(layer, scheme=replace(layer.scheme, activations=settings.activations)))
+        return Declared(dense_config(checkpoint.config), tensors, layers)
+
+
 def stacked_layers(config: Mapping[str, Any], unstacked: Unstacked) -> Iterator[tuple[Layer, dict[str, Matrix]]]:
     """Each projection of the experts that are stacked in FP8, with its views of the codes and of the scales."""
-    settings = _Settings.of(config)
+    settings = _FP8Settings.of(config)
     for stack, scales in unstacked.scaled:
         first, (count, *shape) = stack.modules[0], stack.spec.shape
         blocks = (Block(*settings.block or shape), Block(*shape), Block(1, shape[1]), Block(shape[0], 1))
@@ -75,19 +77,23 @@ def stacked_layers(config: Mapping[str, Any], unstacked: Unstacked) -> Iterator[
         if (block := next((b for b in blocks if stored == (count, *b.counts(shape))), None)) is None:
             raise InputError(f"The FP8 scales of {first} are {scales.spec}, and fit no blocks. Use the original model.")
         scales = scales.part(Spec(FP8Blocks.scale_dtype(first, scales.spec, settings.exponents), stored))
-        height, width = (block.columns, block.rows) if stack.transposed else (block.rows, block.columns)
-        assert height and width
+        block_rows, block_columns = (block.columns, block.rows) if stack.transposed else (block.rows, block.columns)
+        assert block_rows and block_columns
         for index, names in enumerate(stack.experts):
             for name in names:
                 codes = unstacked.matrices[name]
                 (rows, columns), own = codes.spec.shape, codes.rows
                 assert own is not None
-                # Where a block spans the gate and the up projection, each takes its scale for several lower blocks.
-                shared = 1 if own.step > 1 else math.gcd(height, rows if len(names) > 1 else 0)
+                # If a block spans the gate and the up projection, both repeat its scale over blocks of fewer rows.
+                shared = 1 if own.step > 1 else math.gcd(block_rows, rows if len(names) > 1 else 0)
                 grid = FP8Grid(
-                    8, Block(shared, width if width < columns or settings.block else None), scales.spec.dtype
+                    8,
+                    Block(shared, block_columns if block_columns < columns or settings.block else None),
+                    scales.spec.dtype,
                 )
-                view = replace(Matrix.of_expert(scales, index, stack.transposed), rows=own[::shared], repeats=height)
+                view = replace(
+                    Matrix.of_expert(scales, index, stack.transposed), rows=own[::shared], repeats=block_rows
+                )
                 layer = Layer(name, rows, columns, settings.dtype, Scheme(grid, settings.activations), FP8Blocks.name)
                 yield layer, {"weight": codes, "weight_scale": view}
 
@@ -115,9 +121,6 @@ class ModelOptFP4(Format):
         )
 
 
-_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MIXED_PRECISION")
-
-
 class ModelOpt(Container):
     name = "modelopt"
 
@@ -127,22 +130,22 @@ class ModelOpt(Container):
         return method.startswith(self.name) or MODELOPT_CONFIG in checkpoint.files
 
     def read(self, checkpoint: Checkpoint) -> Declared:
-        if (algorithm := _settings(checkpoint).get("quant_algo")) not in _ALGORITHMS:
+        if (algorithm := _modelopt_settings(checkpoint).get("quant_algo")) not in _MODELOPT_ALGORITHMS:
             raise InputError(f"lowbit cannot read ModelOpt's {algorithm!r:.60}. Use the original model.")
         dtype, tensors = loaded_dtype(checkpoint.config, torch.bfloat16), without_cache_scales(checkpoint.tensors)
         names = [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]
-        layers = [_layer(name, dtype, tensors) for name in names]
+        layers = [_modelopt_layer(name, dtype, tensors) for name in names]
         return Declared(dense_config(checkpoint.config), tensors, layers, cache_scales=cache_scales(checkpoint.tensors))
 
 
-def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+def _modelopt_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     own = read_json(checkpoint.files[MODELOPT_CONFIG]) if MODELOPT_CONFIG in checkpoint.files else {}
     stated = (own.get("quantization"), own, checkpoint.config.get(QUANTIZATION_CONFIG))
     return next((block for block in stated if isinstance(block, dict) and "quant_algo" in block), {})
 
 
-def _layer(name: str, dtype: torch.dtype, tensors: dict[str, Location]) -> Layer:
-    """The tensors' types tell the scheme. Scales get the shapes that the formats have, where ModelOpt has scalars."""
+def _modelopt_layer(name: str, dtype: torch.dtype, tensors: dict[str, Location]) -> Layer:
+    """A layer, whose scheme follows from its tensors' dtypes. Scalar scales in `tensors` get the formats' shapes."""
     weight, scales = tensors.get(f"{name}.weight"), tensors[f"{name}.weight_scale"].spec
     if weight is None or len(weight.spec.shape) != 2 or not weight.spec.size or f"{name}.pre_quant_scale" in tensors:
         raise InputError(f"{name} is in a layout of ModelOpt's that lowbit cannot read. Use the original model.")

@@ -1,6 +1,6 @@
-"""GPTQ, AutoAWQ and auto-round checkpoints, which share their tensors' names.
+"""Read GPTQ, AutoAWQ and auto-round checkpoints, which all store `qweight`, `qzeros` and `scales`.
 
-Configs give exceptions for single layers in many ways, so each layer's width and groups are taken from its tensors.
+Configs state per-layer exceptions in many ways, so each layer's bits and group size are taken from its tensors.
 """
 
 import re
@@ -27,6 +27,11 @@ from lowbit.readers import Contents
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import some
 from lowbit.targets.base import Container
+
+_UNSUPPORTED_KEYS = ("is_marlin_format", "rotation", "rotation_config", "hadamard_config", "adapter")
+_PER_LAYER_KEYS = ("dynamic", "extra_config")
+WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
+_ORIGINAL = "Use the original model."
 
 
 class GPTQv2(Format):
@@ -56,7 +61,7 @@ class GPTQv2(Format):
 
 
 class GPTQ(GPTQv2):
-    """The first convention stores each zero point less one, so that the least of them wraps around."""
+    """GPTQ v1 stores each zero point minus one, so a zero point of 0 wraps around."""
 
     name = "gptq"
 
@@ -66,10 +71,10 @@ class GPTQ(GPTQv2):
 
 
 class GPTQModel(GPTQv2):
-    """GPTQModel takes those ones from whole words, so a zero point of 0 borrows from its neighbour."""
+    """GPTQModel's v1 subtracts the ones from whole int32 words, so a zero point of 0 borrows from its neighbour."""
 
     name = "gptqmodel"
-    # What it subtracts from successive words. At 3 bits, in releases before 7, that is not even one in each field.
+    # Subtracted from successive words, by bits. At 3 bits, releases before 7 do not even subtract 1 from each field.
     _OFFSETS: ClassVar = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
 
     def zeros(self, packed: Tensor, bits: int, outputs: int) -> Tensor:
@@ -107,10 +112,6 @@ _LAYOUTS: dict[str, tuple[tuple[str, ...], dict[str, GPTQv2]]] = {
         },
     ),
 }
-_UNREAD = ("is_marlin_format", "rotation", "rotation_config", "hadamard_config", "adapter")
-_PER_LAYER = ("dynamic", "extra_config")
-WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt")
-_ORIGINAL = "Use the original model."
 
 
 class GPTQAndAWQ(Container):
@@ -133,7 +134,7 @@ class GPTQAndAWQ(Container):
         return Declared(dense_config(config), tensors, layers)
 
     def own_readers(self, contents: Contents) -> list[Reader]:
-        """From the two readers' source code. Neither was run on such a checkpoint."""
+        """Verdicts taken from the source code of transformers and vLLM. Neither was run on such a checkpoint."""
         block, untried = (
             contents.config.get(QUANTIZATION_CONFIG),
             "another tool's format, which lowbit has not tried there",
@@ -157,7 +158,7 @@ def _vllm_obstacles(layers: Sequence[Layer]) -> Iterator[str]:
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """config.json's block, over the file in which the first tools kept their settings."""
+    """`quantization_config`, merged over the separate file in which older tools keep their settings."""
     block = checkpoint.config.get(QUANTIZATION_CONFIG)
     beside = next((read_json(checkpoint.files[name]) for name in QUANTIZER_CONFIGS if name in checkpoint.files), {})
     settings = beside | (block if isinstance(block, dict) else {})
@@ -170,7 +171,7 @@ def _format(settings: Mapping[str, Any], checkpoint: Checkpoint) -> GPTQv2:
     key = next((key for key in keys if settings.get(key)), None)
     layout = str(settings[key]).lower() if key else next(iter(layouts))
     obstacles = [f"{key} '{layout:.40}'"] if layout not in layouts else []
-    obstacles += [key for key in _UNREAD if settings.get(key)]
+    obstacles += [key for key in _UNSUPPORTED_KEYS if settings.get(key)]
     if settings.get("act_bits") not in (None, 16, 32):
         obstacles.append("rounded activations (act_bits)")
     if not str(settings.get("data_type") or "int").startswith("int"):
@@ -191,25 +192,25 @@ def _layer(
     codes, zeros, scales = (_matrix(f"{name}.{suffix}", tensors) for suffix in ("qweight", "qzeros", "scales"))
     groups, rows = scales.spec.shape
     stated = settings.get("bits")
-    widths = [
+    possible_bits = [
         b for b in ((4,) if isinstance(format, AWQ) else IntGrid.widths) if -(-rows * b // 32) == zeros.spec.shape[1]
     ]
-    if not widths or scales.spec.dtype not in FLOATS or {codes.spec.dtype, zeros.spec.dtype} != {torch.int32}:
+    if not possible_bits or scales.spec.dtype not in FLOATS or {codes.spec.dtype, zeros.spec.dtype} != {torch.int32}:
         raise InputError(
             f"{name} has qweight {codes.spec}, qzeros {zeros.spec} and scales {scales.spec}, which is not the "
             f"{format.name} layout. {_ORIGINAL}"
         )
-    bits = stated if isinstance(stated, int) and stated in widths else widths[-1]
+    bits = stated if isinstance(stated, int) and stated in possible_bits else possible_bits[-1]
     columns = codes.spec.shape[0] if isinstance(format, AWQ) else codes.spec.shape[0] * 32 // bits
-    size = settings.get("group_size") or settings.get("q_group_size")
-    if not (isinstance(size, int) and size > 0 and -(-columns // size) == groups):
-        size = max(columns // groups, 1)
-    block = CHANNEL if groups == 1 and size != settings.get("group_size") else Block(1, min(size, columns))
+    group_size = settings.get("group_size") or settings.get("q_group_size")
+    if not (isinstance(group_size, int) and group_size > 0 and -(-columns // group_size) == groups):
+        group_size = max(columns // groups, 1)
+    block = CHANNEL if groups == 1 and group_size != settings.get("group_size") else Block(1, min(group_size, columns))
 
-    format = _as_written(format, settings, bits)
+    format = _writer_variant(format, settings, bits)
     points = format.zeros(read(zeros), bits, rows)
     least, most = int(points.min()), int(points.max())
-    if settings.get("sym") is True and least == most != 0 and not any(map(settings.get, _PER_LAYER)):
+    if settings.get("sym") is True and least == most != 0 and not any(map(settings.get, _PER_LAYER_KEYS)):
         raise InputError(
             f"{name} is declared symmetric, but read as {format.name} its zero points are off centre by {least}. "
             "Check checkpoint_format in config.json: gptq stores them less one, and gptq_v2 as they are."
@@ -217,13 +218,13 @@ def _layer(
     grid = IntGrid(bits, block, scales.spec.dtype, zero_points=bool(least or most))
     layer = Layer(name, rows, columns, loaded_dtype(config, scales.spec.dtype), Scheme(grid), format.name)
     has_groups = groups > 1 and not isinstance(format, AWQ)
-    if f"{name}.g_idx" not in tensors and (columns % size or (has_groups and _is_shuffled(settings))):
+    if f"{name}.g_idx" not in tensors and (columns % group_size or (has_groups and _uses_act_order(settings))):
         raise InputError(f"{name}.g_idx is missing, so its columns' groups are not known. {FETCH_AGAIN}")
     return Reordered.adopt(layer, format, "g_idx", tensors)
 
 
-def _as_written(format: GPTQv2, settings: Mapping[str, Any], bits: int) -> GPTQv2:
-    """Writers of the first convention differ, and `meta.quantizer` names them, as in `gptqmodel:7.3.4`."""
+def _writer_variant(format: GPTQv2, settings: Mapping[str, Any], bits: int) -> GPTQv2:
+    """The variant of GPTQ v1 that the checkpoint's writer uses. `meta.quantizer` names it, as `gptqmodel:7.3.4`."""
     meta = settings.get("meta")
     writer = re.search(r"(?i)gptqmodel:?(\d{0,9})", str(meta.get("quantizer"))) if isinstance(meta, dict) else None
     if not (writer and isinstance(format, GPTQ)):
@@ -231,7 +232,7 @@ def _as_written(format: GPTQv2, settings: Mapping[str, Any], bits: int) -> GPTQv
     return GPTQModel() if bits in (2, 4, 8) or (bits == 3 and int(writer[1] or 7) < 7) else format
 
 
-def _is_shuffled(settings: Mapping[str, Any]) -> bool:
+def _uses_act_order(settings: Mapping[str, Any]) -> bool:
     return bool(settings.get("desc_act")) and not settings.get("static_groups")
 
 
@@ -243,7 +244,7 @@ def _matrix(name: str, tensors: Mapping[str, Location]) -> Location:
 
 
 def _spurious_biases(layers: Sequence[Layer], config: Mapping[str, Any], tensors: Mapping[str, Location]) -> list[str]:
-    """AutoGPTQ gave every layer a bias, of zeros where the model has none."""
+    """The all-zero biases that AutoGPTQ adds to layers which have none in the model."""
     names = [f"{layer.name}.bias" for layer in layers]
     if not all(name in tensors for name in names) or not (empty := [n for n in names if not read(tensors[n]).any()]):
         return []

@@ -1,4 +1,4 @@
-"""The folder of a PEFT adapter: its tensors, the files that it brings along, and the settings that decide a merge."""
+"""Read a PEFT adapter's folder: its tensors, its side files such as a tokenizer, and its `adapter_config.json`."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
@@ -30,12 +30,18 @@ from lowbit.checkpoint.names import (
 from lowbit.errors import InputError
 from lowbit.recipe.patterns import MOST_CONFIG_PATTERNS, Expression
 
-if TYPE_CHECKING:
-    pass
-
 _LEGAL = re.compile(r"(?i)(LICEN[CS]E|NOTICE)([^/]*)|[^/]*(?:LICEN[CS]E|NOTICE|COPYING|USE.POLICY)[^/]*")
 _TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
 _PROCESSOR = "processor_config.json"
+MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and compress the result."
+_UNMERGEABLE_KEYS = (
+    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
+)
+_VARIANT = re.compile(r"use_.*|.*_config")  # how PEFT names the keys of each new variant
+_MERGEABLE_KEYS = ("use_rslora", "use_dora", "runtime_config", "eva_config", "velora_config", "megatron_config")
+# Other values of `init_lora_weights`, such as PiSSA and LoftQ, change the base too. A converted adapter says `true`.
+_MERGEABLE_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica")
+_INIT_KEYS = ("loftq_config", "corda_config", "astra_config", "lora_ga_config")
 
 
 def open_adapter(folder: Path) -> Checkpoint:
@@ -83,19 +89,8 @@ def record_of(origin: Origin, adapter: Checkpoint) -> AdapterRecord:
     return AdapterRecord(id=origin.hub_id, revision=origin.revision, sha256=sha256(adapter.files[adapter.shards[0]]))
 
 
-MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and compress the result."
-_UNMERGED = (
-    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
-)
-_VARIANT = re.compile(r"use_.*|.*_config")  # how PEFT names the keys of each new variant
-_HARMLESS = ("use_rslora", "use_dora", "runtime_config", "eva_config", "velora_config", "megatron_config")
-# The others, such as PiSSA and LoftQ, change the base's weights too. Once converted, an adapter says `true`.
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica")
-_OF_OTHER_STARTS = ("loftq_config", "corda_config", "astra_config", "lora_ga_config")
-
-
 class LoraConfig(BaseModel):
-    """Ranks are not among these, since each layer's tensors show its own."""
+    """The settings that affect a merge. Ranks are left out, since each layer's tensors show its rank."""
 
     lora_alpha: FiniteFloat = 8
     alpha_pattern: dict[str, FiniteFloat] | None = None
@@ -126,7 +121,7 @@ class LoraConfig(BaseModel):
         )
 
     def trains_a_copy(self, module: str) -> bool:
-        """Whether a saved module was cut loose from any that shared its weight."""
+        """Whether a module of `modules_to_save` was trained as a copy, untied from any that shared its weight."""
         return not self.ensure_weight_tying and module.endswith(tuple(self.modules_to_save or ()))
 
 
@@ -153,8 +148,10 @@ def _obstacles(config: Mapping[str, Any]) -> Iterator[str]:
     if str(kind := config.get("peft_type")).upper() != "LORA":
         yield f"peft_type {kind!s:.40}"
         return
-    if str(start := config.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
-        yield f"init_lora_weights {start!s:.40}"
+    if str(init := config.get("init_lora_weights")).lower() not in _MERGEABLE_INITS:
+        yield f"init_lora_weights {init!s:.40}"
     for key, value in config.items():
-        if value and (key in _UNMERGED or (_VARIANT.fullmatch(key) and key not in (*_HARMLESS, *_OF_OTHER_STARTS))):
+        if value and (
+            key in _UNMERGEABLE_KEYS or (_VARIANT.fullmatch(key) and key not in (*_MERGEABLE_KEYS, *_INIT_KEYS))
+        ):
             yield key

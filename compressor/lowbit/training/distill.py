@@ -1,4 +1,7 @@
-"""Distillation: train a compressed model, whole, toward the source's distribution over the next token."""
+"""Distillation: train a whole compressed model (the student) on its KL divergence from the source (the teacher).
+
+The teacher runs once, beforehand. Only its head's input is saved, which gives the whole distribution in little space.
+"""
 
 import math
 from collections.abc import Mapping
@@ -26,6 +29,24 @@ from lowbit.training.student import Student, checkpoint_if_large, windows_per_pa
 
 PREDICTIONS = "predictions-{}.safetensors"
 _TOKENS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 15}  # many, since a large model is read anew for each batch
+WARM_UP = 10  # steps
+CHECKS = 16  # times that the held-out KL is measured
+STATE = "training.safetensors"
+
+
+@dataclass(frozen=True)
+class DistillTask:
+    """Everything that one training process needs. The journal holds the teacher's head inputs for `tokens`."""
+
+    written: StoredModel  # the compressed model, from which the student starts
+    original: StoredModel  # the teacher
+    source: StoredModel  # what the layers were rounded from, which may be equalized
+    methods: Mapping[str, LayerMethods]
+    settings: Distill
+    tokens: Tensor
+    held_out: int  # how many of the first windows are never trained on
+    seed: int
+    journal: Journal
 
 
 def lazy_teacher(source: StoredModel, device: torch.device) -> LazyModel:
@@ -33,7 +54,7 @@ def lazy_teacher(source: StoredModel, device: torch.device) -> LazyModel:
 
 
 def record_predictions(lazy: LazyModel, tokens: Tensor, journal: Journal, progress: Progress) -> None:
-    """Saves a file for each batch, unless an earlier run has left a whole one."""
+    """Save the teacher's head inputs in the journal, a file for each batch, unless an earlier run left that file."""
     batches = enumerate(tokens.split(_batch_size(tokens, lazy.device)))
     if not (waiting := {i: batch for i, batch in batches if not journal.get_tensors(PREDICTIONS.format(i))}):
         return
@@ -43,39 +64,6 @@ def record_predictions(lazy: LazyModel, tokens: Tensor, journal: Journal, progre
             hidden = _head_input(model, batch.to(lazy.device))
             journal.put_tensors(PREDICTIONS.format(index), {"hidden": hidden.bfloat16().contiguous()})
             progress.advance(batch.numel())
-
-
-class Teacher:
-    """The recorded predictions. Of the source's weights, it holds only the head."""
-
-    def __init__(self, lazy: LazyModel, tokens: Tensor, journal: Journal) -> None:
-        lazy.load(lazy.outside)
-        self.head, self.device, self.dtype = lazy.model.get_output_embeddings(), lazy.device, lazy.dtype
-        self.tokens, self.journal, self.per_file = tokens, journal, _batch_size(tokens, lazy.device)
-
-    def recorded(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens of the windows with these indexes, and what the source's head was given for them."""
-        hidden = torch.stack([self._hidden(index) for index in windows.tolist()])
-        return self.tokens[windows].to(self.device), hidden.to(self.device, self.dtype)
-
-    def divergence(self, student: Any, tokens: Tensor, hidden: Tensor) -> Tensor:
-        """KL(source, student): the mean over a window's tokens, summed over the windows."""
-
-        def add_own_logits(head: Any, arguments: Any, logits: Tensor) -> Tensor:
-            """Both then go through whatever the model does after its head, such as capping."""
-            return torch.cat([logits, self.head(hidden)])
-
-        with student.get_output_embeddings().register_forward_hook(add_own_logits):
-            ours, theirs = student(**text_inputs(student, tokens)).logits.chunk(2)
-        p = theirs.detach().softmax(-1, dtype=torch.float32)
-        log_q = ours.log_softmax(-1, dtype=torch.float32).clamp(min=-1e4)
-        divergence: Tensor = -(torch.special.entr(p).sum() + (p * log_q).sum()) / ours.shape[1]
-        return divergence
-
-    def _hidden(self, index: int) -> Tensor:
-        with safe_open(self.journal.folder / PREDICTIONS.format(index // self.per_file), "pt") as file:
-            hidden: Tensor = file.get_slice("hidden")[index % self.per_file]
-            return hidden.clone()
 
 
 def _head_input(model: Any, tokens: Tensor) -> Tensor:
@@ -91,7 +79,7 @@ def _head_input(model: Any, tokens: Tensor) -> Tensor:
 
 
 def _keep_input(seen: list[Tensor], head: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-    """The head goes on with one token of each window, since its logits are not needed."""
+    """A pre-hook that records the head's input, and passes on only one token, since no logits are needed."""
     seen.append(arguments[0])
     return arguments[0][:, :1]
 
@@ -100,28 +88,41 @@ def _batch_size(tokens: Tensor, device: torch.device) -> int:
     return max(1, _TOKENS_AT_ONCE[device.type] // tokens.shape[1])
 
 
-WARM_UP = 10  # steps
-CHECKS = 16  # times that the held-out KL is measured
-STATE = "training.safetensors"
+class Teacher:
+    """The source's predictions, computed from the recorded head inputs. The source's blocks are never loaded."""
 
+    def __init__(self, lazy: LazyModel, tokens: Tensor, journal: Journal) -> None:
+        lazy.load(lazy.outside)
+        self.head, self.device, self.dtype = lazy.model.get_output_embeddings(), lazy.device, lazy.dtype
+        self.tokens, self.journal, self.per_file = tokens, journal, _batch_size(tokens, lazy.device)
 
-@dataclass(frozen=True)
-class DistillTask:
-    """All that a process needs in order to take part. The journal has the source's predictions for `tokens`."""
+    def recorded(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens of the windows with these indexes, and the source's head inputs for those tokens."""
+        hidden = torch.stack([self._hidden(index) for index in windows.tolist()])
+        return self.tokens[windows].to(self.device), hidden.to(self.device, self.dtype)
 
-    written: StoredModel
-    original: StoredModel  # the teacher
-    source: StoredModel  # what the layers were rounded from, which may be equalized
-    methods: Mapping[str, LayerMethods]
-    settings: Distill
-    tokens: Tensor
-    held_out: int  # the first windows, which are never trained on
-    seed: int
-    journal: Journal
+    def divergence(self, student: Any, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """KL(source || student), averaged over a window's tokens and summed over the windows."""
+
+        def append_teacher_logits(head: Any, arguments: Any, logits: Tensor) -> Tensor:
+            """Append the teacher's logits, so that both get the model's later steps, such as soft-capping."""
+            return torch.cat([logits, self.head(hidden)])
+
+        with student.get_output_embeddings().register_forward_hook(append_teacher_logits):
+            student_logits, teacher_logits = student(**text_inputs(student, tokens)).logits.chunk(2)
+        p = teacher_logits.detach().softmax(-1, dtype=torch.float32)
+        log_q = student_logits.log_softmax(-1, dtype=torch.float32).clamp(min=-1e4)
+        divergence: Tensor = -(torch.special.entr(p).sum() + (p * log_q).sum()) / student_logits.shape[1]
+        return divergence
+
+    def _hidden(self, index: int) -> Tensor:
+        with safe_open(self.journal.folder / PREDICTIONS.format(index // self.per_file), "pt") as file:
+            hidden: Tensor = file.get_slice("hidden")[index % self.per_file]
+            return hidden.clone()
 
 
 class Trainer:
-    """One of `ranks` processes. Each takes its share of every batch, and all keep the same parameters."""
+    """One of `ranks` data-parallel processes. Each takes a share of every batch, and all keep equal parameters."""
 
     def __init__(self, task: DistillTask, device: torch.device, rank: int = 0, ranks: int = 1) -> None:
         self.task, self.rank, self.ranks = task, rank, ranks
@@ -140,7 +141,7 @@ class Trainer:
         self.resumed_steps = max(self.history, default=0)
 
     def train(self, progress: Progress) -> Distillation:
-        """Leaves the student in the state that had the lowest held-out KL, which may be the one it began in."""
+        """Train, and leave the student in the state with the lowest held-out KL, which may be its initial state."""
         batches, pacer = self._batches(), SavePacer()
         if not self.history:
             self._check(0)

@@ -29,12 +29,12 @@ def trainer_on(devices: Sequence[torch.device], task: DistillTask) -> Iterator[T
         yield Trainer(task, devices[0])
         return
     with contextlib.ExitStack() as stack:
-        meeting = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "meeting"
-        workers = [stack.enter_context(_worker(task, devices[i], i, ranks, meeting)) for i in range(1, ranks)]
+        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "meeting"
+        workers = [stack.enter_context(_worker(task, devices[i], i, ranks, rendezvous)) for i in range(1, ranks)]
         trainer = Trainer(task, devices[0], 0, ranks)
         if not all(worker.stdout and _READY in worker.stdout for worker in workers):
             raise _lost_worker()
-        trainer.group = _process_group(0, ranks, meeting)
+        trainer.group = _process_group(0, ranks, rendezvous)
         stack.callback(delattr, trainer, "group")  # which closes its sockets
         try:
             yield trainer
@@ -46,7 +46,7 @@ def trainer_on(devices: Sequence[torch.device], task: DistillTask) -> Iterator[T
 
 @contextlib.contextmanager
 def _worker(*task: object) -> Iterator[subprocess.Popen[bytes]]:
-    """It is no child of `multiprocessing`, which would run the caller's main script again."""
+    """Start one rank's process. `multiprocessing` is avoided, since it would run the caller's main script again."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", __name__]
     with subprocess.Popen(
@@ -73,8 +73,8 @@ def _lost_worker() -> ResourceError:
     )
 
 
-def _process_group(rank: int, ranks: int, meeting: Path) -> Any:
-    """A Gloo group that meets in a file and listens on loopback alone. torch's default group is left to the caller.
+def _process_group(rank: int, ranks: int, rendezvous: Path) -> Any:
+    """A Gloo group with a file store, which listens only on loopback. torch's default group is left to the caller.
 
     NCCL takes its address only from the environment, once for the whole process, so it cannot be held to loopback.
     """
@@ -82,7 +82,7 @@ def _process_group(rank: int, ranks: int, meeting: Path) -> Any:
     gloo = c10d.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timedelta(minutes=10)
-    return gloo(c10d.FileStore(str(meeting), ranks), rank, ranks, options)
+    return gloo(c10d.FileStore(str(rendezvous), ranks), rank, ranks, options)
 
 
 def _exit_with_parent() -> None:
@@ -91,13 +91,13 @@ def _exit_with_parent() -> None:
 
 
 def _work() -> None:
-    task, device, rank, ranks, meeting = pickle.load(sys.stdin.buffer)  # from the parent, through a pipe
+    task, device, rank, ranks, rendezvous = pickle.load(sys.stdin.buffer)  # from the parent, through a pipe
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     trainer = Trainer(task, device, rank, ranks)
     os.write(sys.stdout.fileno(), _READY)
-    trainer.group = _process_group(rank, ranks, meeting)
+    trainer.group = _process_group(rank, ranks, rendezvous)
     trainer.train(Progress())
 
 

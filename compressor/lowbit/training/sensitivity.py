@@ -16,17 +16,17 @@ from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.training.student import checkpoint_if_large, windows_per_pass
 
-_RUN = 32  # adjacent weights whose mean is kept, which is enough since their rounding errors are alike
+_GROUP_SIZE = 32  # adjacent weights share one mean, which is enough since their rounding errors are alike
 
 
 def in_runs(matrix: Tensor) -> Tensor:
-    return matrix.view(len(matrix), -1, math.gcd(matrix.shape[1], _RUN))
+    return matrix.view(len(matrix), -1, math.gcd(matrix.shape[1], _GROUP_SIZE))
 
 
 def fisher_information(
     source: StoredModel, layers: Collection[str], tokens: Tensor, seed: int, device: torch.device, progress: Progress
 ) -> dict[str, Tensor]:
-    """For each run of weights, the mean squared gradient of the likelihood of tokens that the model itself draws."""
+    """[rows, groups] for each layer: the squared gradient of the log-likelihood of tokens sampled from the model."""
     lazy = LazyModel(source, device)
     probes = {name: _Probe(lazy, name, tokens.shape[1]) for name in _linears(lazy, layers)}
     lazy.load(lazy.parameter_of.keys() - {f"{name}.weight" for name in probes})
@@ -53,7 +53,7 @@ def _linears(lazy: LazyModel, layers: Collection[str]) -> Iterable[str]:
 
 
 class _Probe(nn.Module):
-    """A linear layer that reads its weight at each use. `squares.grad` gathers that weight's squared gradients."""
+    """A linear layer that reads its weight at each use. `squares.grad` sums the weight's squared gradients."""
 
     def __init__(self, lazy: LazyModel, name: str, window: int) -> None:
         super().__init__()

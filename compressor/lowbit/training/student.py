@@ -1,7 +1,7 @@
-"""A compressed model that can be trained. It computes with exactly the numbers that its files would hold.
+"""A trainable compressed model that computes exactly what its files would, and the limits on its memory.
 
-Each parameter is held in units of its own learning rate, so that one optimizer serves them all at a rate of 1.
-Rounding passes gradients straight through.
+Each parameter is held in units of its own learning rate, so that one optimizer serves them all at a rate of 1. Rounding
+uses the straight-through estimator.
 """
 
 import math
@@ -26,8 +26,12 @@ from lowbit.quant.weights import Weights, keep_largest
 from lowbit.runtime.layers import round_inputs
 from lowbit.runtime.lazy_model import LazyModel
 
-GAIN_RATE = 1e-3  # of a scale or a norm's weight, relative to its size
-CODE_RATE = 2e-3  # in steps of the grid; five times as much does harm
+GAIN_RATE = 1e-3  # the learning rate of a scale or a norm's weight, relative to its size
+CODE_RATE = 2e-3  # the learning rate of a code, relative to the grid's spacing; five times as much does harm
+_MOST_TOKENS = {"cpu": 1024, "cuda": 8192}  # in one forward pass
+_MOST_LOGITS = 1 << 28
+_SAVED_PER_WEIGHT = 12  # bytes that autograd keeps: the codes, and the decoded weight in two types
+_SAVED_PER_CHANNEL = 100  # bytes that autograd keeps for each token, block and channel of the residual stream
 
 
 def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
@@ -36,7 +40,7 @@ def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
 
 
 class Gain(nn.Module):
-    """A trained factor for each `run` adjacent numbers of a tensor that is stored as `dtype`."""
+    """Multiplies a tensor by a trained factor for every `run` adjacent numbers, and rounds the result to `dtype`."""
 
     def __init__(self, start: Tensor, dtype: torch.dtype, run: int = 1) -> None:
         super().__init__()
@@ -48,7 +52,7 @@ class Gain(nn.Module):
 
 
 class StudentLinear(nn.Module, ABC):
-    """Trains its scales, unless they are too coarse for small steps or are stored as inverses."""
+    """A quantized linear layer whose scales are trained, unless they are too coarse or are stored as inverses."""
 
     def __init__(self, layer: Layer, weights: Weights, bias: Tensor | None) -> None:
         super().__init__()
@@ -70,14 +74,14 @@ class StudentLinear(nn.Module, ABC):
         scales: Tensor = self.gain(self.fixed.block_scales) if self.gain else self.fixed.block_scales
         return scales
 
-    def steps(self) -> Tensor:
-        """What each group's codes are multiplied by."""
-        steps = self.layer.grid.block.by_row(self.scales().float(), self.layer.shape)[..., None]
-        return steps if self.fixed.global_scale is None else steps / self.fixed.global_scale
+    def group_scales(self) -> Tensor:
+        """[rows, groups, 1]: the factor on each group's codes, with any global scale applied."""
+        scales = self.layer.grid.block.by_row(self.scales().float(), self.layer.shape)[..., None]
+        return scales if self.fixed.global_scale is None else scales / self.fixed.global_scale
 
     @property
     def weight(self) -> Tensor:
-        values = self.grid.decode_(self.codes(), self.steps(), self.zeros) if self.grid else self.codes()
+        values = self.grid.decode_(self.codes(), self.group_scales(), self.zeros) if self.grid else self.codes()
         return values.view(self.layer.shape)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -97,7 +101,7 @@ class StudentLinear(nn.Module, ABC):
 
 
 class FixedCodes(StudentLinear):
-    """Stays packed, and is decoded at each call."""
+    """Trains only scales. The codes stay packed, and are unpacked at each call."""
 
     def __init__(self, layer: Layer, weights: Weights, bias: Tensor | None) -> None:
         super().__init__(layer, weights, bias)
@@ -114,7 +118,7 @@ class FixedCodes(StudentLinear):
 
 
 class TrainedCodes(StudentLinear):
-    """Keeps an unrounded value behind each code. Pruned weights stay zero."""
+    """Trains the codes too, through a latent float behind each one. Pruned weights stay zero."""
 
     def __init__(
         self, layer: Layer, weights: Weights, bias: Tensor | None, source: Tensor, methods: LayerMethods
@@ -126,11 +130,11 @@ class TrainedCodes(StudentLinear):
             self.kept = keep_largest(weights.dense() != 0)
         codes, errors = weights.codes.float().view(self.groups), (source - weights.dense()).view(self.groups)
         if self.grid:
-            errors /= self.steps().detach()
-        # Even rounding has errors of a step over the root of 12. Taking the step from the errors suits any grid.
-        step = max(math.sqrt(12) * _root_mean_square(errors), 0.01 * _root_mean_square(codes)) or 1
-        self.unit = CODE_RATE * step
-        self.latent = nn.Parameter(self._toward(codes, errors) / self.unit)
+            errors /= self.group_scales().detach()
+        # Uniform rounding has an RMS error of spacing / sqrt(12). Estimating the spacing so suits any grid.
+        spacing = max(math.sqrt(12) * _root_mean_square(errors), 0.01 * _root_mean_square(codes)) or 1
+        self.unit = CODE_RATE * spacing
+        self.latent = nn.Parameter(self._initial_latents(codes, errors) / self.unit)
 
     def codes(self) -> Tensor:
         exact = self.latent * self.unit
@@ -147,8 +151,8 @@ class TrainedCodes(StudentLinear):
             return values.to(self.layer.dtype).float()
         return self.grid.nearest_(values.clamp(*self.limits))
 
-    def _toward(self, codes: Tensor, errors: Tensor) -> Tensor:
-        """Each code, moved most of the way to where the source's weight is, or to where it would become another."""
+    def _initial_latents(self, codes: Tensor, errors: Tensor) -> Tensor:
+        """Each code, moved most of the way toward the source's weight, but never so far that it rounds differently."""
         moved = torch.zeros_like(codes)
         for halvings in range(1, 8):
             further = torch.add(moved, errors, alpha=0.5**halvings)
@@ -200,14 +204,8 @@ def _root_mean_square(values: Tensor) -> float:
     return float(values.square().mean().sqrt())
 
 
-_MOST_TOKENS = {"cpu": 1024, "cuda": 8192}
-_MOST_LOGITS = 1 << 28
-_SAVED_PER_WEIGHT = 12  # bytes that autograd keeps: the codes, and the decoded weight in two types
-_SAVED_PER_CHANNEL = 100  # and for each token, block and channel of the residual stream
-
-
 def total_memory(device: torch.device) -> int:
-    """What is free changes from run to run, and a resumed run must make the same choices."""
+    """Total rather than free memory, which varies between runs: a resumed run must make the same choices."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return int(psutil.virtual_memory().total)
@@ -219,7 +217,7 @@ def windows_per_pass(lazy: LazyModel, length: int) -> int:
 
 
 def checkpoint_if_large(lazy: LazyModel, length: int) -> bool:
-    """Run each block again in the backward pass, if what autograd would keep of them all is too much. True if so."""
+    """Turn on gradient checkpointing if autograd would keep over a third of the memory. Returns whether it did."""
     channels = windows_per_pass(lazy, length) * length * len(lazy.blocks) * hidden_size(lazy)
     weights = sum(spec.size for spec in lazy.specs.values())
     if _SAVED_PER_CHANNEL * channels + _SAVED_PER_WEIGHT * weights <= total_memory(lazy.device) / 3:
