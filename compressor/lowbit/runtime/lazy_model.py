@@ -249,9 +249,9 @@ def _listed_modules(module: nn.Module, path: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def streamed(lazy: LazyModel, gpu_share: float = 0.5, host_bytes: int = HOST_RESIDENT_BYTES) -> Iterator[Any]:
+def streamed(lazy: LazyModel, gpu_share: float = 0.5, host_bytes: int | None = None) -> Iterator[Any]:
     """Yield the runnable model. Blocks that fit the budget stay loaded, and the others are read anew at each call."""
-    budget = host_bytes
+    budget = HOST_RESIDENT_BYTES if host_bytes is None else host_bytes
     if lazy.device.type == "cuda":
         budget = int(torch.cuda.mem_get_info(lazy.device)[0] * gpu_share)
     resident, hooks = list(lazy.outside), []
