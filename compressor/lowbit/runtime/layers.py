@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import DynamicCache
 
 from lowbit.formats.microscaled import nibbles
 from lowbit.quant.ggml import GGMLGrid
@@ -128,4 +127,6 @@ class _TransformingCache:
 
     def __getattr__(self, name: str) -> Any:
         """With no real cache, answer as an empty one, since Llama 4's layers ask for its length."""
+        from transformers import DynamicCache  # not at the top: verification imports this module on the rtn4 path
+
         return getattr(DynamicCache() if self.real is None else self.real, name)
