@@ -8,8 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lowbit.methods import pruning
-from lowbit.methods.gptq import Statistics, gptq
+from lowbit.methods import gptq, pruning
+from lowbit.methods.gptq import Statistics
 from lowbit.methods.rtn import round_to_nearest
 from lowbit.methods.ternary import ternarize
 from lowbit.quant.grid import Grid, NVFP4Grid
@@ -46,7 +46,7 @@ def _nearest(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor
 QUANTIZERS = {
     "rtn": Quantizer(_nearest),
     "imatrix": Quantizer(_nearest, Needs.INPUT_NORMS),
-    "gptq": Quantizer(gptq, Needs.HESSIAN),
+    "gptq": Quantizer(gptq.gptq, Needs.HESSIAN),
     "ternary": Quantizer(lambda matrix, grid, *_: ternarize(matrix, grid)),
 }
 PRUNERS = {
