@@ -1,10 +1,13 @@
 """The recipes that come with lowbit. Listing them imports no torch."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lowbit.errors import InputError
-from lowbit.reporting.reports import BundledRecipe, RecipesReport
 from lowbit.reporting.wording import suggestion
+
+if TYPE_CHECKING:
+    from lowbit.reporting.reports import RecipesReport
 
 # Where the outputs run. Each group begins with its usual choice.
 GROUPS = {
@@ -47,15 +50,16 @@ def short_name(name: str) -> str:
     return name.lower().removesuffix(".yaml").removesuffix(".yml")
 
 
-def recipes(name: str | None = None) -> RecipesReport:
+def recipes(name: str | None = None) -> "RecipesReport":
     """The bundled recipes, or the one with this name."""
-    paths = bundled_recipes()
+    from lowbit.reporting.reports import BundledRecipe, RecipesReport  # pydantic would slow down `--help`
+
+    paths, listed = bundled_recipes(), []
     if name is not None and short_name(name) not in paths:
         raise InputError(f"No bundled recipe is named '{name}'.{suggestion(name, paths)} Use {', '.join(paths)}.")
-    return RecipesReport(recipes=[_described(paths[n]) for n in (paths if name is None else [short_name(name)])])
-
-
-def _described(path: Path) -> BundledRecipe:
-    text = path.read_text("utf-8")
-    runs_in = next(place for place, names in GROUPS.items() if path.stem in names)
-    return BundledRecipe(name=path.stem, description=text.partition("\n")[0].lstrip("# "), text=text, runs_in=runs_in)
+    for stem in paths if name is None else [short_name(name)]:
+        text = paths[stem].read_text("utf-8")
+        description = text.partition("\n")[0].lstrip("# ")
+        runs_in = next(place for place, names in GROUPS.items() if stem in names)
+        listed.append(BundledRecipe(name=stem, description=description, text=text, runs_in=runs_in))
+    return RecipesReport(recipes=listed)
