@@ -72,9 +72,9 @@ def imported_by(environment, *arguments):
 
 
 def test_slow_imports_wait_until_they_are_needed(environment, llama, out):
-    assert not imported_by(environment, "--help") & {"torch", "pydantic"}
+    assert not imported_by(environment, "--help") & {"torch", "pydantic", "gguf"}
     imported = imported_by(environment, "compress", llama, "-r", "rtn4-hq", "-o", out)
-    assert "torch" in imported and not imported & {"transformers", "torch._dynamo"}
+    assert "torch" in imported and not imported & {"transformers", "torch._dynamo", "gguf"}
 
 
 def test_the_markdown_summary_is_appended_for_success_and_failure(cli, source, tmp_path, out):

@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-import sys
 
 import gguf
 import pytest
@@ -183,9 +182,3 @@ def test_experts_of_one_stack_share_a_type(tmp_path, out):
         lowbit.compress(source, {"quantize": {"type": "q8_0"}, "ignore": "*.experts.1.*"}, out)
     lowbit.compress(source, {"quantize": {"type": "q8_0"}, "ignore": "*.experts.*"}, out)
     assert types(out)["blk.0.ffn_up_exps.weight"] == "BF16" and lowbit.verify(out, source=source).ok
-
-
-def test_without_the_package(narrow, out, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(lowbit.InputError, match=r"pip install 'lowbit\[gguf\]'"):
-        lowbit.compress(narrow, "gguf-q8", out)

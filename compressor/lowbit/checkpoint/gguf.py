@@ -27,17 +27,11 @@ _STRING, _LIST = 8, 9
 _LONGEST_KEPT = 4096  # a longer list is a vocabulary's, and is skipped
 
 
-def library() -> Any:
-    try:
-        import gguf
-    except ImportError:
-        raise InputError("GGUF needs the package 'gguf'. Run: pip install 'lowbit[gguf]'") from None
-    return gguf
-
-
 def block_of(type: str) -> tuple[int, int]:
     """The weights and the bytes in one block of a tensor type."""
-    weights, nbytes = library().GGML_QUANT_SIZES[library().GGMLQuantizationType[type]]
+    import gguf
+
+    weights, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
     return weights, nbytes
 
 
@@ -102,11 +96,13 @@ class _Parser:
         return metadata, {name: Location(spec, self.path, start + offset) for name, (spec, offset) in entries.items()}
 
     def _entry(self) -> tuple[Spec, int]:
+        import gguf
+
         if not 1 <= (rank := self._number("I")) <= 4:
             raise self._damaged(f"a tensor has {rank} dimensions")
         shape, number = [self._number("Q") for _ in range(rank)][::-1], self._number("I")
         try:
-            type = library().GGMLQuantizationType(number).name
+            type = gguf.GGMLQuantizationType(number).name
         except ValueError:
             raise InputError(f"{self.path} has the tensor type {number}, which is unknown. Upgrade 'gguf'.") from None
         if 0 in shape or shape[-1] % block_of(type)[0]:
@@ -199,7 +195,9 @@ def lay_out_gguf(
 
 
 def _header(metadata: Mapping[str, Any], specs: Mapping[str, Spec]) -> bytes:
-    gguf, float_types = library(), {dtype: name for name, dtype in FLOAT_TYPES.items()}
+    import gguf
+
+    float_types = {dtype: name for name, dtype in FLOAT_TYPES.items()}
     with tempfile.TemporaryDirectory() as scratch:
         writer = gguf.GGUFWriter(path := Path(scratch, GGUF_FILE), metadata["general.architecture"])
         for key, value in metadata.items():

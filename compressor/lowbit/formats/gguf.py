@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.gguf import Blocks, block_of, library
+from lowbit.checkpoint.gguf import Blocks, block_of
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
 from lowbit.formats import Format
@@ -194,7 +194,9 @@ def _signed(unsigned: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
 
 
 def _by_library(blocks: Tensor, layer: Layer) -> Tensor:
-    gguf, type = library(), type_of(layer.scheme)
+    import gguf
+
+    type = type_of(layer.scheme)
     try:
         matrix = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[type])
     except NotImplementedError:

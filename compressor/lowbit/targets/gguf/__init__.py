@@ -13,7 +13,7 @@ from lowbit.checkpoint.config import checked_config
 from lowbit.checkpoint.data import read
 from lowbit.checkpoint.files import parse_json
 from lowbit.checkpoint.folder import Checkpoint
-from lowbit.checkpoint.gguf import Blocks, lay_out_gguf, library
+from lowbit.checkpoint.gguf import Blocks, lay_out_gguf
 from lowbit.checkpoint.header import Location, Rewrite, Spec
 from lowbit.checkpoint.names import CONFIG, GGUF_FILE, VOCABULARIES
 from lowbit.checkpoint.shards import Layout, Shard, divided
@@ -169,13 +169,15 @@ class _OneFile(Layout):
         return spec, _rewrite(self.architecture, self.metadata, stored, spec)
 
     def shards(self, groups: Iterable[Mapping[str, Spec]]) -> Sequence[Shard]:
+        import gguf
+
         stacked = [{name: self._stacked(name, spec) for name, spec in group.items()} for group in groups]
         bytes_by_type: Counter[str] = Counter()
         for name, spec in (entry for group in stacked for entry in group.items()):
             if isinstance(spec, Blocks):
                 bytes_by_type[spec.type] += spec.nbytes * name.startswith("blk.")
         commonest = bytes_by_type.most_common(1)[0][0]
-        file_type = int(library().LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(commonest, commonest)}"])
+        file_type = int(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(commonest, commonest)}"])
         metadata = self.metadata | {"general.file_type": file_type}
         return lay_out_gguf(metadata, self.vectors, divided(stacked, self.largest))
 
@@ -190,6 +192,8 @@ class _OneFile(Layout):
 
 
 def _general(model: ModelMetadata, strips_as_phi3: bool) -> dict[str, Any]:
+    import gguf
+
     owner, _, name = (model.hub_id or str(model.config["model_type"])).rpartition("/")
     # llama.cpp applies Phi-3's rule for spaces if it finds this in the name, and fails if the tokens do not fit.
     shown = f"{name} (phi3)" if strips_as_phi3 else re.sub(r"(?i)(phi|jina|bert)-?", r"\1 ", name)
@@ -198,7 +202,7 @@ def _general(model: ModelMetadata, strips_as_phi3: bool) -> dict[str, Any]:
     if model.hub_id:
         keys |= {"base_model.0.name": name, "base_model.0.organization": owner}
         keys["base_model.0.repo_url"] = f"https://huggingface.co/{model.hub_id}"
-    counts = {"quantization_version": library().GGML_QUANT_VERSION, "base_model.count": int(bool(model.hub_id))}
+    counts = {"quantization_version": gguf.GGML_QUANT_VERSION, "base_model.count": int(bool(model.hub_id))}
     return {key: value for key, value in (keys | counts).items() if value}
 
 
