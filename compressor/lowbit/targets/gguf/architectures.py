@@ -10,29 +10,21 @@ from lowbit.checkpoint.header import Rewrite
 from lowbit.errors import InputError
 
 _OUTSIDE = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
-_QKV = {f"self_attn.{side}_proj": f"attn_{side}" for side in "qkv"}
-_ATTENTION = _NORMS | _QKV | {"self_attn.o_proj": "attn_output"}
-_QK_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
-_LLAMA = _ATTENTION | {f"mlp.{side}_proj": f"ffn_{side}" for side in ("gate", "up", "down")}
-_GEMMA = _LLAMA | {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
-_PHI3 = _NORMS | {
-    "self_attn.qkv_proj": "attn_qkv",
-    "self_attn.o_proj": "attn_output",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
+_COMMON = ("input_layernorm", "post_attention_layernorm", "self_attn.o_proj")
+_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_LLAMA = _COMMON + _QKV + _MLP
+_GEMMA = (*_LLAMA, "pre_feedforward_layernorm", "post_feedforward_layernorm")
+_PHI3 = (*_COMMON, "self_attn.qkv_proj", "mlp.gate_up_proj", "mlp.down_proj")
+# BitNet's norms, which the `gguf` package does not know under transformers' names.
+_SUB_NORMS = {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"}
 _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.*?)(?:(?<=experts\.)(\d+)(\..*))?")
 _STORED_IN_BLOCK = re.compile(r"blk\.(\d{1,6})\.(\w+)")
 
 
-def _experts(parent: str, *leaves: str) -> dict[str, str]:
-    stacks = zip(leaves, ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"), strict=True)
-    return {f"{parent}.gate": "ffn_gate_inp"} | {f"{parent}.experts.{{}}.{leaf}": stack for leaf, stack in stacks}
+def _experts(parent: str, *leaves: str) -> tuple[str, ...]:
+    return f"{parent}.gate", *(f"{parent}.experts.{{}}.{leaf}" for leaf in leaves)
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ class Architecture:
 
     name: str  # llama.cpp's
     causal_class: str
-    block: Mapping[str, str]  # a block's modules -> llama.cpp's names. {} is an expert's number
+    modules: tuple[str, ...]  # of a decoder block, by transformers' names. {} is an expert's index
     biased: tuple[str, ...] = ()  # the modules whose biases it reads
     fixed: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})  # keys that it has no place for
     ropes: tuple[str, ...] = ("default", "dynamic", "linear", "yarn")
@@ -50,6 +42,17 @@ class Architecture:
     norm_offset: int = 0  # a norm's gain is this + its weight, and the file holds the gain
     window_period: int = 0  # all blocks but each so-manieth have a sliding window. 0: it ignores windows
     wide_blocks: int = 0  # with so many blocks, it scales attention by the width over the heads, not by a head's size
+
+    @cached_property
+    def block(self) -> dict[str, str]:
+        """llama.cpp's name for each of `modules`, without the `blk.N.` before it."""
+        import gguf
+
+        names = gguf.get_tensor_name_map(next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == self.name), 1)
+        return {
+            module: _SUB_NORMS.get(module) or names[f"model.layers.0.{module.replace('{}.', '')}"].split(".")[-1]
+            for module in self.modules
+        }
 
     def stored_as(self, name: str) -> tuple[str, int] | None:
         """For a module or one of its tensors, with an expert's number. None if llama.cpp has no place for it."""
@@ -67,17 +70,13 @@ class Architecture:
     def module_of(self, stored: str) -> str | None:
         """The other way, for a name without its suffix."""
         if found := _STORED_IN_BLOCK.fullmatch(stored):
-            return f"model.layers.{found[1]}.{self._modules[found[2]]}" if found[2] in self._modules else None
+            return next((f"model.layers.{found[1]}.{m}" for m, name in self.block.items() if name == found[2]), None)
         return next((module for module, name in _OUTSIDE.items() if name == stored), None)
 
     def rewrite(self, stored: str, heads: int, kv_heads: int) -> Rewrite:
         module = stored.split(".")[-2]
         rotated = {"attn_q": heads, "attn_k": kv_heads} if self.interleaves else {}
         return Rewrite(self.norm_offset if module.endswith("norm") else 0, rotated.get(module, 0))
-
-    @cached_property
-    def _modules(self) -> dict[str, str]:
-        return {stored: module for module, stored in self.block.items()}
 
 
 _llama = Architecture(
@@ -97,15 +96,15 @@ ARCHITECTURES = {
     "mixtral": replace(
         _llama,
         causal_class="MixtralForCausalLM",
-        block=_ATTENTION | _experts("block_sparse_moe", "w1", "w3", "w2"),
+        modules=_COMMON + _QKV + _experts("block_sparse_moe", "w1", "w3", "w2"),
         biased=(),
     ),
-    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _LLAMA, biased=tuple(_QKV), any_head_size=False),
-    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _LLAMA | _QK_NORMS),
+    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _LLAMA, biased=_QKV, any_head_size=False),
+    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _LLAMA + _QK_NORMS),
     "qwen3_moe": Architecture(
         "qwen3moe",
         "Qwen3MoeForCausalLM",
-        _ATTENTION | _QK_NORMS | _experts("mlp", "gate_proj", "up_proj", "down_proj"),
+        _COMMON + _QKV + _QK_NORMS + _experts("mlp", "gate_proj", "up_proj", "down_proj"),
         fixed={"hidden_act": "silu", "norm_topk_prob": True},
     ),
     "gemma2": Architecture(
@@ -121,7 +120,7 @@ ARCHITECTURES = {
     "gemma3_text": Architecture(
         "gemma3",
         "Gemma3ForCausalLM",
-        _GEMMA | _QK_NORMS,
+        _GEMMA + _QK_NORMS,
         fixed=_GELU | {"attn_logit_softcapping": None},
         ropes=("default", "linear"),
         norm_offset=1,
@@ -132,7 +131,7 @@ ARCHITECTURES = {
     "bitnet": Architecture(
         "bitnet",
         "BitNetForCausalLM",
-        _LLAMA | {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"},
+        (*_LLAMA, *_SUB_NORMS),
         fixed={"hidden_act": "silu", "tie_word_embeddings": True},
         ropes=("default",),
         any_head_size=False,
