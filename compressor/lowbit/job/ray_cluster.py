@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 from lowbit.errors import LowbitError, ResourceError
 from lowbit.job.output import Executor, Records, ShardJob, write_shard
@@ -68,7 +67,7 @@ def _result(ray: Any, task: Any) -> Records:
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
     local = address == "local"
-    with mock.patch.dict(os.environ, _PRIVATE if local else {}):
+    with _environment(_PRIVATE if local else {}):
         import ray
 
         if ray.is_initialized():  # the calling program's own connection
@@ -87,13 +86,32 @@ def _connected(address: str) -> Iterator[Any]:
             ray.shutdown()
 
 
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set these variables. Afterwards, undo that and whatever Ray set."""
+    saved = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - saved.keys():
+            del os.environ[name]
+        os.environ.update(saved)
+
+
 def _start_private_cluster(ray: Any) -> None:
-    # Even with the dashboard and usage reports off, Ray starts a dashboard process that asks cloud metadata
-    # services where it is. So that process is not started. The constant covers a Ray that was imported earlier.
-    with (
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-    ):
+    """Start a cluster on loopback, without Ray's dashboard process.
+
+    Even with the dashboard and usage reports off, that process queries cloud metadata services, and no option stops it.
+    """
+    from ray._private import node, ray_constants
+
+    saved = node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER
+    try:
+        node.Node.start_api_server = lambda *_, **__: None
+        ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before `_PRIVATE` was set
         workers = min(max(usable_cores(), 2), _MOST_LOCAL_WORKERS)
         options = {"include_dashboard": False, "log_to_driver": False, "object_store_memory": 256 << 20}
         ray.init("local", num_cpus=workers, logging_level=logging.ERROR, **options)
+    finally:
+        node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = saved
