@@ -67,7 +67,7 @@ class Hub(ThreadingHTTPServer):
         return self.repos[name]
 
     def handle_error(self, request, address):
-        """Clients hang up once they have read a header."""
+        """A client may hang up in the middle of a reply."""
 
 
 NAME = r"([^/]+/[^/]+?)"
@@ -225,10 +225,7 @@ class Handler(BaseHTTPRequestHandler):
         return [file for file in self.tree(f"datasets/{name}", revision) if file["path"] in wanted]
 
     def data_file(self, name, revision, path):
-        content = self.download(f"datasets/{name}", revision, path)
-        if not (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            return content
-        return content[int(span[1]) : int(span[2]) + 1]
+        return self.download(f"datasets/{name}", revision, path)
 
     def batch(self, name):
         self.repo(name, write=True)
@@ -278,4 +275,5 @@ class Handler(BaseHTTPRequestHandler):
         if (content := repo.files(revision).get(path)) is None:
             raise Refusal(404, "EntryNotFound")
         self.extra = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": repo.resolve(revision)}
-        return content
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        return content[int(span[1]) : int(span[2]) + 1] if span else content

@@ -33,10 +33,27 @@ def test_a_dry_run_and_a_bad_recipe_download_no_weights(hub, llama, tmp_path, ou
 
     monkeypatch.setattr("os.symlink", forbidden)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS_WARNING", True)
-    assert lowbit.compress("lab/base", "rtn4", out, dry_run=True).bytes == lowbit.compress(llama, "rtn4", out).bytes
+    planned, written = lowbit.compress("lab/base", "rtn4", out, dry_run=True), lowbit.compress(llama, "rtn4", out)
+    assert (planned.source_bytes, planned.bytes) == (written.source_bytes, written.bytes)
     with pytest.raises(lowbit.InputError, match="does not divide"):
         lowbit.compress("lab/base", {"quantize": {"group_size": 128}}, tmp_path / "other")
     assert not cached_weights(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-1000], "is truncated"),
+        (lambda data: data.replace(b"{", b"?", 1), "is not valid JSON"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: (7).to_bytes(8, "little") + b'{"a":1}', "shape and offsets of a disagree"),
+    ],
+)
+def test_a_dry_run_names_the_damage_in_a_shard_on_the_hub(hub, llama, out, damage, message):
+    files = tiny.contents(llama)
+    hub.add("lab/damaged", files | {"model.safetensors": damage(files["model.safetensors"])})
+    with pytest.raises(lowbit.InputError, match=message):
+        lowbit.compress("lab/damaged", "rtn4", out, dry_run=True)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import re
 import tempfile
@@ -11,14 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tenacity
-from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download, hf_hub_url
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
-    get_session,
-    hf_raise_for_status,
-    parse_ratelimit_headers,
-    tqdm,
-)
+from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download
+from huggingface_hub.utils import parse_ratelimit_headers, tqdm  # type: ignore[attr-defined]
 
 from lowbit.checkpoint.files import LARGEST_JSON
 from lowbit.checkpoint.folder import find_shards, list_files
@@ -73,11 +68,12 @@ class Snapshot:
         files = list_files(self.folder)
         with tempfile.TemporaryDirectory() as scratch:
             for name in self.absent_shards:
-                path = files[name] = Path(scratch, name)
-                path.parent.mkdir(parents=True, exist_ok=True)
                 with _explained(self.hub_id, None):
-                    path.write_bytes(self._patiently(partial(self._header, name)))
-                os.truncate(path, self.sizes[name])
+                    try:
+                        files[name] = self._write_stub(name, Path(scratch, name))
+                    except (errors.SafetensorsParsingError, AttributeError, IndexError, TypeError):
+                        # The header is damaged, or past the client's limit of 25 MB. Our own reader tells which.
+                        files[name] = self._fetch(name, self.folder.name, Progress())
             yield files
 
     def _patiently(self, action: Callable[[], Result]) -> Result:
@@ -110,16 +106,18 @@ class Snapshot:
         download = partial(hf_hub_download, self.hub_id, name, revision=revision, tqdm_class=_bar(progress))
         return Path(str(self._patiently(download)))
 
-    def _header(self, name: str) -> bytes:
-        url, data = hf_hub_url(self.hub_id, name, revision=self.folder.name), bytearray()
-        with get_session().stream("GET", url, headers=build_hf_headers(), follow_redirects=True) as response:
-            hf_raise_for_status(response)
-            self.sizes[name] = self.sizes[name] or int(response.headers["content-length"])
-            for chunk in response.iter_bytes(1 << 16):
-                data += chunk
-                if not len(data) - 8 < int.from_bytes(data[:8], "little") <= LARGEST_JSON:
-                    break
-        return bytes(data[: 8 + int.from_bytes(data[:8], "little")])
+    def _write_stub(self, name: str, path: Path) -> Path:
+        """A sparse file with a shard's tensor entries and size. Spaces stand for the rest of its header."""
+        parse = partial(HfApi().parse_safetensors_file_metadata, self.hub_id, name, revision=self.folder.name)
+        tensors = self._patiently(parse).tensors
+        entries = {n: {"dtype": t.dtype, "shape": t.shape, "data_offsets": t.data_offsets} for n, t in tensors.items()}
+        data_bytes = max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
+        header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+        header = header.ljust(min(self.sizes[name] - 8 - data_bytes, LARGEST_JSON))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(len(header).to_bytes(8, "little") + header)
+        os.truncate(path, self.sizes[name] or 8 + len(header) + data_bytes)  # a mirror may list no sizes
+        return path
 
 
 def _bar(progress: Progress) -> Any:
