@@ -1,1 +1,1 @@
-"""Checkpoint folders: finding, reading, writing and publishing them. Nothing here knows a format."""
+"""Checkpoint folders and their files (safetensors, pickles, GGUF, configs): reading, writing and publishing them."""

@@ -1,4 +1,4 @@
-"""Read `config.json`, and mend the slips of hand editing that transformers would refuse, such as quoted numbers."""
+"""Read `config.json` within size limits, and repair hand edits that transformers refuses, such as quoted numbers."""
 
 import dataclasses
 import itertools
@@ -13,9 +13,9 @@ from lowbit.errors import InputError
 
 LARGEST_CONFIG = 16_000_000
 MOST_VALUES = 300_000  # a classifier lists its labels twice
-MOST_SLIPS = 1000
+MOST_REPAIRS = 1000
 # transformers builds an object for each of these, before anything compares the config with the weights.
-_COUNTS = {
+_COUNT_LIMITS = {
     re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?"): 2048,
     re.compile(r"(num|n)_(\w+_)?experts"): 65_536,
     re.compile(r"num_labels"): 100_000,
@@ -34,16 +34,16 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def checked_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The config from `path`, mended, and without the local path that transformers 4 recorded in it."""
-    # The compression block may name every expert, and is not given to transformers, which is slow to copy values.
+    """`config` with its typos repaired, and without the local path that transformers 4 recorded in it."""
+    # transformers is slow to copy a large config. quantization_config may name every expert, but is not passed to it.
     if _count_values(config | {"quantization_config": None}) > MOST_VALUES:
         raise InputError(f"{path} has more values than the limit of {MOST_VALUES:,}. Check that it is the right file.")
-    suspects = list(itertools.islice(_suspects(config, {"": config}), MOST_SLIPS + 1))
-    if len(suspects) > MOST_SLIPS:
-        raise InputError(f"{path} has more quoted numbers than the limit of {MOST_SLIPS:,}. Remove the quotes.")
-    for sections, key, meant in suspects:
+    typos = list(itertools.islice(_likely_typos(config, {"": config}), MOST_REPAIRS + 1))
+    if len(typos) > MOST_REPAIRS:
+        raise InputError(f"{path} has more quoted numbers than the limit of {MOST_REPAIRS:,}. Remove the quotes.")
+    for sections, key, intended in typos:
         section = [*sections.values()][-1]
-        section[key] = _mended(sections, key, section[key], meant)
+        section[key] = _repaired(sections, key, section[key], intended)
     for section in _sections(config):
         _check_counts(section, path)
         if _is_local_path(section.get("_name_or_path")):
@@ -64,22 +64,22 @@ def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _check_counts(section: dict[str, Any], path: Path) -> None:
-    for (key, value), (keys, most) in itertools.product(section.items(), _COUNTS.items()):
+    for (key, value), (keys, most) in itertools.product(section.items(), _COUNT_LIMITS.items()):
         numbers = value if isinstance(value, list) else [value]
         if keys.fullmatch(key) and any(isinstance(number, int) and number > most for number in numbers):
             raise InputError(f"{path}: {key} is {value!s:.40}, past the limit of {most:,}. Use the model's own config.")
 
 
 def _is_local_path(name: Any) -> bool:
-    """Anything but a hub id. A short relative path looks like one, and tells nothing of the machine."""
+    """Whether a name is no hub id. A short relative path passes for one, but reveals nothing private."""
     return isinstance(name, str) and bool(name) and not is_hub_id(name)
 
 
-def _suspects(section: dict[str, Any], sections: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
-    """Values that look like slips: the sections that lead to each, its key, and what was probably meant."""
+def _likely_typos(section: dict[str, Any], sections: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """Quoted or miscased values, as (the enclosing sections, the key, the value that was probably intended)."""
     for key, value in section.items():
         if isinstance(value, dict) and key not in sections:
-            yield from _suspects(value, sections | {key: value})
+            yield from _likely_typos(value, sections | {key: value})
         elif isinstance(value, str | float):
             word = str(value).strip().lower()
             if _INTEGER_KEYS.fullmatch(key) and re.fullmatch(r"-?[0-9]{1,18}(\.0*)?", word):
@@ -94,16 +94,16 @@ def _suspects(section: dict[str, Any], sections: dict[str, Any]) -> Iterator[tup
                 yield sections, key, word
 
 
-def _mended(sections: dict[str, Any], key: str, value: Any, meant: Any) -> Any:
-    """`meant` if transformers refuses `value` in this place. It is slow to import, so only suspects get here."""
+def _repaired(sections: dict[str, Any], key: str, value: Any, intended: Any) -> Any:
+    """`intended` if transformers refuses `value` under this key, or else `value`. Only a typo costs these imports."""
     import torch
     import transformers
     from huggingface_hub.dataclasses import type_validator
 
-    kind: Any = transformers.LlamaConfig  # stands in for a model with code of its own, which uses the usual keys
+    kind: Any = transformers.LlamaConfig  # for a model with remote code, which mostly has Llama's keys
     for name, section in sections.items():
         if name in _UNTYPED_SECTIONS:
-            return meant if isinstance(value, str) else value
+            return intended if isinstance(value, str) else value
         if known := str(section.get("model_type")) in transformers.CONFIG_MAPPING:
             kind = transformers.CONFIG_MAPPING[section["model_type"]]
         elif name in kind.sub_configs:
@@ -112,12 +112,12 @@ def _mended(sections: dict[str, Any], key: str, value: Any, meant: Any) -> Any:
         elif name and "model_type" not in section:
             return value  # free-form data, such as id2label or task_specific_params
     if key == "hidden_act":
-        return meant if known and meant in transformers.activations.ACT2CLS else value
+        return intended if known and intended in transformers.activations.ACT2CLS else value
     if key in _NAME_KEYS:
-        return meant if meant == "auto" or isinstance(getattr(torch, meant, None), torch.dtype) else value
+        return intended if intended == "auto" or isinstance(getattr(torch, intended, None), torch.dtype) else value
     types = {field.name: field.type for each in (transformers.LlamaConfig, kind) for field in dataclasses.fields(each)}
     try:
         type_validator(key, value, (_UNTYPED_KEYS | types).get(kind.attribute_map.get(key, key), Any))
     except TypeError:
-        return meant
+        return intended
     return value

@@ -51,7 +51,7 @@ def write(location: Location, tensor: Tensor) -> None:
 
 
 def read_each(locations: Sequence[Location], device: torch.device) -> Tensor:
-    """The bytes of tensors of one size, a row for each. Small ones share their way to a GPU."""
+    """Tensors of equal size as one uint8 [tensors, bytes] matrix. Small ones share a transfer to the GPU."""
     size = locations[0].spec.nbytes
     if size > CHUNK_BYTES or any(location.key is not None for location in locations):
         return torch.stack([_bytes(read(location, device)) for location in locations])
@@ -59,31 +59,31 @@ def read_each(locations: Sequence[Location], device: torch.device) -> Tensor:
     for start in range(0, len(locations), step):
         rows = joined[start : start + step]
         host = _pinned(rows.numel()).view_as(rows) if rows.is_cuda else rows
-        for file, row in _each_in_place(locations[start : start + step], host, "rb"):
+        for file, row in _seek_each(locations[start : start + step], host, "rb"):
             _fill(file, row)
         rows.copy_(host)
     return joined
 
 
 def write_each(locations: Sequence[Location], joined: Tensor) -> None:
-    """Write equal shares of `joined`, in order."""
+    """Split `joined` into equal parts, and write one to each location."""
     spec = locations[0].spec
     if len(locations) == 1:
         write(locations[0], joined)
         return
     if (joined.dtype, joined.numel()) != (spec.dtype, len(locations) * spec.size):
         raise AssertionError(f"planned {len(locations)} of {spec}, but produced {joined.dtype} {[*joined.shape]}")
-    shares, step = _bytes(joined).view(len(locations), -1), max(CHUNK_BYTES // spec.nbytes, 1)
+    parts, step = _bytes(joined).view(len(locations), -1), max(CHUNK_BYTES // spec.nbytes, 1)
     for start in range(0, len(locations), step):
-        rows = shares[start : start + step]
+        rows = parts[start : start + step]
         fits = rows.is_cuda and rows.numel() <= CHUNK_BYTES
         host = _pinned(rows.numel()).view_as(rows).copy_(rows) if fits else rows.cpu()
-        for file, row in _each_in_place(locations[start : start + step], host, "r+b"):
+        for file, row in _seek_each(locations[start : start + step], host, "r+b"):
             file.write(row)
 
 
-def _each_in_place(locations: Sequence[Location], rows: Tensor, mode: str) -> Iterator[tuple[Any, memoryview]]:
-    """Each row, with its location's file at that offset."""
+def _seek_each(locations: Sequence[Location], rows: Tensor, mode: str) -> Iterator[tuple[Any, memoryview]]:
+    """For each location: its file, positioned at the tensor, and the matching row of `rows`."""
     for path, pairs in itertools.groupby(zip(locations, rows.numpy(), strict=True), lambda pair: pair[0].path):
         with path.open(mode) as file:
             for location, row in pairs:
@@ -92,7 +92,7 @@ def _each_in_place(locations: Sequence[Location], rows: Tensor, mode: str) -> It
 
 
 def chunks(location: Location) -> Iterator[Location]:
-    """A tensor as flat runs of bounded size."""
+    """A tensor's location, cut into flat pieces of at most `CHUNK_BYTES`."""
     dtype, size = location.spec.dtype, location.spec.size
     step = CHUNK_BYTES // dtype.itemsize
     for start in range(0, size, step):
@@ -120,7 +120,7 @@ def _fill(file: BinaryIO, buffer: memoryview) -> None:
 
 
 def _pinned(length: int) -> Tensor:
-    """This thread's buffer for transfers to and from a GPU."""
+    """This thread's pinned buffer for transfers to and from a GPU."""
     if not hasattr(_thread, "buffer"):
         _thread.buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
     buffer: Tensor = _thread.buffer

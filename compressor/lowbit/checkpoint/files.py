@@ -26,7 +26,7 @@ def read_text(path: Path, largest: int, errors: str = "strict") -> str:
 
 
 def decode(data: bytes, where: str, errors: str = "strict") -> str:
-    """Unicode text, with lines that end in \\n. A last character that was cut in half is dropped.
+    """UTF-8, -16 or -32 bytes as text with \\n line ends. A truncated last character is dropped.
 
     Older encodings are not guessed at, since the same bytes are valid text in most of them.
     """
@@ -49,7 +49,7 @@ def read_json(path: Path, largest: int = LARGEST_JSON) -> dict[str, Any]:
 
 
 def parse_json(text: str | bytes, where: str, remedy: str = "Correct it, or fetch it again.") -> dict[str, Any]:
-    """A JSON object."""
+    """Parse a JSON object. `where` names it in errors."""
     too_deep = f"{where} nests deeper than the limit of {DEEPEST_NESTING} levels. {remedy}"
     try:
         document = json.loads(text)
@@ -72,7 +72,7 @@ def json_bytes(document: Any) -> bytes:
 
 
 def replace_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """All are written before any takes its place, so that a full disk changes none."""
+    """Write every file under a temporary name before renaming any, so that a full disk changes none."""
     drafts = {name: folder / f"{name}{WORK_SUFFIX}" for name in contents}
     try:
         for name, draft in drafts.items():

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lowbit.checkpoint.config import LARGEST_CONFIG, read_config
 from lowbit.checkpoint.files import read_json
@@ -30,11 +30,19 @@ from lowbit.checkpoint.names import (
 from lowbit.errors import InputError
 from lowbit.reporting.wording import natural, some
 
-if TYPE_CHECKING:
-    pass
-
-Stamp = tuple[int, int, int]  # a file's size and times
+Stamp = tuple[int, int, int]  # a file's size, mtime and ctime
 _WEIGHTS_KEY = "transformers_weights"  # in a config: the weight file or index to read, in place of the usual one
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model comes from: a local folder, or the cached snapshot of a hub repository."""
+
+    folder: Path
+    hub_id: str | None = None
+    revision: str | None = None  # a commit hash
+    files: Mapping[str, Path] | None = None  # by name; None means the files in `folder`
+    adapter: "Origin | None" = None  # a LoRA adapter to merge into the model
 
 
 @dataclass(frozen=True)
@@ -43,9 +51,9 @@ class Checkpoint:
     files: Mapping[str, Path]  # every file, by its name within the folder
     config: dict[str, Any]
     shards: list[str]
-    tensors: dict[str, Location]  # in natural order, however the shards divide them
-    stamps: Mapping[str, Stamp | None] = field(default_factory=dict)  # taken before anything was read
-    adapter: "Checkpoint | None" = None  # one that is merged into the model
+    tensors: dict[str, Location]  # sorted by name, with layer 2 before layer 10
+    stamps: Mapping[str, Stamp | None] = field(default_factory=dict)  # of each file, before it was read
+    adapter: "Checkpoint | None" = None  # a LoRA adapter that is merged into the model
 
     @property
     def shard_bytes(self) -> int:
@@ -59,7 +67,7 @@ class Checkpoint:
         return [(name, _stamp(path)) for name, path in self.files.items()]
 
     def check_unchanged(self) -> None:
-        """What was read from a model that is saved again meanwhile would be a mix of the two."""
+        """Refuse a model that was saved again while it was read, since the result would mix both versions."""
         if self.adapter:
             self.adapter.check_unchanged()
         names = [name for name in (*self.shards, CONFIG, ADAPTER_CONFIG, *INDEXES) if name in self.files]
@@ -71,7 +79,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def blamed_if_changed(self) -> Iterator[None]:
-        """A file that changes under the reader shows as all sorts of errors. This reports the cause instead."""
+        """If the body fails and the files have changed, report the change, which is the likely cause."""
         try:
             yield
         except Exception:
@@ -92,7 +100,7 @@ def _stamp(path: Path) -> Stamp | None:
 
 
 def list_files(folder: Path) -> dict[str, Path]:
-    """The files in and below a folder, without tools' clutter and without other checkpoints."""
+    """The files in and below a folder by relative name, without tools' files, secrets and nested lowbit outputs."""
     files: dict[str, Path] = {}
     for parent, folders, names in os.walk(folder):
         here = Path(parent)
@@ -128,7 +136,7 @@ def open_checkpoint(folder: Path, files: Mapping[str, Path] | None = None) -> Ch
         except InputError as error:
             problems += error.problems
             continue
-        if absent := [name for name, home in index.items() if home == shard and name not in header]:
+        if absent := [name for name, file in index.items() if file == shard and name not in header]:
             problems.append(f"{folder / shard} lacks {some(absent)}, which the index places there. {FETCH_AGAIN}")
         if twice := [name for name in header if name in tensors]:
             problems.append(f"{folder / shard} repeats {some(twice)} from another shard. Save the model afresh.")
@@ -200,12 +208,3 @@ def _shards_without_index(folder: Path, files: Mapping[str, Path]) -> list[str]:
     if found:
         raise InputError(f"{folder} has several weight files ({some(found)}) and no {INDEX}. Add the index.")
     raise InputError(f"{folder} has no {SINGLE_SHARD}, {SINGLE_PICKLE} or index. Download the weights.")
-
-
-@dataclass(frozen=True)
-class Origin:
-    folder: Path
-    hub_id: str | None = None
-    revision: str | None = None  # a commit
-    files: Mapping[str, Path] | None = None  # by name, if they are not simply those in the folder
-    adapter: "Origin | None" = None  # one to merge into the model

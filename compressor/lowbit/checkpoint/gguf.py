@@ -1,4 +1,7 @@
-"""A GGUF file: metadata, a table of tensors, and their data. This reads its header, and lays one out."""
+"""Read and lay out a GGUF file's header: its metadata and its table of tensors.
+
+The `gguf` package is imported where it is used, so that jobs in other formats do not load it.
+"""
 
 import mmap
 import struct
@@ -19,16 +22,17 @@ from lowbit.reporting.wording import size
 
 ALIGNMENT = 32
 LARGEST_HEADER = 100_000_000
-MOST_ENTRIES = 100_000  # of keys, and of tensors
-MOST_ITEMS = 5_000_000  # in all its lists
+MOST_ENTRIES = 100_000  # metadata keys, and likewise tensors
+MOST_ITEMS = 5_000_000  # in all metadata arrays together
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# GGUF's codes for the types of metadata values.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
-_LONGEST_KEPT = 4096  # a longer list is a vocabulary's, and is skipped
+_LONGEST_KEPT = 4096  # items; a longer array belongs to the tokenizer, and is skipped
 
 
 def block_of(type: str) -> tuple[int, int]:
-    """The weights and the bytes in one block of a tensor type."""
+    """How many weights and how many bytes one block of a ggml type has."""
     import gguf
 
     weights, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
@@ -37,7 +41,7 @@ def block_of(type: str) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Blocks(Spec):
-    """A quantized tensor, as the bytes of each row."""
+    """A block-quantized tensor as uint8 [..., bytes per row], with its ggml type, such as Q4_K."""
 
     type: str
 
@@ -137,7 +141,7 @@ class _Parser:
         return self.data[start : self.position].decode(errors="replace")
 
     def _skip(self, length: int) -> int:
-        """Returns the position before."""
+        """Advance by `length` bytes, and return the position before."""
         start, self.position = self.position, self.position + length
         if self.position > LARGEST_HEADER:
             raise self._damaged(f"its header is past the limit of {size(LARGEST_HEADER)}")
@@ -151,10 +155,10 @@ class _Parser:
 
 @dataclass(frozen=True)
 class Section(Shard):
-    """A run of the file's tensors. It is written and resumed as a shard is, and the last one has the header."""
+    """Consecutive tensors of a GGUF file, written and resumed like a shard. The last section writes the header."""
 
-    start: int
-    file_bytes: int
+    start: int  # the offset of its first tensor
+    file_bytes: int  # the size of the whole file
 
     @property
     def nbytes(self) -> int:
@@ -182,7 +186,7 @@ class Section(Shard):
 def lay_out_gguf(
     metadata: Mapping[str, Any], constants: Mapping[str, Sequence[float]], runs: Sequence[dict[str, Spec]]
 ) -> list[Section]:
-    """`constants` are vectors that are known already. They come first, and are written with the header."""
+    """One section for each run of tensors. `constants`, such as RoPE factors, are written with the header."""
     vectors = {name: np.array(values, "<f4").tobytes() for name, values in constants.items()}
     specs = {name: Spec(torch.float32, (len(values),)) for name, values in constants.items()}
     parts = [_header(metadata, specs | {name: spec for run in runs for name, spec in run.items()}), *vectors.values()]

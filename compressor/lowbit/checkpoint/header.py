@@ -1,4 +1,4 @@
-"""safetensors headers: what a file holds and where, checked before any data is read."""
+"""The tensors of a safetensors file or a torch pickle: their types, shapes and offsets, checked before any is read."""
 
 import functools
 import math
@@ -41,6 +41,8 @@ FETCH_AGAIN = "Download or copy it again."
 
 @dataclass(frozen=True)
 class Spec:
+    """A tensor's dtype and shape."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -58,10 +60,10 @@ class Spec:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """How a file's tensor differs from the model's. It may have a wider type, too."""
+    """The transform from a model's tensor to the one that a GGUF stores, which may also have a wider dtype."""
 
-    offset: int = 0  # is added to each value
-    heads: int = 0  # in each of so many, the rows of the two halves alternate
+    offset: int = 0  # added to each value: 1 for Gemma's norms
+    heads: int = 0  # head count for llama.cpp's RoPE permutation of q and k; 0 for none
 
     def apply(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         tensor = _transposed_rows(tensor, (self.heads, 2, -1)) if self.heads else tensor
@@ -84,7 +86,7 @@ class Location:
     path: Path
     offset: int
     key: str | None = None  # for a pickle that cannot be streamed: the entry that `offset` counts from
-    rewrite: Rewrite | None = None  # such a tensor is read and written whole
+    rewrite: Rewrite | None = None  # if set, the tensor cannot be read or written in parts
 
     def part(self, spec: Spec, start: int = 0) -> "Location":
         """The bytes from `start` on, as another tensor."""
@@ -93,6 +95,7 @@ class Location:
 
 
 def read_header(path: Path) -> dict[str, Location]:
+    """The tensors of a safetensors file, which must fill it exactly."""
     try:
         length = path.stat().st_size
         with path.open("rb") as file:
@@ -140,7 +143,7 @@ def _locate(path: Path, start: int, name: str, entry: Any) -> Location:
 
 
 def read_pickle_header(path: Path) -> dict[str, Location]:
-    """In torch's zip format a contiguous tensor is a run of the file's bytes, and is streamed like any other."""
+    """The tensors of a torch pickle. In the zip format, contiguous ones are read by offset, as in safetensors."""
     streamable = _is_plain_zip(path)
     tensors = _load(path, "meta") if streamable else unpickled(path)
     locations = {}
@@ -155,11 +158,12 @@ def read_pickle_header(path: Path) -> dict[str, Location]:
 
 
 def unpickled(path: Path) -> dict[str, Tensor]:
+    """A pickle's whole state dict, cached until the file changes."""
     return _cached(path, path.stat().st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=2)
-def _cached(path: Path, version: int) -> dict[str, Tensor]:
+def _cached(path: Path, ctime: int) -> dict[str, Tensor]:
     return _load(path, "cpu")
 
 

@@ -1,4 +1,4 @@
-"""The record of finished work from which an interrupted job resumes."""
+"""What an interrupted job resumes from: a checksummed journal of its work, and a receipt for a finished output."""
 
 import contextlib
 import json
@@ -21,28 +21,15 @@ from lowbit.checkpoint.header import Location
 from lowbit.checkpoint.manifest import Manifest
 from lowbit.checkpoint.names import CARD, WORK_SUFFIX
 
-_PIECE = 1 << 18  # bytes, which stay in the processor's cache
+_READ_BYTES = 1 << 18  # small enough for the CPU's cache
 _THREADS = 8
 _WORK_PER_SAVE = 20
 
 
-class SavePacer:
-    """Keeps saving to a twentieth of a run's time. On a GPU, saving the state can take as long as the work."""
-
-    due = began = 0.0
-
-    def is_due(self) -> bool:
-        self.began = time.monotonic()
-        return self.began >= self.due
-
-    def saved(self) -> None:
-        self.due = self.began + _WORK_PER_SAVE * (time.monotonic() - self.began) - 1
-
-
 class Journal:
-    """Each entry is written by a rename, so a kill leaves it whole or absent.
+    """A folder of named entries, each a JSON value or tensors. An entry is written by a rename, so it is atomic.
 
-    A power cut can still leave it empty or partly zeroed. So it holds a checksum, and a damaged one counts as absent.
+    A power cut can still leave one empty or partly zeroed. So each has a checksum, and a damaged one counts as absent.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -87,13 +74,66 @@ class Journal:
         draft.replace(self.folder / name)
 
     def discard(self, *patterns: str) -> None:
-        """Remove the entries whose file names match, since the work that they rest on is done again."""
+        """Remove the entries whose file names match these globs."""
         for path in [path for pattern in patterns for path in self.folder.glob(pattern)]:
             path.unlink()
 
     def clear(self) -> None:
         (self.folder / "job.json").unlink(missing_ok=True)  # first, in case the removal is cut short
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class SavePacer:
+    """Spaces out saves so that they take about 5% of a run. On a GPU, a save can take as long as the work it saves."""
+
+    due = began = 0.0
+
+    def is_due(self) -> bool:
+        self.began = time.monotonic()
+        return self.began >= self.due
+
+    def saved(self) -> None:
+        self.due = self.began + _WORK_PER_SAVE * (time.monotonic() - self.began) - 1
+
+
+class Receipt:
+    """A file beside a finished output that names the job which wrote it, so that a rerun can reuse the output.
+
+    It is kept out of lowbit.json, since a job's identity depends on file times.
+    """
+
+    def __init__(self, destination: Path) -> None:
+        self.path = destination.with_name(f".{destination.name}.receipt{WORK_SUFFIX}")
+
+    def exists(self) -> bool:
+        return self.path.is_file()
+
+    def record(self, job: str, manifest: Manifest) -> None:
+        self.path.write_bytes(_receipt_bytes(job, manifest))
+
+    def is_of(self, job: str, manifest: Manifest) -> bool:
+        return self.exists() and self.path.read_bytes() == _receipt_bytes(job, manifest)
+
+    def forget(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+
+def stored_checksum(places: Iterable[Location]) -> int:
+    """A CRC of tensors in an unfinished output. A journal entry holds it, so that resuming detects damage."""
+
+    def of_spans(spans: list[tuple[Path, int, int]]) -> int:
+        checksum = 0
+        for path, start, length in spans:
+            with path.open("rb") as file:
+                file.seek(start)
+                for done in range(0, length, _READ_BYTES):
+                    checksum = zlib.crc32(file.read(min(_READ_BYTES, length - done)), checksum)
+        return checksum
+
+    spans = [(place.path, place.offset, place.spec.nbytes) for place in places]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return zlib.crc32(str([*pool.map(of_spans, (spans[i::_THREADS] for i in range(_THREADS)))]).encode())
 
 
 def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
@@ -105,42 +145,5 @@ def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
     return f"{checksum:08x}"
 
 
-def stored_checksum(places: Iterable[Location]) -> int:
-    """A CRC of tensors in an unfinished output, by which an entry vouches for them."""
-
-    def of_spans(spans: list[tuple[Path, int, int]]) -> int:
-        checksum = 0
-        for path, start, length in spans:
-            with path.open("rb") as file:
-                file.seek(start)
-                for done in range(0, length, _PIECE):
-                    checksum = zlib.crc32(file.read(min(_PIECE, length - done)), checksum)
-        return checksum
-
-    spans = [(place.path, place.offset, place.spec.nbytes) for place in places]
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return zlib.crc32(str([*pool.map(of_spans, (spans[i::_THREADS] for i in range(_THREADS)))]).encode())
-
-
-class Receipt:
-    """Ties an output to the job that wrote it. It is kept out of lowbit.json, since it depends on file times."""
-
-    def __init__(self, destination: Path) -> None:
-        self.path = destination.with_name(f".{destination.name}.receipt{WORK_SUFFIX}")
-
-    def exists(self) -> bool:
-        return self.path.is_file()
-
-    def record(self, job: str, manifest: Manifest) -> None:
-        self.path.write_bytes(_note(job, manifest))
-
-    def is_of(self, job: str, manifest: Manifest) -> bool:
-        return self.exists() and self.path.read_bytes() == _note(job, manifest)
-
-    def forget(self) -> None:
-        with contextlib.suppress(OSError):
-            self.path.unlink()
-
-
-def _note(job: str, manifest: Manifest) -> bytes:
+def _receipt_bytes(job: str, manifest: Manifest) -> bytes:
     return json_bytes({"job": job, "files": {name: sha for name, sha in manifest.files.items() if name != CARD}})

@@ -31,7 +31,7 @@ Base64 = Annotated[
 
 
 class SourceRecord(BaseModel, frozen=True):
-    """Both are null for a local folder, whose path is private."""
+    """A hub id and a commit. Both are null for a local folder, whose path is private."""
 
     id: str | None = None
     revision: str | None = None
@@ -55,15 +55,15 @@ class Manifest(BaseModel, frozen=True):
     schema_version: int = SCHEMA_VERSION
     lowbit_version: str = __version__
     source: SourceRecord
-    adapter: AdapterRecord | None = None  # one that was merged into the source
+    adapter: AdapterRecord | None = None  # a LoRA adapter that was merged into the source
     source_schemes: list[str] = []  # of a source that was quantized already
     files: dict[Annotated[str, AfterValidator(_inside)], str]  # name -> SHA-256
     included: list[str] = []  # side files that no loader needs, and that the user asked for
     layers: dict[str, LayerRecord]
     dense: dict[str, str]  # matrix -> why it was not compressed
     equalized: bool = False  # if so, the layers' errors are measured against the equalized source
-    folds: list[Fold] = []  # those that were applied; lowbit 0.1.0 did not record them
-    input_levels: dict[str, Base64] = {}  # by a fold's producer: the size of each channel, where text measured it
+    folds: list[Fold] = []  # where equalization scales were folded in; lowbit 0.1.0 did not record them
+    input_levels: dict[str, Base64] = {}  # a fold's producer -> log2 of its channels' sizes on calibration text
     quality: Quality | None = None
     distillation: Distillation | None = None
 

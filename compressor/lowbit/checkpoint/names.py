@@ -1,4 +1,4 @@
-"""The names of files in a checkpoint folder, and which of them travel to the output."""
+"""File names in a checkpoint folder and what kind of file each is, and the paths and hub ids that users give."""
 
 import errno
 import os
@@ -6,19 +6,19 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from lowbit.errors import InputError
 
-if TYPE_CHECKING:
-    pass
+PathLike = str | os.PathLike[str]
+Wanted = Literal["model", "adapter", "either"]  # what a folder or hub id is expected to hold
 
 CONFIG = "config.json"
 SINGLE_SHARD = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SINGLE_PICKLE = "pytorch_model.bin"
 INDEXES = (INDEX, f"{SINGLE_PICKLE}.index.json")
-DRAFT_FILES = ("mtp.safetensors", "model_mtp.safetensors", "model-mtp.safetensors")  # MTP layers, for servers
+DRAFT_FILES = ("mtp.safetensors", "model_mtp.safetensors", "model-mtp.safetensors")  # multi-token prediction layers
 GGUF_FILE = "model.gguf"
 CARD = "README.md"
 MANIFEST = "lowbit.json"
@@ -46,7 +46,7 @@ _TOKENIZER = (
     *("bpe.codes", "dict.txt", "normalizer.json", "emoji.json", "byte_maps.json", "prophetnet.tokenizer"),
     *("word_shape.json", "word_pronunciation.json"),
 )
-# What transformers or vLLM looks for, at the top of a folder.
+# Weight files that transformers or vLLM looks for at the top of a folder.
 _LOADED = (
     "*.safetensors",
     "model.safetensors.index*.json",
@@ -81,7 +81,7 @@ def is_inside(name: str) -> bool:
 
 
 def is_clutter(name: str) -> bool:
-    """Whether a file or folder belongs to a tool, and not to the model."""
+    """Whether a file or folder belongs to a tool or holds secrets, and is no part of the model."""
     return name.endswith(WORK_SUFFIX) or any(fnmatchcase(name, pattern) for pattern in _CLUTTER + _SECRETS)
 
 
@@ -106,14 +106,12 @@ def is_only_adapter(names: Iterable[str]) -> bool:
 
 
 def is_weights(name: str) -> bool:
-    """Weights in a subfolder, as of a sentence-transformers module, are side files and not the model's own."""
+    """Whether a file is the model's weights in any format. A sentence-transformers module's are side files."""
     return is_loaded(name) or any(fnmatchcase(name, pattern) for pattern in _EXPORTED)
 
 
-PathLike = str | os.PathLike[str]
-
-
 def absolute(path: PathLike) -> Path:
+    """A user's path, with ~ and links resolved."""
     if "\0" in os.fspath(path) or not os.fspath(path):
         raise InputError(f"{os.fspath(path)!r} is no path. Give a folder.")
     real = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 - Path's raises on an unknown user
@@ -129,9 +127,6 @@ def model_name(model: PathLike) -> str:
     return absolute(model).name if Path(model).name in ("", "..") else Path(model).name
 
 
-Wanted = Literal["model", "adapter", "either"]
-
-
 def is_hub_id(text: str) -> bool:
-    """Whether it has the form of one. A short relative path has that too."""
+    """Whether text has the form `name` or `owner/name`, as a short relative path has too."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text))

@@ -12,6 +12,8 @@ from lowbit.checkpoint.names import INDEX, SINGLE_SHARD
 
 @dataclass(frozen=True)
 class Shard:
+    """One planned weight file: its name, its header, and the tensors that follow the header."""
+
     name: str
     header: bytes
     specs: dict[str, Spec]  # in file order
@@ -47,9 +49,9 @@ class Shard:
 
 @dataclass(frozen=True)
 class Layout:
-    """How tensors become files: here, safetensors shards of up to `largest` bytes.
+    """How tensors are divided into files. This base class makes safetensors shards of up to `largest` bytes.
 
-    `stored_as` gives a tensor's name on disk, and its place among those that share the name and are joined by rows.
+    `stored_as` gives a tensor's name on disk and its index among the tensors that are stacked under that name.
     """
 
     largest: int
@@ -63,12 +65,12 @@ class Layout:
         return lay_out(groups, self.largest)
 
     def files(self, shards: Sequence[Shard], documents: Mapping[str, bytes]) -> dict[str, bytes]:
-        """What lowbit writes beside the shards."""
+        """The files to write beside the shards: the index and `documents`."""
         return {**index_file(shards), **documents}
 
 
 def divided(groups: Iterable[Mapping[str, Spec]], largest: int) -> list[dict[str, Spec]]:
-    """Runs of up to `largest` bytes, in order. A group of tensors is never divided."""
+    """Pack groups of tensors, in order, into runs of up to `largest` bytes. A group is never split."""
     contents: list[dict[str, Spec]] = [{}]
     used = 0
     for group in groups:
@@ -89,12 +91,12 @@ def lay_out(groups: Iterable[Mapping[str, Spec]], largest: int) -> list[Shard]:
 
 
 def index_file(shards: Sequence[Shard]) -> dict[str, bytes]:
-    """The index by its name, or nothing for a single shard."""
+    """{file name: content} of the safetensors index; empty for a single shard."""
     if len(shards) == 1:
         return {}
     total = sum(shard.nbytes - len(shard.header) for shard in shards)
-    homes = {name: shard.name for shard in shards for name in shard.specs}
-    return {INDEX: json_bytes({"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))})}
+    shard_of = {name: shard.name for shard in shards for name in shard.specs}
+    return {INDEX: json_bytes({"metadata": {"total_size": total}, "weight_map": dict(sorted(shard_of.items()))})}
 
 
 def _shard(name: str, specs: dict[str, Spec]) -> Shard:

@@ -1,6 +1,6 @@
-"""The files beside the weights that travel to an output: those that a loader needs, and licences.
+"""Choose the side files (those beside the weights) that are copied to an output, and remove local paths from them.
 
-A trainer's folder also holds logs, predictions, tokens and data, so every other file stays behind unless it is named.
+By default only licences and what a loader needs are copied, since a trainer's folder also holds logs, tokens and data.
 """
 
 import contextlib
@@ -36,8 +36,8 @@ from lowbit.reporting.wording import some, suggestion
 
 File = TypeVar("File", bytes, Path)
 
-_WRITTEN_ANEW = (CONFIG, BITBLAS_CONFIG, MODELOPT_CONFIG, MANIFEST, *INDEXES)
-_STALE = (RECIPE, *QUANTIZER_CONFIGS)
+_REWRITTEN = (CONFIG, BITBLAS_CONFIG, MODELOPT_CONFIG, MANIFEST, *INDEXES)
+_STALE = (RECIPE, *QUANTIZER_CONFIGS)  # they describe the source's compression, not the output's
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
 _MODULES = "modules.json"  # sentence-transformers' list of the steps around the model
 _MODULE_WEIGHTS = (SINGLE_SHARD, SINGLE_PICKLE)
@@ -53,18 +53,28 @@ _LICENCE = re.compile(
 _RELATIVE_IMPORT = re.compile(r"(?m)^\s*from\s+\.([\w.]*)\s+import\s+\(?([\w\s,]*)")
 _VOCABULARY_NAMES = re.compile(r"(?i)vocab_files_names\b[^=\n]*=\s*\{([^}]*)\}")
 
+HIDDEN = "(a local path)"
+_ABSOLUTE = r"(?:file://)?(?:~|[A-Za-z]:|\\\\[\w.-]+)[\\/]|(?:file://)?/[\w.@+-]+/"
+_PATH_KEY = re.compile(r"(?i).*(paths?|files?|dir|directory|folder|root|checkpoint|tower|model|name|data(set)?s?)")
+_VERBATIM_KEY = re.compile(r"id2label|label2id|added_tokens_decoder|.*_(tokens?|template)|.*prompts?")
+# What looks like a path but reveals nothing: API routes, placeholders, and folders that every machine has.
+_NOT_PRIVATE = r"/(?:v\d|api|path|usr|bin|dev|etc)/|\S*\.cache/huggingface(?![\w/])"
+_PATH_IN_PROSE = re.compile(rf"(?<![\w:/.<>*~%}})\\-])(?!{_NOT_PRIVATE})(?:{_ABSOLUTE})[^\s\"'`<>|,;()\[\]]*")
+# transformers' Trainer links to the base model on the hub, even if that was a local folder.
+_TRAINER_LINK = re.compile(r"\[([^\]\n]{1,500})\]\(https://huggingface\.co/\1\)")
+
 
 @dataclass(frozen=True)
 class SideFiles:
     copied: dict[str, bytes | Path]
-    included: list[str]  # those of them that only `--include` asked for
+    included: list[str]  # the copied files that only `--include` asked for
     left_out: list[str]
     warnings: list[str]
 
 
 def side_files(checkpoint: Checkpoint, include: Sequence[str] = (), data: Collection[Path] = ()) -> SideFiles:
-    """`include` has globs for more files. `data` are files of calibration or evaluation text, which never travel."""
-    rewritten, card = {*_WRITTEN_ANEW, *checkpoint.shards}, card_of(checkpoint)  # whose text goes in the new card
+    """`include` has globs for more files. `data` are calibration or evaluation files, which are never copied."""
+    rewritten, card = {*_REWRITTEN, *checkpoint.shards}, card_of(checkpoint)  # the new card quotes it
     files = {name: path for name, path in checkpoint.files.items() if name not in rewritten and path != card}
     private = {path.resolve() for path in data}
     allowed = [
@@ -75,18 +85,18 @@ def side_files(checkpoint: Checkpoint, include: Sequence[str] = (), data: Collec
     needed = needed_files(checkpoint.files).intersection(files) | {*filter(_LICENCE.fullmatch, allowed)}
     included = {name for pattern in include for name in _matching(pattern, allowed, files)} - needed
     wanted = sorted(needed | included)
-    if faults := [fault for name in wanted if (fault := _fault(checkpoint, name))]:
+    if faults := [fault for name in wanted if (fault := _copy_problem(checkpoint, name))]:
         raise InputError(*(f"In {checkpoint.folder}, {fault}" for fault in faults))
     copied, warnings = without_local_paths({name: files[name] for name in wanted})
     if checkpoint.adapter and copied.keys() >= {"chat_template.jinja", _TOKENIZER_SETTINGS}:
-        settings = _settings(copied[_TOKENIZER_SETTINGS])
+        settings = _read_settings(copied[_TOKENIZER_SETTINGS])
         if settings.pop("chat_template", None):  # the base's, which some programs would still read
             copied[_TOKENIZER_SETTINGS] = json_bytes(settings)
     return SideFiles(copied, sorted(included), [name for name in files if name not in copied], warnings)
 
 
 def card_of(checkpoint: Checkpoint) -> Path | None:
-    """In any case of letters, since some file systems would put the output's card over it."""
+    """The README.md, in any letter case, since on some file systems the output's card would overwrite it."""
     return next((path for name, path in checkpoint.files.items() if name.lower() == CARD.lower()), None)
 
 
@@ -95,7 +105,7 @@ def is_licence(name: str) -> bool:
 
 
 def needed_files(files: Mapping[str, Path]) -> set[str]:
-    """What transformers, sentence-transformers or a server reads, but for the model's own weights."""
+    """The files, other than the model's weights, that transformers, sentence-transformers or a server reads."""
     modules = _sentence_modules(files)
     folders = tuple(f"{module['path']}/" for module in modules if module.get("path"))
     needed = ({_MODULES} if modules else set()) | (files.keys() & DRAFT_FILES)
@@ -107,27 +117,14 @@ def needed_files(files: Mapping[str, Path]) -> set[str]:
             needed.add(name)
     classes = [str(module.get("type")) for module in modules]
     for name in filter(_SETTINGS.fullmatch, needed):
-        classes += _named_classes(_settings(files[name]))
+        classes += _named_classes(_read_settings(files[name]))
     for name in (*(f"{path.rpartition('.')[0]}.py" for path in classes), "custom_generate/generate.py"):
         _add_code(name, files, needed)
     return needed
 
 
-def without_local_paths(files: Mapping[str, File]) -> tuple[dict[str, File | bytes], list[str]]:
-    """The files, of which only settings that held a local path are rewritten, and a warning for each of those."""
-    result: dict[str, File | bytes] = dict(files)
-    warnings = []
-    for name, file in files.items():
-        if _SETTINGS.fullmatch(name.rpartition("/")[2]):
-            settings, removed = settings_without_paths(_settings(file))
-            if removed:
-                result[name] = json_bytes(settings)
-                warnings.append(f"Left out of {name}, as local paths: {some(map(repr, dict.fromkeys(removed)))}.")
-    return result, warnings
-
-
 def _matching(pattern: str, allowed: Sequence[str], files: Collection[str]) -> list[str]:
-    """A pattern that matches a folder takes all that is in it."""
+    """The files that one `--include` glob selects. If it matches a folder, that is all the files in it."""
     glob = str(PurePosixPath(pattern))
 
     def matches(name: str) -> bool:
@@ -144,8 +141,8 @@ def _matching(pattern: str, allowed: Sequence[str], files: Collection[str]) -> l
     raise InputError(f"--include '{pattern}' matches no side file.{advice}")
 
 
-def _settings(file: bytes | Path) -> dict[str, Any]:
-    """A file that no loader can parse names nothing."""
+def _read_settings(file: bytes | Path) -> dict[str, Any]:
+    """A JSON file's object; empty if it is invalid, since no loader can use it then."""
     with contextlib.suppress(InputError):
         return parse_json(file, "") if isinstance(file, bytes) else read_json(file)
     return {}
@@ -166,7 +163,7 @@ def _named_classes(value: Any, is_named: bool = False) -> Iterator[str]:
 
 
 def _add_code(name: str, files: Mapping[str, Path], needed: set[str]) -> None:
-    """A Python file, those that it imports from beside it, and the vocabulary files that it declares. None is run."""
+    """Add a Python file to `needed`, with its relative imports and the vocabulary files it declares. None is run."""
     if name in needed or name not in files or not files[name].is_file():
         return
     needed.add(name)
@@ -179,11 +176,11 @@ def _add_code(name: str, files: Mapping[str, Path], needed: set[str]) -> None:
             _add_code(f"{path}.py", files, needed)
 
 
-def _fault(checkpoint: Checkpoint, name: str) -> str | None:
+def _copy_problem(checkpoint: Checkpoint, name: str) -> str | None:
     path = checkpoint.files[name]
     if name.encode(errors="replace").decode() != name:
         return f"the name {name!a} is not UTF-8. Rename the file."
-    if "/" in name and (top := name.partition("/")[0]) in (*_WRITTEN_ANEW, RECIPE, CARD):
+    if "/" in name and (top := name.partition("/")[0]) in (*_REWRITTEN, RECIPE, CARD):
         return f"the folder {top} has the name of a file that lowbit writes. Rename it."
     if not path.exists():
         return f"{name} is a link to nothing, or to itself. Fetch it again, or remove it."
@@ -205,7 +202,7 @@ def _is_own_file(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def _is_cache_link(path: Path) -> bool:
-    """In the hub's cache, a repository's `snapshots` link to its `blobs`, which may link to those of the cache."""
+    """Whether a link is the hub cache's own: from a snapshot to its repository's blobs, or on to the shared blobs."""
     real = path.resolve()
     while path.is_symlink():
         here = path.parent.resolve()
@@ -216,26 +213,28 @@ def _is_cache_link(path: Path) -> bool:
     return False
 
 
-HIDDEN = "(a local path)"
-
-_ABSOLUTE = r"(?:file://)?(?:~|[A-Za-z]:|\\\\[\w.-]+)[\\/]|(?:file://)?/[\w.@+-]+/"
-_PATH_KEY = re.compile(r"(?i).*(paths?|files?|dir|directory|folder|root|checkpoint|tower|model|name|data(set)?s?)")
-_VERBATIM_KEY = re.compile(r"id2label|label2id|added_tokens_decoder|.*_(tokens?|template)|.*prompts?")
-# In prose, these are a server's routes, placeholders, and the same on every machine.
-_IMPERSONAL = r"/(?:v\d|api|path|usr|bin|dev|etc)/|\S*\.cache/huggingface(?![\w/])"
-_IN_PROSE = re.compile(rf"(?<![\w:/.<>*~%}})\\-])(?!{_IMPERSONAL})(?:{_ABSOLUTE})[^\s\"'`<>|,;()\[\]]*")
-_TRAINERS_LINK = re.compile(r"\[([^\]\n]{1,500})\]\(https://huggingface\.co/\1\)")
+def without_local_paths(files: Mapping[str, File]) -> tuple[dict[str, File | bytes], list[str]]:
+    """The files, with local paths removed from their JSON settings, and a warning for each file that changed."""
+    result: dict[str, File | bytes] = dict(files)
+    warnings = []
+    for name, file in files.items():
+        if _SETTINGS.fullmatch(name.rpartition("/")[2]):
+            settings, removed = settings_without_paths(_read_settings(file))
+            if removed:
+                result[name] = json_bytes(settings)
+                warnings.append(f"Left out of {name}, as local paths: {some(map(repr, dict.fromkeys(removed)))}.")
+    return result, warnings
 
 
 def is_local_path(value: str) -> bool:
-    """A relative path of two parts looks like a hub id, and counts only if this machine has it."""
+    """Whether a string is a path. `a/b` could be a hub id, so it counts only if it exists here."""
     if re.match(rf"{_ABSOLUTE}|/\w|\.\.?[\\/]", value) or re.fullmatch(r"[\w.-]+([\\/][\w.-]+){2,}/?", value):
         return True
     return bool(re.fullmatch(r"[\w.-]{1,100}/[\w.-]{1,100}/?", value)) and Path(value).exists()
 
 
 def settings_without_paths(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """A JSON document without the entries that hold local paths, and their keys. Labels and tokens are no paths."""
+    """A JSON document without its entries that hold local paths, and their keys. Labels and tokens are kept."""
     removed: list[str] = []
 
     def is_path(key: str, value: Any) -> bool:
@@ -264,9 +263,9 @@ def settings_without_paths(settings: dict[str, Any]) -> tuple[dict[str, Any], li
 
 
 def text_without_paths(text: str, data_files: Iterable[Path] = ()) -> str:
-    """A model card's text with local paths, and the names of these files, hidden."""
-    text = _TRAINERS_LINK.sub(lambda link: HIDDEN if is_local_path(link[1]) else link[0], text)
-    text = _IN_PROSE.sub(HIDDEN, text)
+    """A model card's text, with local paths and the names of `data_files` replaced by `HIDDEN`."""
+    text = _TRAINER_LINK.sub(lambda link: HIDDEN if is_local_path(link[1]) else link[0], text)
+    text = _PATH_IN_PROSE.sub(HIDDEN, text)
     for name in {path.name for path in data_files if path.suffix and path.name in text}:
         text = re.sub(rf"(?<![\w./-])[\w./-]{{0,500}}?(?<![\w.-]){re.escape(name)}(?!\w)", HIDDEN, text)
     return text

@@ -1,6 +1,6 @@
-"""Replace the older BitNet's own tokenizer class with a standard `tokenizer.json` that gives the same ids.
+"""Convert a SentencePiece model to a `tokenizer.json` that gives the same ids.
 
-That class is transformers 4's SentencePiece tokenizer for Llama, under another name.
+GGUF export needs that, and so does the older BitNet, whose own tokenizer class is transformers 4's for Llama.
 """
 
 from collections.abc import Mapping
@@ -11,15 +11,15 @@ from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.errors import InputError
 
 SETTINGS, MODEL = "tokenizer_config.json", "tokenizer.model"
-SPACE = "\u2581"
+SPACE = "\u2581"  # SentencePiece's mark for a space
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # SentencePiece's kinds of piece
-_BPE = 2
+_BPE = 2  # its code for the model type
 _DEFAULTS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _PROBES = ("Hello, world.", " Two  spaces, 1234 numbers\nand a new line ", "naïve 日本語 🙂")
 
 
 def standard_tokenizer(files: Mapping[str, Path]) -> dict[str, bytes]:
-    """The files to write, by name. There are none if the tokenizer is of another class."""
+    """The files, by name, that replace a BitnetTokenizer. There are none for a tokenizer of another class."""
     settings = read_json(files[SETTINGS]) if SETTINGS in files else {}
     if settings.get("tokenizer_class") != "BitnetTokenizer":
         return {}
@@ -34,6 +34,7 @@ def standard_tokenizer(files: Mapping[str, Path]) -> dict[str, bytes]:
 
 
 def from_sentencepiece(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
+    """A `tokenizers.Tokenizer` from tokenizer.model and the `settings` of tokenizer_config.json."""
     try:
         return _convert(files, _DEFAULTS | dict(settings))
     except InputError:
@@ -48,7 +49,7 @@ def _convert(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
 
     serialized = files[MODEL].read_bytes()
     proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)
-    tokenizer = Tokenizer(_vocabulary(proto))
+    tokenizer = Tokenizer(_subword_model(proto))
     tokenizer.normalizer = normalizers.Sequence([*_normalizers(proto), normalizers.Replace(" ", SPACE)])
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
@@ -69,11 +70,11 @@ def _convert(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
         tokenizer.add_tokens([AddedToken(**token)])
         if tokenizer.token_to_id(token["content"]) != index:
             raise InputError(f"The added token {token['content']!r} cannot have the id {index}. Correct {SETTINGS}.")
-    tokenizer.post_processor = _template(tokenizer, settings)
+    tokenizer.post_processor = _post_processor(tokenizer, settings)
     return tokenizer
 
 
-def _vocabulary(proto: Any) -> Any:
+def _subword_model(proto: Any) -> Any:
     from tokenizers import models
 
     unknown, bytewise = proto.trainer_spec.unk_id, proto.trainer_spec.byte_fallback
@@ -108,7 +109,7 @@ def _added_tokens(files: Mapping[str, Path], settings: Mapping[str, Any], proto:
     return {i: token | {"normalized": False} for i, token in tokens.items()}
 
 
-def _template(tokenizer: Any, settings: Mapping[str, Any]) -> Any:
+def _post_processor(tokenizer: Any, settings: Mapping[str, Any]) -> Any:
     from tokenizers import processors
 
     def wanted(end: str) -> list[str]:

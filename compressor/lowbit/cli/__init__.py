@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from lowbit.cli.process import GuardedStream, Interruptions, outcome
 from lowbit.errors import ResourceError
 
-READER_LEFT = 141  # what a shell reports for SIGPIPE, as in `lowbit inspect model | head`
+BROKEN_PIPE = 141  # what a shell reports for SIGPIPE, as in `lowbit inspect model | head`
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -31,7 +31,7 @@ def main() -> None:
     stdout.flush()
     interruptions.ignore()
     if isinstance(stdout.error, BrokenPipeError):
-        status = status or READER_LEFT
+        status = status or BROKEN_PIPE
         if outcome.published:
             print(f"error: The reader of the result has left. {outcome}", file=sys.stderr)
     elif stdout.error:

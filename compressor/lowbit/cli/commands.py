@@ -1,4 +1,7 @@
-"""Each command parses its options, calls the library once, and renders the report."""
+"""The commands, and `dispatch`, which runs one and turns its errors into an exit status.
+
+Each command parses its options, calls the library once, and renders the report.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,6 +32,7 @@ def _run(
     summary_path: str | None = None,
     output: str | None = None,
 ) -> None:
+    """Call the library with a progress display, print its report, and exit."""
     summary = Summary(summary_path, output, _inputs(call))
     try:
         with progress_display() as progress:
@@ -396,7 +400,7 @@ def dispatch(arguments: Sequence[str]) -> int:
 
 
 def _usage_error(error: Exception) -> InputError:
-    """A usage error is recognised by its method, since typer's releases define the class in different modules."""
+    """typer's usage error as an InputError. Its class moves between releases, so it is recognised by a method."""
     if not hasattr(error, "format_message"):
         raise error
     context = getattr(error, "ctx", None)

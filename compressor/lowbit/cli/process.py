@@ -1,4 +1,4 @@
-"""What can happen to the process around a command: interruptions, and standard streams that fail."""
+"""Handle signals, and standard streams that fail or are closed."""
 
 import contextlib
 import json
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 INTERRUPTED = 130
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # the second is how CI runners cancel a job
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # CI runners cancel a job with SIGTERM
 
 
 class Outcome:
-    """How far the command has come."""
+    """How far the command got, for the message after an interruption or a failed write."""
 
     def __init__(self) -> None:
         self.reset()
@@ -39,9 +39,9 @@ outcome = Outcome()
 
 
 class Interruptions:
-    """The first lets a job clean up. A second, or one during the imports, ends the process at once.
+    """Handles SIGINT and SIGTERM. The first lets a job clean up; a second, or one during imports, exits at once.
 
-    That is safe, since a job survives a kill at any point. Python would raise inside an import or a clean-up.
+    That is safe, since a job survives a kill at any point. Raising inside an import or a clean-up would not be.
     """
 
     def __init__(self, as_json: bool) -> None:
@@ -70,7 +70,7 @@ class Interruptions:
 
 
 def _write_unbuffered(descriptor: int, words: str) -> None:
-    """A signal may arrive in the middle of a buffered write."""
+    """Bypass Python's buffers, since a signal may arrive in the middle of a write to them."""
     with contextlib.suppress(OSError):
         os.write(descriptor, words.encode(errors="backslashreplace"))
 
@@ -82,10 +82,10 @@ def failure_json(kind: str, status: int, problems: list[str], report: Any = None
 
 
 class GuardedStream:
-    """A standard stream that keeps its first error and drops the rest of its text, so that the job can finish."""
+    """A standard stream that records a write error and discards later text, so that the job can finish."""
 
     def __init__(self, stream: TextIO | None) -> None:
-        # A closed stream is None. Its stand-in fails on every write, and keeps other files off its descriptor.
+        # A closed stream is None. Its replacement fails on every write, and keeps other files off its descriptor.
         self.stream = stream or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
         self.error: OSError | None = None
 

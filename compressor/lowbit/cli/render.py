@@ -1,4 +1,4 @@
-"""Reports as people read them: a headline, then labelled rows, for a terminal or as Markdown."""
+"""Render each command's report for the terminal, and append it as Markdown to the file of `--summary`."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _COLOURS = {"passed": "green", "failed": "bold red", "not checked": "yellow"}
 
 
 class Page:
+    """A rendered report: a headline, then labelled rows. Rows with no lines are left out."""
+
     def __init__(self, headline: Text, rows: Iterable[Row]) -> None:
         self.headline, self.rows = headline, [row for row in rows if row[1]]
 
@@ -42,13 +44,6 @@ class Page:
     def markdown(self) -> str:
         rows = [(label, [line.plain for line in lines]) for label, lines in self.rows]
         return f"{HEADING}{markdown.escaped(self.headline.plain)}\n\n{markdown.table(rows)}\n\n"
-
-
-def problem_row(problems: list[str]) -> Row:
-    lines = [text(problem, "red") for problem in problems[:MOST_PROBLEMS]]
-    if len(problems) > MOST_PROBLEMS:
-        lines.append(text(f"... and {len(problems) - MOST_PROBLEMS} more; --json lists them all."))
-    return "Problems", lines
 
 
 def compress(report: reports.CompressReport) -> Page:
@@ -67,7 +62,7 @@ def compress(report: reports.CompressReport) -> Page:
         elif not report.dry_run:
             yield "Verified", [text("nothing, and no kernel ran (--no-verify)", "yellow")]
         yield "Quality", _quality(report)
-        yield from _readers(report, _shown(report.output))
+        yield from _readers(report, _short_path(report.output))
         if report.resumed:
             yield "Resumed", [text(f"reused {report.resumed} of an earlier run")]
         if report.pushed:
@@ -78,7 +73,7 @@ def compress(report: reports.CompressReport) -> Page:
 
 def verify(report: reports.VerifyReport) -> Page:
     worst = _errors(report.source.errors, "weight")
-    rows = [*_checks(report), ("Worst", worst), problem_row(report.problems)]
+    rows = [*_checks(report), ("Worst", worst), _problems(report.problems)]
     if not report.ok:
         return Page(text("Verification failed", "bold red"), rows)
     headline = "Verified" if report.kernels.status == "passed" else "Verified, but for the kernels"
@@ -154,11 +149,18 @@ def recipe_list(report: reports.RecipesReport) -> Page:
     return Page(text("Bundled recipes. Each group begins with its usual choice.", "bold"), rows())
 
 
+def _problems(problems: list[str]) -> Row:
+    lines = [text(problem, "red") for problem in problems[:MOST_PROBLEMS]]
+    if len(problems) > MOST_PROBLEMS:
+        lines.append(text(f"... and {len(problems) - MOST_PROBLEMS} more; --json lists them all."))
+    return "Problems", lines
+
+
 def _quality(report: reports.CompressReport) -> list[Text]:
     if report.quality:
         return [*map(text, report.quality.lines())]
     if report.quality_command:
-        command = report.quality_command.replace(shlex.quote(report.output), shlex.quote(_shown(report.output)), 1)
+        command = report.quality_command.replace(shlex.quote(report.output), shlex.quote(_short_path(report.output)), 1)
         return [text("not measured; this measures it:", "yellow"), text(command)]
     if report.dry_run:
         return []
@@ -166,12 +168,12 @@ def _quality(report: reports.CompressReport) -> list[Text]:
 
 
 def _left_out(names: list[str]) -> list[Text]:
-    """A folder stands for the files in it."""
+    """The files that were not copied. Those in a subfolder are shown as that folder."""
     return [text(some(dict.fromkeys("".join(name.partition("/")[:2]) for name in names), 30))] if names else []
 
 
-def _widths(layers: list[reports.LayerReport]) -> list[Text]:
-    """Where blocks differ: a line for each kind of layer, with a digit for each block."""
+def _bits_by_block(layers: list[reports.LayerReport]) -> list[Text]:
+    """If bit widths differ: a line for each kind of layer, with its bits in each block as one digit."""
     kinds: dict[str, dict[int, str]] = {}
     for layer in layers:
         if layer.bits and (found := re.fullmatch(r".*?\.(\d{1,6})\.(.*)", layer.name)):
@@ -193,12 +195,12 @@ def _pushed(report: reports.PushReport) -> Rows:
         yield "Removed", [text(some(report.removed))]
 
 
-def _shown(output: str) -> str:
+def _short_path(output: str) -> str:
     return os.path.relpath(output) if Path(output).is_relative_to(Path.cwd()) else output
 
 
 def _wrote(output: str, dry_run: bool) -> Text:
-    return text(f"Dry run: would write {_shown(output)}" if dry_run else f"Wrote {_shown(output)}", "bold")
+    return text(f"Dry run: would write {_short_path(output)}" if dry_run else f"Wrote {_short_path(output)}", "bold")
 
 
 def _bits(report: reports.InspectReport) -> str:
@@ -207,7 +209,7 @@ def _bits(report: reports.InspectReport) -> str:
 
 def _contents(report: reports.InspectReport) -> Rows:
     yield "Compressed", [text(str(use)) for use in report.schemes] or [text("nothing")]
-    yield "Widths", _widths(report.layers)
+    yield "Widths", _bits_by_block(report.layers)
     yield "Worst", _errors({layer.name: layer.error or 0 for layer in report.worst_layers}, "weight")
     dense = []
     for group in report.dense:
@@ -236,15 +238,17 @@ def _readers(report: reports.InspectReport, model: str = "MODEL") -> Rows:
 
 
 class Summary:
+    """The Markdown file of `--summary`. Its path is checked before the command runs."""
+
     def __init__(self, path: str | None, output: str | None, inputs: Sequence[str]) -> None:
         self.path = Path(path) if path else None
         self.output = _real(output) if output else None
-        if self.path and (fault := self._fault(self.path)):
+        if self.path and (fault := self._path_problem(self.path)):
             raise InputError(f"Cannot write the summary {path}: {fault}. Check the path.")
         if self.path and _is_input(self.path, inputs):
             raise InputError(f"The summary would be appended to {path}, which this command uses. Choose another file.")
 
-    def _fault(self, path: Path) -> str | None:
+    def _path_problem(self, path: Path) -> str | None:
         if self.output and _real(path).parent == self.output:
             is_free = path.suffix.lower() in (".md", ".markdown", ".txt") and path.name.lower() != "readme.md"
             return None if is_free else "in the output, it needs a name of its own that ends in .md"
@@ -258,13 +262,11 @@ class Summary:
             raise ResourceError(f"{failure} {outcome}", report=report)
 
     def add_failure(self, error: LowbitError) -> None:
-        if failure := self._append(
-            Page(text(f"Failed with status {error.exit_status}"), [problem_row(error.problems)])
-        ):
+        if failure := self._append(Page(text(f"Failed with status {error.exit_status}"), [_problems(error.problems)])):
             print_warning(failure)
 
     def _append(self, page: Page) -> str | None:
-        """What went wrong, if anything did."""
+        """Append a page. Returns an error message if that failed."""
         if self.path is None:
             return None
         if self.output and _real(self.path).parent == self.output and not self.output.is_dir():

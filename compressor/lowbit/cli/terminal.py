@@ -58,11 +58,11 @@ def print_failure(kind: str, status: int, problems: list[str], report: Any, as_j
 
 
 def print_warning(message: str) -> None:
-    _Lines(_console(sys.stderr)).warn(message)
+    _LineProgress(_console(sys.stderr)).warn(message)
 
 
-class _Lines(Progress):
-    """A plain line at the start of each stage, and now and then."""
+class _LineProgress(Progress):
+    """Progress for logs: a plain line at the start of each stage, and then every `SECONDS_BETWEEN_LINES`."""
 
     def __init__(self, console: Console) -> None:
         self.console = console
@@ -87,7 +87,7 @@ class _Lines(Progress):
             self.console.print(Text.assemble(("warning: ", "bold yellow"), text(message)), soft_wrap=True)
 
     def sample(self, purpose: str, words: str) -> None:
-        if self.console.file.isatty():  # and never a log
+        if self.console.file.isatty():  # the user's data stays out of logs
             self.console.print(Text.assemble(f"The {purpose} data begins: ", text(words, "dim")), soft_wrap=True)
 
     def published(self, words: str) -> None:
@@ -114,8 +114,8 @@ class _Lines(Progress):
         return f"{self.amount(self.done)} of {self.amount(self.total)}, {left // 60}:{left % 60:02} left"
 
 
-class _Bar(_Lines):
-    """One live bar, which is erased at the end."""
+class _BarProgress(_LineProgress):
+    """Progress for terminals: one live bar, which is erased at the end."""
 
     def __init__(self, console: Console) -> None:
         super().__init__(console)
@@ -137,12 +137,12 @@ class _Bar(_Lines):
 
 
 @contextlib.contextmanager
-def progress_display() -> Iterator[_Lines]:
+def progress_display() -> Iterator[_LineProgress]:
     console = _console(sys.stderr)
     if not sys.stderr.isatty() or console.is_dumb_terminal:
-        yield _Lines(console)
+        yield _LineProgress(console)
         return
-    bar = _Bar(console)
+    bar = _BarProgress(console)
     with bar.bars:
         bar.stage = "Starting"
         bar.show(first=True)

@@ -1,1 +1,1 @@
-"""A user's data set as documents, and then as windows of tokens."""
+"""Calibration and evaluation data: files are read as rows, rows as documents, and documents as token sequences."""

@@ -1,4 +1,4 @@
-"""What a data set's rows say: which column holds the text, and whether it is plain text or a chat."""
+"""Turn a data set's rows into documents: find the column that holds the text, and read it as text or as a chat."""
 
 import itertools
 import re
@@ -10,13 +10,13 @@ from lowbit.data.rows import Rows, parsed_cell
 from lowbit.errors import InputError
 from lowbit.reporting.wording import some
 
-ROWS_JUDGED = 100  # to choose a file's column
+ROWS_JUDGED = 100  # the rows that are sampled to choose a file's text column
 _DEEPEST = 32
 _CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
 _ANSWERS = ("output", "response", "answer", "completion")
 _SPEAKER_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "parts", "value", "message", "text")
-_KEYS_OF_A_BLANK_TURN = {"reasoning_content", "reasoning", "thinking", "refusal", "tool_call_id", "name", "weight"}
+_EMPTY_TURN_KEYS = {"reasoning_content", "reasoning", "thinking", "refusal", "tool_call_id", "name", "weight"}
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 _LABEL_NAME = re.compile(r"(.*[._ -])?(id|idx|index|uuid|label|class|category|tag|url|path|file_?name|date|role)s?")
 _MEDIA_NAME = re.compile(r"(.*\.)?(image|audio|video)s?(_url|_path|_\d+)?(\..*)?")
@@ -40,34 +40,34 @@ Document = str | Chat
 
 
 def documents(rows: Rows, column: str | None, left_out: set[str]) -> Iterator[Document]:
-    """Those of one file. Empty rows are skipped, and `left_out` learns what else is."""
-    rows, column = ((where, _plain(row)) for where, row in rows), column and column.strip().lower()
+    """The documents in one file's rows. Empty rows are skipped; other skipped content is noted in `left_out`."""
+    rows, column = ((where, _lowercase_keys(row)) for where, row in rows), column and column.strip().lower()
     first = [*itertools.islice(rows, 1)]
-    if not all(_is_evident(row, column) for _, row in first):
+    if not all(_has_known_column(row, column) for _, row in first):
         first += itertools.islice(rows, ROWS_JUDGED - 1)
     records = [(where, row) for where, row in first if isinstance(row, dict)]
     if column and first and not records:
         raise InputError(f"{first[0][0]} has no columns. Leave out --column, or give a .csv or .jsonl file.")
     column = _stated_column(column, records) if column else _text_column(records)
     for where, row in itertools.chain(first, rows):
-        reader = _Reader(where, left_out)
+        reader = _RowReader(where, left_out)
         if isinstance(row, dict):
             yield from filter(None, reader.record(row, column))
         elif row:
             yield row if isinstance(row, str) else reader.chat(row, {})
 
 
-def _is_evident(row: Any, column: str | None) -> bool:
-    """Whether a row has its text under a stated or usual name, so that no more need be fetched to choose."""
-    return isinstance(row, dict) and bool(row.get(column) if column else _shape(row))
+def _has_known_column(row: Any, column: str | None) -> bool:
+    """Whether a row has text in `column` or in a known layout, so that no more rows need be sampled."""
+    return isinstance(row, dict) and bool(row.get(column) if column else _known_layout(row))
 
 
-def _plain(value: Any) -> Any:
+def _lowercase_keys(value: Any) -> Any:
     return {str(key).strip().lower(): child for key, child in value.items()} if isinstance(value, Mapping) else value
 
 
-def _shape(record: Record) -> str | None:
-    """The usual column that a record fills, if it has one."""
+def _known_layout(record: Record) -> str | None:
+    """The key that marks a record as a common layout: `text`, a chat column, Alpaca's `instruction`, TRL's `prompt`."""
     if isinstance(text := record.get("text"), str | list | bytes) and text:
         return "text"
     if name := next((name for name in _CHAT_COLUMNS if _holds_turns(record, name)), None):
@@ -83,7 +83,7 @@ def _holds_turns(record: Record, name: str) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    turn = _plain(parsed_cell(value[0])) if isinstance(value, list) and value else None
+    turn = _lowercase_keys(parsed_cell(value[0])) if isinstance(value, list) and value else None
     return isinstance(turn, dict) and any(key in turn for key in _SPEAKER_KEYS)
 
 
@@ -93,7 +93,7 @@ def _fields(record: Record, where: str, prefix: str = "", depth: int = 0) -> Ite
     for key, cell in record.items():
         name, value = prefix + key, cell if key == "text" else parsed_cell(cell)
         for item in value if isinstance(value, list) and not _is_chat(value) else [value]:
-            if isinstance(item := _plain(item), dict) and _shape(item) not in ("instruction", "prompt"):
+            if isinstance(item := _lowercase_keys(item), dict) and _known_layout(item) not in ("instruction", "prompt"):
                 yield from _fields(item, where, f"{name}.", depth + 1)
             elif key:
                 yield name, _decoded(item), record
@@ -120,9 +120,9 @@ def _stated_column(name: str, records: Sequence[tuple[str, Record]]) -> str:
 
 
 def _text_column(records: Sequence[tuple[str, Record]]) -> str | None:
-    """The only column that holds text, or None for records of the usual shapes."""
-    shaped = sum(_shape(record) is not None for _, record in records)
-    if 2 * shaped >= len(records):
+    """The only column that holds text, or None if the records have a known layout."""
+    known = sum(_known_layout(record) is not None for _, record in records)
+    if 2 * known >= len(records):
         return None
     columns = _columns(records)
     choices = [name for name, values in columns.items() if not _is_label(name, values)]
@@ -133,7 +133,7 @@ def _text_column(records: Sequence[tuple[str, Record]]) -> str | None:
         return choices[0]
     if choices:
         raise _no_column(where, "has no column named 'text' or 'messages'", choices)
-    if shaped or not columns:
+    if known or not columns:
         return None
     if any(map(_MEDIA_NAME.fullmatch, first)):
         raise InputError(f"{where} has images or audio, and no text. lowbit takes only text, so give some.")
@@ -141,7 +141,7 @@ def _text_column(records: Sequence[tuple[str, Record]]) -> str | None:
 
 
 def _columns(records: Sequence[tuple[str, Record]]) -> dict[str, list[Any]]:
-    """The values of those that hold words or chats."""
+    """The values of each column that holds words or chats."""
     columns: dict[str, list[Any]] = {}
     for where, record in records:
         for name, value, _ in _fields(record, where):
@@ -155,7 +155,7 @@ def _mean_words(values: Sequence[Any]) -> float:
 
 
 def _is_label(name: str, values: Sequence[Any]) -> bool:
-    """Whether a column holds ids, labels or the like: it is short, and named so, or of single words, or repetitive."""
+    """Whether a column holds ids or labels: its values are short, and it has such a name, single words or repeats."""
     if not all(isinstance(value, str) for value in values) or (words := _mean_words(values)) >= 8:
         return False
     is_named_so = bool(_LABEL_NAME.fullmatch(name) or _MEDIA_NAME.fullmatch(name))
@@ -168,8 +168,8 @@ def _no_column(where: str, fault: str, choices: Sequence[str]) -> InputError:
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """Reads the row at `where`."""
+class _RowReader:
+    """Turns one row into documents. `where` is its file and line, for error messages."""
 
     where: str
     left_out: set[str]
@@ -178,12 +178,12 @@ class _Reader:
         fields = [*_fields(record, self.where)]
         if any(isinstance(value, bytes) or (value and _MEDIA_NAME.fullmatch(name)) for name, value, _ in fields):
             self.left_out.add(_NO_TEXT)
-        shape = None if column else _shape(record)
-        if shape == "prompt":
+        layout = None if column else _known_layout(record)
+        if layout == "prompt":
             yield self._prompt_and_completion(record)
-        elif shape == "instruction" or (not (column or shape) and record.get("instruction")):
+        elif layout == "instruction" or (not (column or layout) and record.get("instruction")):
             yield self._alpaca(record)
-        elif name := column or shape:
+        elif name := column or layout:
             yield from self._column(record, name, [(value, owner) for key, value, owner in fields if key == name])
         elif not record.keys() & {"text", "instruction", "completion", *_CHAT_COLUMNS}:
             raise _no_column(self.where, "has neither 'text' nor 'messages'", [*_columns([(self.where, record)])])
@@ -193,7 +193,7 @@ class _Reader:
         if name in _CHAT_COLUMNS[:3] and parsed_cell(cell):
             yield self.chat(parsed_cell(cell), record)
             return
-        if not found and isinstance(cell, str) and parsed_cell(cell):  # JSON, which was asked for as it is
+        if not found and isinstance(cell, str) and parsed_cell(cell):  # a cell of JSON, which is used as text
             yield cell
         for value, owner in found:
             if isinstance(value, dict):
@@ -232,7 +232,7 @@ class _Reader:
             raise InputError(f"{self.where} has a chat with no text in any turn. Put it in 'content', or drop the row.")
         system = record.get("system") or record.get("systeminstruction") or record.get("system_instruction")
         if system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._words(self._without_nulls(system))})
+            messages.insert(0, {"role": "system", "content": self._content_text(self._without_nulls(system))})
         tools = parsed_cell(record.get("tools"))
         if not tools or not isinstance(tools, list):
             return Chat(messages)
@@ -240,34 +240,34 @@ class _Reader:
 
     def _message(self, turn: Any) -> dict[str, Any]:
         """Other keys are kept, since templates read `tool_calls`, `reasoning_content` and others of their own."""
-        given = _plain(turn) if isinstance(turn, dict) else {}
+        given = _lowercase_keys(turn) if isinstance(turn, dict) else {}
         role = next((given[key] for key in _SPEAKER_KEYS if key in given), None)
-        said = next((given[key] for key in _CONTENT_KEYS if given.get(key) not in (None, "")), "")
+        content = next((given[key] for key in _CONTENT_KEYS if given.get(key) not in (None, "")), "")
         message = {key: value for key, value in given.items() if key not in (*_SPEAKER_KEYS, *_CONTENT_KEYS)}
         role, calls = role and str(role).strip().lower(), parsed_cell(message.pop("tool_calls", None))
         if role == "function_call":  # in ShareGPT
-            calls = parsed if isinstance(parsed := parsed_cell(said), list) else [parsed]
-            role, said, calls = "assistant", "", [{"type": "function", "function": call} for call in calls]
+            calls = parsed if isinstance(parsed := parsed_cell(content), list) else [parsed]
+            role, content, calls = "assistant", "", [{"type": "function", "function": call} for call in calls]
         elif not calls and "function_call" in message:  # in OpenAI's older records
             calls = [{"type": "function", "function": message.pop("function_call")}]
         if isinstance(calls, list) and calls:
             message["tool_calls"] = [self._tool_call(parsed_cell(call)) for call in calls]
-        others = [value for key, value in message.items() if key not in _KEYS_OF_A_BLANK_TURN]
-        has_content = given.keys() & _CONTENT_KEYS or ("role" in given and not others)  # a null one was dropped
-        if not role or not (said or calls or (has_content and not any(" " in str(value) for value in others))):
+        others = [value for key, value in message.items() if key not in _EMPTY_TURN_KEYS]
+        has_content = given.keys() & _CONTENT_KEYS or ("role" in given and not others)  # null content was dropped
+        if not role or not (content or calls or (has_content and not any(" " in str(value) for value in others))):
             raise InputError(
                 f"{self.where} has a message without 'role' or 'content'. Give each both, or 'from' and 'value'."
             )
         if any(value and _MEDIA_NAME.fullmatch(key) for key, value in message.items()):
             self.left_out.add(_NO_TEXT)
-        return message | {"role": _ROLES.get(role, role), "content": self._words(said)}
+        return message | {"role": _ROLES.get(role, role), "content": self._content_text(content)}
 
-    def _words(self, content: Any) -> str:
+    def _content_text(self, content: Any) -> str:
         """The text of a turn, which may be a list of parts."""
         if isinstance(content, list):
-            return "".join(map(self._words, content))
+            return "".join(map(self._content_text, content))
         if isinstance(content, dict) and (keys := [key for key in _CONTENT_KEYS if key in content]):
-            return self._words(next((content[key] for key in keys if content[key]), ""))
+            return self._content_text(next((content[key] for key in keys if content[key]), ""))
         if isinstance(content := _decoded(content), dict | bytes):
             self.left_out.add(_NO_TEXT)
             return ""

@@ -1,6 +1,6 @@
-"""The rows of a data set, whatever holds them: a file, a folder of files, or a repository on the hub.
+"""Read the rows of a data set: a text, JSON, CSV, Parquet or Arrow file, a folder of them, or a hub repository.
 
-Rows are read as they are asked for, since a job needs only the start of a large data set.
+Rows are read lazily, since a job needs only the start of a large data set.
 """
 
 import ast
@@ -24,7 +24,7 @@ from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.reporting.wording import count, first_line, natural, size, some, without_tokens
 
 LARGEST_TEXT = 500_000_000  # once decompressed
-_START_OF_LARGE = 100_000_000  # what is read of JSON Lines that are larger
+_START_OF_LARGE = 100_000_000  # the bytes that are read of a JSON Lines file past that limit
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _JSON, _CSV, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow", ".feather")
@@ -36,7 +36,15 @@ _METADATA = re.compile(
 )
 _USUAL_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 
-Rows = Iterator[tuple[str, Any]]  # where each row is, for messages, and the row: a string or a mapping
+_DELIMITERS = ",;\t|"
+_COMMON_COLUMN = re.compile(r"\W*(id|text|messages|conversations?|instruction)\W*", re.IGNORECASE)
+_HEADER_CHECK_LINES = 50
+# In NumPy's repr: a string or a closing bracket, and the space that stands for a comma; or what surrounds an array.
+_NUMPY_REPR = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[]})])(\s++(?=[{['"]|array\())?|array(?=\()|,\s*+dtype=\w+"""
+)
+
+Rows = Iterator[tuple[str, Any]]  # (file and line for error messages, the row as a string or a mapping)
 
 
 def hub_id_of(location: PathLike) -> str | None:
@@ -49,12 +57,16 @@ def hub_id_of(location: PathLike) -> str | None:
 
 
 def read_rows(location: PathLike, subset: str | None, split: str | None, left_out: set[str]) -> Iterable[Rows]:
-    """The rows of each file. `left_out` learns of files that are passed over."""
+    """The rows of each file. Descriptions of skipped files are added to `left_out`."""
     if hub_id := hub_id_of(location):
-        return [_streamed_rows(hub_id, subset, split)]
+        return [_datasets_rows(hub_id, subset, split)]
     path = absolute(location)
     if path.is_dir():
-        return [_streamed_rows(str(path), subset, split)] if subset else map(_file_rows, _chosen(path, split, left_out))
+        return (
+            [_datasets_rows(str(path), subset, split)]
+            if subset
+            else map(_file_rows, _files_to_read(path, split, left_out))
+        )
     if subset or split:
         raise InputError(f"{location} is no folder or hub data set. Leave out --subset and --split.")
     return [_file_rows(Path(os.path.expanduser(location)))]  # noqa: PTH111 - a link's own name tells the format
@@ -72,7 +84,7 @@ def _folder_files(folder: Path) -> dict[str, Path]:
     return {n: p for n, p in list_files(folder).items() if "/." not in f"/{n}" and not _METADATA.fullmatch(p.name)}
 
 
-def _choose(option: str, wanted: str | None, choices: Sequence[str], owner: object) -> str:
+def _choose_option(option: str, wanted: str | None, choices: Sequence[str], owner: object) -> str:
     if wanted in choices or (wanted is None and len(choices) == 1):
         return wanted or choices[0]
     fault = f"has no {option} '{wanted}'" if wanted else f"has several {option}s"
@@ -80,7 +92,7 @@ def _choose(option: str, wanted: str | None, choices: Sequence[str], owner: obje
     raise InputError(f"{owner} {fault}. {remedy}")
 
 
-def _chosen(folder: Path, split: str | None, left_out: set[str]) -> list[Path]:
+def _files_to_read(folder: Path, split: str | None, left_out: set[str]) -> list[Path]:
     """A folder's data files in the order of their names, or all its text files if it is a folder of code."""
     files = _folder_files(folder)
     names = sorted(files, key=natural)
@@ -105,7 +117,7 @@ def _chosen(folder: Path, split: str | None, left_out: set[str]) -> list[Path]:
     found = [word for word, members in splits.items() if members]
     in_splits = {name for members in splits.values() for name in members}
     if split or (len(found) > 1 and (in_splits & {*tables} or 2 * len(in_splits) >= len(data))):
-        data = splits[_choose("split", split, found, folder)]
+        data = splits[_choose_option("split", split, found, folder)]
     return [files[name] for name in data]
 
 
@@ -122,7 +134,7 @@ def _is_in_split(name: str, split: str) -> bool:
 
 
 def _suffix(name: str) -> str:
-    """The format's suffix, before any codec's."""
+    """The format's suffix, without that of any compression: `.csv` for a.csv.gz."""
     path = Path(name.lower())
     return Path(path.stem).suffix or ".txt" if path.suffix in _CODECS else path.suffix
 
@@ -133,7 +145,7 @@ def _file_rows(path: Path) -> Rows:
         return _arrow_rows(path)
     content = _read_text(path)
     if suffix in _CSV:
-        return csv_rows(content, path)
+        return _csv_rows(content, path)
     if suffix in _JSON or _starts_with_record(content) or re.match(r'\s*\[\s*\{\s*"', content):
         return _json_rows(content, path)
     return iter([(str(path), content)])
@@ -212,7 +224,8 @@ def _arrow_rows(path: Path) -> Rows:
         raise InputError(f"Cannot read {path}: {reason}. Check the path, or fetch the file again.") from error
 
 
-def _streamed_rows(name: str, subset: str | None, split: str | None) -> Rows:
+def _datasets_rows(name: str, subset: str | None, split: str | None) -> Rows:
+    """Rows streamed through the `datasets` library."""
     try:
         import datasets
     except ImportError:
@@ -221,9 +234,9 @@ def _streamed_rows(name: str, subset: str | None, split: str | None) -> Rows:
         ) from None
     try:
         if subset or datasets.get_dataset_default_config_name(name) is None:
-            subset = _choose("subset", subset, datasets.get_dataset_config_names(name), name)
+            subset = _choose_option("subset", subset, datasets.get_dataset_config_names(name), name)
         splits = datasets.load_dataset(name, subset, streaming=True)
-        chosen = splits[_choose("split", split, [*map(str, splits)], name)]
+        chosen = splits[_choose_option("split", split, [*map(str, splits)], name)]
         yield from ((f"{name}, row {i}", row) for i, row in enumerate(chosen.decode(False), 1))
     except LowbitError:
         raise
@@ -238,17 +251,8 @@ def _streamed_rows(name: str, subset: str | None, split: str | None) -> Rows:
         raise ResourceError(f"Cannot fetch the data set {name}: {reason}. Check the network, and try again.") from None
 
 
-_DELIMITERS = ",;\t|"
-_USUAL_NAME = re.compile(r"\W*(id|text|messages|conversations?|instruction)\W*", re.IGNORECASE)
-_LINES_JUDGED = 50
-# In NumPy's repr: a string or a closing bracket, and the space that stands for a comma; or what surrounds an array.
-_NUMPY = re.compile(
-    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[]})])(\s++(?=[{['"]|array\())?|array(?=\()|,\s*+dtype=\w+"""
-)
-
-
-def csv_rows(content: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    """The first row names the columns, and shows what separates them."""
+def _csv_rows(content: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """The first row names the columns, and shows the delimiter. `csv.Sniffer` fails on a file of one column."""
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     lines = content.split("\n")
     stated = re.fullmatch(r'"?sep=(.)"?', lines[0])  # Excel's hint
@@ -258,10 +262,10 @@ def csv_rows(content: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     header: list[str] = []
     try:
         while at < len(lines):
-            cells, span = _next_row(lines, at, delimiter, is_padded, tabs)
+            cells, span = _next_csv_row(lines, at, delimiter, is_padded, tabs)
             if not header and any(cell.strip() for cell in cells):
                 header = [name.strip() for name in cells]
-                _check_header(header, lines[at + span : at + span + _LINES_JUDGED])
+                _check_csv_header(header, lines[at + span : at + span + _HEADER_CHECK_LINES])
             elif any(cell.strip() for cell in cells) and cells != header:  # joined files repeat it
                 if any(cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under {len(header)} names")
@@ -274,8 +278,8 @@ def csv_rows(content: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
         ) from None
 
 
-def _next_row(lines: list[str], at: int, delimiter: str, is_padded: bool, tabs: int) -> tuple[list[str], int]:
-    """Its cells, and the number of lines that it takes.
+def _next_csv_row(lines: list[str], at: int, delimiter: str, is_padded: bool, tabs: int) -> tuple[list[str], int]:
+    """The cells of the row at line `at`, and the number of lines that it spans.
 
     Many TSV files do not quote. So a quote is text if it is never closed, or would enclose lines that are whole rows.
     """
@@ -296,16 +300,16 @@ def _next_row(lines: list[str], at: int, delimiter: str, is_padded: bool, tabs: 
     return lines[at].split("\t"), 1
 
 
-def _check_header(header: list[str], below: list[str]) -> None:
-    """A title above a table, or a first row of text, would pass for the name of a lone column."""
+def _check_csv_header(header: list[str], below: list[str]) -> None:
+    """Refuse repeated names, and a title or a first row of text that would pass for the name of a single column."""
     names = [name for name in header if name]
     if repeated := [name for name, times in Counter(names).items() if times > 1]:
         raise csv.Error(f"two columns are named '{repeated[0]}'")
     if len(names) > 1:
         return
     tables = [[row for row in csv.reader(map("{}\n".format, below), delimiter=d) if row] for d in _DELIMITERS]
-    named = [row for rows in tables for row in rows[:5] if any(map(_USUAL_NAME.fullmatch, row))]
-    if _USUAL_NAME.fullmatch(names[0]):
+    named = [row for rows in tables for row in rows[:5] if any(map(_COMMON_COLUMN.fullmatch, row))]
+    if _COMMON_COLUMN.fullmatch(names[0]):
         is_name = not any(len(row) > 1 and names[0] not in row for row in named)
     else:
         is_table = any(_has_columns(rows) for rows in tables) and len(header) == 1
@@ -316,12 +320,11 @@ def _check_header(header: list[str], below: list[str]) -> None:
 
 def _has_columns(rows: list[list[str]]) -> bool:
     """Whether most rows have the same number of cells, and more than one."""
-    widths = Counter(map(len, rows))
-    return any(width > 1 and times > max(1, 0.6 * len(rows)) for width, times in widths.items())
+    return any(cells > 1 and times > max(1, 0.6 * len(rows)) for cells, times in Counter(map(len, rows)).items())
 
 
 def parsed_cell(value: Any) -> Any:
-    """A cell holds a list or mapping as JSON, or as Python or NumPy prints it where pandas wrote it. Others stay."""
+    """The list or mapping that a cell holds as JSON, or as pandas' Python or NumPy repr. Other values are unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _python_literal):
             with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -331,4 +334,4 @@ def parsed_cell(value: Any) -> Any:
 
 
 def _python_literal(text: str) -> Any:
-    return ast.literal_eval(_NUMPY.sub(lambda found: (found[1] or "") + ("," if found[2] else ""), text.strip()))
+    return ast.literal_eval(_NUMPY_REPR.sub(lambda found: (found[1] or "") + ("," if found[2] else ""), text.strip()))

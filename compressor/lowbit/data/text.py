@@ -1,4 +1,4 @@
-"""A user's data set as windows of tokens."""
+"""Tokenize a data set's documents, through the chat template for chats, into fixed-length sequences (windows)."""
 
 import copy
 import itertools
@@ -18,7 +18,7 @@ from lowbit.reporting.wording import count, first_line
 
 FEWEST_TOKENS = 32
 _CHARACTERS_PER_TOKEN = 8  # a first guess at how much text to tokenize
-_OPTIONAL_ROLES = ("system", "developer", "tool")  # a model that has no use for these is served without them too
+_OPTIONAL_ROLES = ("system", "developer", "tool")  # a chat template may drop these, as it does in serving
 _PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
@@ -28,14 +28,14 @@ class Text:
     def __init__(self, name: str, found: Iterator[Document], left_out: Collection[str] = ()) -> None:
         self.name = name  # for messages; it is private, and no output holds it
         (self._documents,) = itertools.tee(found, 1)
-        self._left_out = left_out  # it grows as documents are read
+        self._left_out = left_out  # kinds of skipped content; it grows as documents are read
 
     def __iter__(self) -> Iterator[Document]:
         return copy.copy(self._documents)
 
     @property
     def warnings(self) -> list[str]:
-        """Of the documents that have been read so far."""
+        """What was skipped in the documents that have been read so far."""
         return [
             f"The data set has {kind}, which lowbit leaves out. Only text is used." for kind in sorted(self._left_out)
         ]
@@ -49,9 +49,9 @@ def read_documents(
     *,
     prefix: str = "",
 ) -> Text:
-    """Open a file, a folder or a hub data set. What is wrong with its start is raised now.
+    """Open a file, a folder or a hub data set. Errors in its first document are raised now, and others on reading.
 
-    `prefix` is that of the options which its messages advise, as in --eval-column.
+    `prefix` goes before the options that error messages name: `eval-` gives --eval-column.
     """
     name = ", ".join(filter(None, [hub_id_of(location) or model_name(location), subset, split, column]))
     left_out: set[str] = set()
@@ -70,7 +70,7 @@ def read_documents(
 
 
 def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: int) -> Tensor:
-    """The first `number` windows, or as many as there are. Less than one gives a single shorter one."""
+    """Token ids [at most `number`, `length`]. Text that fills no window gives a single shorter one."""
     start = start_tokens(tokenizer)
     body = length - len(start)
     tokens: list[int] = []
@@ -79,7 +79,7 @@ def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: in
             if tokens and tokenizer.eos_token_id not in (None, *tokens[-2:]):
                 tokens.append(tokenizer.eos_token_id)
             words = _as_text(document, tokenizer, text.name)
-            if start:  # each window gets its own
+            if start:  # each window gets a BOS token below
                 words = words.removeprefix(tokenizer.bos_token or "")
             tokens += _first_tokens(words, tokenizer, number * body - len(tokens))
             if len(tokens) >= number * body:
@@ -93,7 +93,7 @@ def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: in
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
-    """What the tokenizer, or else its chat template, puts before a text. Some models work badly without it."""
+    """The BOS or CLS token that the tokenizer, or else its chat template, puts first. Some models depend on it."""
     first = tokenizer("a").input_ids[0]
     if first in (tokenizer.bos_token_id, tokenizer.cls_token_id):
         return [first]
@@ -101,12 +101,12 @@ def start_tokens(tokenizer: Any) -> list[int]:
 
 
 def _template_opens_with_bos(tokenizer: Any) -> bool:
-    """A token that also opens every other turn, as ChatML's does, marks turns and not the start of a text."""
+    """Whether a chat starts with the BOS token. One that opens every turn, as ChatML's does, does not count."""
     if not (tokenizer.bos_token and tokenizer.chat_template):
         return False
     try:
         chat: str = tokenizer.apply_chat_template(_PROBE, tokenize=False)
-    except Exception:  # a template for other messages than these, which plain text does not need
+    except Exception:  # the template refuses these messages, which is no obstacle to plain text
         return False
     return chat.lstrip().startswith(tokenizer.bos_token) and chat.count(tokenizer.bos_token) < len(_PROBE)
 
@@ -115,7 +115,7 @@ def _first_tokens(text: str, tokenizer: Any, wanted: int) -> list[int]:
     characters = (wanted + 64) * _CHARACTERS_PER_TOKEN
     while True:
         tokens: list[int] = tokenizer(text[:characters], add_special_tokens=False).input_ids
-        if characters >= len(text) or len(tokens) >= wanted + 64:  # the cut changes only the last few
+        if characters >= len(text) or len(tokens) >= wanted + 64:  # cutting the text changes only its last tokens
             return tokens[:wanted]
         characters *= 2
 
@@ -126,15 +126,15 @@ def _as_text(document: Document, tokenizer: Any, name: str) -> str:
     elif not tokenizer.chat_template:
         text = "\n\n".join(f"{message['role']}: {message['content']}" for message in document.messages)
     else:
-        text = _rendered(document, tokenizer, name)
+        text = _apply_template(document, tokenizer, name)
     text = text.replace("\r\n", "\n").replace("\r", "\n")  # as text and CSV files are read
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
 
-def _rendered(chat: Chat, tokenizer: Any, name: str) -> str:
-    """Some templates read a turn's content only as a string, and others only as a list of parts.
+def _apply_template(chat: Chat, tokenizer: Any, name: str) -> str:
+    """Apply the chat template. Some read a turn's content only as a string, and others only as a list of parts.
 
-    Templates also trim and escape it. So a trial with a marker in each turn shows which form gets the text through.
+    Templates also trim and escape it. So a trial with a marker in each turn shows which form keeps the text.
     """
 
     def render(contents: list[str], as_parts: bool) -> str:
@@ -148,7 +148,7 @@ def _rendered(chat: Chat, tokenizer: Any, name: str) -> str:
     for as_parts in (False, True):
         try:
             trial, text = render(markers, as_parts), render(contents, as_parts)
-        except Exception as error:  # templates raise what they like
+        except Exception as error:  # a template can raise any exception
             refusals.append(first_line(error))
             continue
         lost = [message for message, marker in zip(chat.messages, markers, strict=True) if marker not in trial]

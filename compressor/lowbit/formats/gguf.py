@@ -1,4 +1,4 @@
-"""llama.cpp's blocks: each holds the scales and the codes of 32 or 256 weights of a row."""
+"""Pack and unpack ggml's block types, such as Q4_K. A block holds the scales and codes of 32 or 256 weights."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
 
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
-_NEGLIGIBLE = 2.0**-60  # stands in for a scale of zero beside a minimum, which no zero point could express
+_TINY_SCALE = 2.0**-60  # replaces a zero scale, so that the zero point, minimum / scale, is finite
 
 
 @dataclass(frozen=True)
-class Plane:
-    """`bits` bits of each code, from bit `first` up. Weight i of a run of `run` bytes is in its byte i % run."""
+class BitPlane:
+    """A field with `bits` bits of each code, from bit `first` up. In each `run` bytes, weight i is in byte i % run."""
 
     bits: int
     run: int
@@ -44,68 +44,72 @@ class Plane:
 
 
 @dataclass(frozen=True)
-class Scales:
-    """Between a block's scales and minima, each [blocks, groups], and its bytes for them. A minimum is subtracted."""
+class ScaleField:
+    """The field of a block that holds its scales and minima, each [blocks, groups]: w = scale * code - minimum."""
 
     nbytes: int
     pack: Callable[[Any, Tensor, Any], list[Tensor]]  # grid, scales, minima -> fields, each of its own type
     unpack: Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
-def _halves(data: Tensor) -> Tensor:
+def _as_float16(data: Tensor) -> Tensor:
     return reinterpret(data.clone(), torch.float16)  # the copy is aligned
 
 
 def _unpack_with_minimum(data: Tensor) -> tuple[Tensor, Tensor]:
-    scales, added = _halves(data).float().split(1, 1)
+    scales, added = _as_float16(data).float().split(1, 1)
     return scales, -added
 
 
 def _pack_six_bits(grid: Any, scales: Tensor, minima: Tensor) -> list[Tensor]:
-    """The first four groups have a byte each. The others have a nibble, and the spare two bits of those bytes."""
-    units, integers = grid.split(torch.cat([scales, minima], 1))
+    """Q4_K's and Q5_K's 6-bit scales and minima. Groups 0-3 get a byte each; 4-7 a nibble and those bytes' top bits."""
+    super_scales, integers = grid.split(torch.cat([scales, minima], 1))
     first, second = integers.to(torch.uint8).split(4, 2)
     nibble_pairs = second[:, 0] & 15 | second[:, 1] << 4
-    return [units.flatten(1).half(), (first | second >> 4 << 6).flatten(1), nibble_pairs]
+    return [super_scales.flatten(1).half(), (first | second >> 4 << 6).flatten(1), nibble_pairs]
 
 
 def _unpack_six_bits(data: Tensor) -> tuple[Tensor, Tensor]:
     first, nibble_pairs = data[:, 4:12].unflatten(1, (2, 4)), data[:, 12:]
     second = torch.stack([nibble_pairs & 15, nibble_pairs >> 4], 1) | first >> 6 << 4
-    scales, minima = (_halves(data[:, :4]).float()[..., None] * torch.cat([first & 63, second], 2)).unbind(1)
+    scales, minima = (_as_float16(data[:, :4]).float()[..., None] * torch.cat([first & 63, second], 2)).unbind(1)
     return scales, minima
 
 
 def _pack_bytes(grid: Any, scales: Tensor, _: None) -> list[Tensor]:
-    units, integers = grid.split(scales)
-    return [integers.flatten(1).to(torch.int8), units.flatten(1).half()]
+    super_scales, integers = grid.split(scales)
+    return [integers.flatten(1).to(torch.int8), super_scales.flatten(1).half()]
 
 
-_HALF = Scales(2, lambda _, scales, __: [scales.half()], lambda data: (_halves(data), None))
-_EXPONENT = Scales(1, lambda _, scales, __: [to_exponents(scales)], lambda data: (from_exponents(data), None))
-_WITH_MINIMUM = Scales(4, lambda _, scales, minima: [scales.half(), (0 - minima).half()], _unpack_with_minimum)
-_SIX_BITS = Scales(16, _pack_six_bits, _unpack_six_bits)
-_BYTES = Scales(18, _pack_bytes, lambda data: (data[:, :16].view(torch.int8) * _halves(data[:, 16:]).float(), None))
+_HALF = ScaleField(2, lambda _, scales, __: [scales.half()], lambda data: (_as_float16(data), None))
+_EXPONENT = ScaleField(1, lambda _, scales, __: [to_exponents(scales)], lambda data: (from_exponents(data), None))
+_WITH_MINIMUM = ScaleField(4, lambda _, scales, minima: [scales.half(), (0 - minima).half()], _unpack_with_minimum)
+_SIX_BITS = ScaleField(16, _pack_six_bits, _unpack_six_bits)
+_BYTES = ScaleField(
+    18, _pack_bytes, lambda data: (data[:, :16].view(torch.int8) * _as_float16(data[:, 16:]).float(), None)
+)
 
 
 @dataclass(frozen=True)
 class Packing:
-    fields: tuple[Scales | Plane, ...]  # in the order of their bytes
-    bias: int = 0  # is added to a code
-    levels: tuple[float, ...] = ()  # or else a code is stored as its place among these
+    """The byte layout of one block type."""
+
+    fields: tuple[ScaleField | BitPlane, ...]  # in the order of their bytes
+    bias: int = 0  # added to a signed code before it is stored
+    levels: tuple[float, ...] = ()  # a codebook; if given, a code is stored as its index in it
 
 
 _PACKINGS = {
-    "Q4_0": Packing((_HALF, Plane(4, 16)), bias=8),
-    "Q4_1": Packing((_WITH_MINIMUM, Plane(4, 16))),
-    "Q5_0": Packing((_HALF, Plane(1, 1, first=4), Plane(4, 16)), bias=16),
-    "Q8_0": Packing((_HALF, Plane(8, 32))),
-    "IQ4_NL": Packing((_HALF, Plane(4, 16)), levels=IQ4_LEVELS),
-    "Q4_K": Packing((_SIX_BITS, Plane(4, 32))),
-    "Q5_K": Packing((_SIX_BITS, Plane(1, 32, first=4), Plane(4, 32))),
-    "Q6_K": Packing((Plane(4, 64), Plane(2, 32, first=4), _BYTES), bias=32),
-    "MXFP4": Packing((_EXPONENT, Plane(4, 16)), levels=_FP4_VALUES),
-    "TQ2_0": Packing((Plane(2, 32), _HALF), bias=1),
+    "Q4_0": Packing((_HALF, BitPlane(4, 16)), bias=8),
+    "Q4_1": Packing((_WITH_MINIMUM, BitPlane(4, 16))),
+    "Q5_0": Packing((_HALF, BitPlane(1, 1, first=4), BitPlane(4, 16)), bias=16),
+    "Q8_0": Packing((_HALF, BitPlane(8, 32))),
+    "IQ4_NL": Packing((_HALF, BitPlane(4, 16)), levels=IQ4_LEVELS),
+    "Q4_K": Packing((_SIX_BITS, BitPlane(4, 32))),
+    "Q5_K": Packing((_SIX_BITS, BitPlane(1, 32, first=4), BitPlane(4, 32))),
+    "Q6_K": Packing((BitPlane(4, 64), BitPlane(2, 32, first=4), _BYTES), bias=32),
+    "MXFP4": Packing((_EXPONENT, BitPlane(4, 16)), levels=_FP4_VALUES),
+    "TQ2_0": Packing((BitPlane(2, 32), _HALF), bias=1),
 }
 
 
@@ -143,38 +147,40 @@ class GGUFBlocks(Format):
 
     def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
         type = type_of(layer.scheme)
-        packing, width = _PACKINGS[type], block_of(type)[0]
+        packing, block_size = _PACKINGS[type], block_of(type)[0]
         blocks = empty(self.specs(layer)["blocks"].shape, torch.uint8, weights.codes.device)
         for rows in pieces(weights.codes):
-            codes = _unsigned(weights.codes[rows].reshape(-1, width), packing)
+            codes = _unsigned(weights.codes[rows].reshape(-1, block_size), packing)
             scales = weights.block_scales[rows].float().reshape(len(codes), -1)
             minima = None if weights.zeros is None else weights.zeros[rows].reshape(scales.shape) * scales
             fields = []
             for field in packing.fields:
-                fields += [field.pack(codes)] if isinstance(field, Plane) else field.pack(layer.grid, scales, minima)
+                fields += [field.pack(codes)] if isinstance(field, BitPlane) else field.pack(layer.grid, scales, minima)
             blocks[rows] = torch.cat([reinterpret(x, torch.uint8) for x in fields], 1).view(-1, blocks.shape[1])
         return {"blocks": blocks}
 
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
         blocks, type = tensors["blocks"], type_of(layer.scheme)
         if type not in _PACKINGS:
-            return Weights(_by_library(blocks, layer))
-        grid, packing, (width, nbytes) = layer.grid, _PACKINGS[type], block_of(type)
-        sizes = [width * field.bits // 8 if isinstance(field, Plane) else field.nbytes for field in packing.fields]
+            return Weights(_dequantize_with_gguf(blocks, layer))
+        grid, packing, (block_size, nbytes) = layer.grid, _PACKINGS[type], block_of(type)
+        sizes = [
+            block_size * field.bits // 8 if isinstance(field, BitPlane) else field.nbytes for field in packing.fields
+        ]
         codes = empty(layer.shape, grid.code_dtype, blocks.device)
         scales = empty(layer.scale_shape, grid.scale_dtype, blocks.device)
         zeros = empty(layer.scale_shape, torch.float32, blocks.device) if grid.zero_points else None
         for rows in pieces(codes):
             unsigned = blocks.new_zeros(())
             for field, data in zip(packing.fields, blocks[rows].reshape(-1, nbytes).split(sizes, 1), strict=True):
-                if isinstance(field, Plane):
+                if isinstance(field, BitPlane):
                     unsigned = unsigned | field.unpack(data)
                     continue
-                steps, minima = field.unpack(data)
+                group_scales, minima = field.unpack(data)
                 if zeros is not None and minima is not None:
-                    steps = steps.where(steps != 0, _NEGLIGIBLE)
-                    zeros[rows] = (minima / steps + 0).view(-1, scales.shape[1])
-                scales[rows] = steps.reshape(-1, scales.shape[1])
+                    group_scales = group_scales.where(group_scales != 0, _TINY_SCALE)
+                    zeros[rows] = (minima / group_scales + 0).view(-1, scales.shape[1])
+                scales[rows] = group_scales.reshape(-1, scales.shape[1])
             codes[rows] = _signed(unsigned, packing, grid.code_dtype).view(-1, layer.columns)
         return Weights(codes, grid, scales, zeros)
 
@@ -193,7 +199,7 @@ def _signed(unsigned: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
     return unsigned.view(torch.int8) - packing.bias
 
 
-def _by_library(blocks: Tensor, layer: Layer) -> Tensor:
+def _dequantize_with_gguf(blocks: Tensor, layer: Layer) -> Tensor:
     import gguf
 
     type = type_of(layer.scheme)

@@ -1,1 +1,1 @@
-"""Upload a compressed model, with a card that describes it."""
+"""The Hugging Face hub: locating and downloading models, writing model cards, and uploading."""

@@ -25,7 +25,7 @@ from lowbit.targets import target_of
 from lowbit.version import __version__
 
 LARGEST_CARD = 5_000_000
-# The rest, such as benchmark results, describes the source and not this model.
+# The metadata that an output inherits. The rest, such as benchmark results, holds only for the source.
 _INHERITED = re.compile(r"license(_name|_link)?|language|pipeline_tag|library_name|extra_gated.*")
 _OUR_OPENING = re.compile(r"\s*# .*\n\n.*, (de)?compressed with lowbit \S+\.\n")
 _QUALITY_ROW = re.compile(rb"(?m)^\| \*\*Quality\*\* \| perplexity .*$")
@@ -43,24 +43,27 @@ class _HubLoader(yaml.SafeLoader):
 
 @dataclass(frozen=True)
 class BaseCard:
-    """What an output's card takes over from its source's. Values stay YAML nodes, so that they are not changed."""
+    """What an output's card inherits from its source's. Values stay YAML nodes, so that they are copied unchanged."""
 
     metadata: dict[str, yaml.Node]
     text: str
 
     @property
     def licence(self) -> dict[str, str]:
-        """Those of `license`, `license_name` and `license_link` that it states."""
+        """`license`, `license_name` and `license_link` as text, where the card has them."""
         stated = {key: node for key, node in self.metadata.items() if key.startswith("license")}
         items = {key: node.value if isinstance(node, yaml.SequenceNode) else [node] for key, node in stated.items()}
         words = {
             key: ", ".join(n.value for n in nodes if isinstance(n, yaml.ScalarNode)) for key, nodes in items.items()
         }
-        return {key: text.encode(errors="replace").decode() for key, text in words.items()}  # YAML allows half a pair
+        return {key: text.encode(errors="replace").decode() for key, text in words.items()}  # YAML allows surrogates
 
 
 def read_card(path: Path | None) -> BaseCard:
-    """Of a card that lowbit wrote, only the part that it took over."""
+    """The inherited part of a card. If lowbit wrote the card, the text is the base model's section alone.
+
+    `ModelCard` would read `language: no` as false and `1.10` as 1.1, and has no limit on nesting.
+    """
     card = _parsed_card(path)
     return replace(card, text=text_without_paths(card.text))
 
@@ -77,7 +80,7 @@ def _parsed_card(path: Path | None) -> BaseCard:
     where = f"The metadata of {path}"
     try:
         roots = compose_yaml(found[2] + "\n", where, _HubLoader)
-    except InputError:  # only invalid YAML is mended, since a valid value may hold tabs
+    except InputError:  # tabs are replaced only in invalid YAML, since a valid value may hold them
         roots = compose_yaml(without_tabs(found[2]) + "\n", where, _HubLoader)
     if not all(isinstance(root, yaml.MappingNode) for root in roots):
         raise InputError(f"{where} is not lines of 'key: value'. Correct it.")
@@ -91,7 +94,7 @@ def _parsed_card(path: Path | None) -> BaseCard:
 
 
 def read_base_card(path: Path | None) -> tuple[BaseCard, list[str]]:
-    """A card that cannot be read stops no compression. What can be kept of it is kept as text."""
+    """As `read_card`, but an unreadable card gives a warning and whatever text it has, and no error."""
     try:
         return read_card(path), []
     except InputError as error:
@@ -103,24 +106,24 @@ def read_base_card(path: Path | None) -> tuple[BaseCard, list[str]]:
 
 
 def source_card(source: Checkpoint, data_files: Collection[Path]) -> tuple[BaseCard, list[str]]:
-    """As `read_base_card`, with the terms of a merged adapter, and without the names of the user's data."""
+    """As `read_base_card`, with a merged adapter's licence, and without the names of the user's data files."""
     card, warnings = read_base_card(card_of(source))
     metadata = card.metadata
     if source.adapter:
         tuned, unread = read_base_card(card_of(source.adapter))
-        metadata, warnings = _joint_terms(card, tuned), list(dict.fromkeys(warnings + unread))
+        metadata, warnings = _merged_metadata(card, tuned), list(dict.fromkeys(warnings + unread))
     return BaseCard(metadata, text_without_paths(card.text, data_files)), warnings
 
 
-def _joint_terms(base: BaseCard, adapter: BaseCard) -> dict[str, yaml.Node]:
-    """Both licences bind a merged model. A permissive one is left to its file, since the other says more."""
+def _merged_metadata(base: BaseCard, adapter: BaseCard) -> dict[str, yaml.Node]:
+    """Metadata for a base with an adapter merged in. Both licences apply; a permissive one yields to the other."""
     terms = {key: node for key, node in adapter.metadata.items() if key.startswith(("license", "extra_gated"))}
-    ours, theirs = base.licence.get("license"), adapter.licence.get("license")
-    if not theirs or theirs == ours or (ours and _PERMISSIVE.fullmatch(theirs)):
+    of_base, of_adapter = base.licence.get("license"), adapter.licence.get("license")
+    if not of_adapter or of_adapter == of_base or (of_base and _PERMISSIVE.fullmatch(of_adapter)):
         return {key: node for key, node in terms.items() if not key.startswith("license")} | base.metadata
-    if not ours or _PERMISSIVE.fullmatch(ours):
+    if not of_base or _PERMISSIVE.fullmatch(of_base):
         return {key: node for key, node in base.metadata.items() if not key.startswith("license")} | terms
-    both = [yaml.ScalarNode(_HubLoader.DEFAULT_SCALAR_TAG, name) for name in f"{ours}, {theirs}".split(", ")]
+    both = [yaml.ScalarNode(_HubLoader.DEFAULT_SCALAR_TAG, name) for name in f"{of_base}, {of_adapter}".split(", ")]
     return terms | base.metadata | {"license": yaml.SequenceNode(_HubLoader.DEFAULT_SEQUENCE_TAG, both)}
 
 
@@ -129,7 +132,7 @@ def recipe_of(folder: Path) -> str:
 
 
 def is_edited(folder: Path, manifest: Manifest) -> bool:
-    """A card whose new figures did not reach the manifest, because saving them was cut short, is not edited."""
+    """Whether the user changed the card. A quality row from an interrupted `eval --save` does not count."""
     if not (folder / CARD).is_file():
         return False
     card = (folder / CARD).read_bytes()
@@ -219,7 +222,7 @@ def _quality_lines(quality: Quality | None) -> list[str]:
 
 
 def _library(contents: InspectReport) -> str:
-    """The one whose snippet the hub and the card show."""
+    """The card's `library_name`, which chooses the code snippet that the hub and the card show."""
     loads = {reader.name for reader in contents.readers if reader.loads}
     return next((name.lower() for name in ("sentence-transformers", "transformers", "vLLM") if name in loads), "lowbit")
 

@@ -1,4 +1,4 @@
-"""Fetch from the hub, into the standard cache, only the files that are needed and all at one commit."""
+"""Download a model's needed files, all at one commit, into the hub's cache; and retry requests, uploads included."""
 
 import contextlib
 import errno
@@ -35,6 +35,9 @@ from lowbit.reporting.wording import first_line, without_tokens
 
 Result = TypeVar("Result")
 
+ATTEMPTS = 5
+RATE_WINDOW = 300  # seconds; the hub counts requests in windows of five minutes
+
 
 class Snapshot:
     """A model on the hub. Creating it downloads every file but the weights. `folder` is named after the commit."""
@@ -42,7 +45,7 @@ class Snapshot:
     def __init__(self, hub_id: str, revision: str | None, progress: Progress, wanted: Wanted = "model") -> None:
         self.hub_id, self.progress = hub_id, progress
         progress.start(f"Looking up {hub_id}")
-        with _explained(hub_id, revision):
+        with _translated_errors(hub_id, revision):
             self.folder = self._fetch_config(wanted, revision).parent
             self.sizes = self._list_files()
             for name in self.sizes:
@@ -58,17 +61,17 @@ class Snapshot:
     def fetch_weights(self) -> None:
         if self.absent_shards:
             self.progress.start("Downloading", sum(self.sizes[name] for name in self.absent_shards))
-            with _explained(self.hub_id, None):
+            with _translated_errors(self.hub_id, None):
                 for name in self.absent_shards:
                     self._fetch(name, self.folder.name, self.progress)
 
     @contextlib.contextmanager
     def stand_in(self) -> Iterator[dict[str, Path]]:
-        """The snapshot's files by name, in which absent shards have their real headers and no data."""
+        """The snapshot's files by name, with a header-only stub for each shard that is not downloaded yet."""
         files = list_files(self.folder)
         with tempfile.TemporaryDirectory() as scratch:
             for name in self.absent_shards:
-                with _explained(self.hub_id, None):
+                with _translated_errors(self.hub_id, None):
                     try:
                         files[name] = self._write_stub(name, Path(scratch, name))
                     except (errors.SafetensorsParsingError, AttributeError, IndexError, TypeError):
@@ -76,7 +79,7 @@ class Snapshot:
                         files[name] = self._fetch(name, self.folder.name, Progress())
             yield files
 
-    def _patiently(self, action: Callable[[], Result]) -> Result:
+    def _retry_rate_limits(self, action: Callable[[], Result]) -> Result:
         return retrying(action, lambda error: status_of(error) == 429, self.progress)
 
     def _fetch_config(self, wanted: Wanted, revision: str | None) -> Path:
@@ -94,7 +97,7 @@ class Snapshot:
     def _list_files(self) -> dict[str, int]:
         try:
             ask = partial(HfApi().model_info, self.hub_id, revision=self.folder.name, files_metadata=True)
-            listed = self._patiently(ask).siblings or []
+            listed = self._retry_rate_limits(ask).siblings or []
         except Exception as error:
             if _refusal(error, self.hub_id, None):
                 raise
@@ -103,13 +106,13 @@ class Snapshot:
         return {f.rfilename: f.size or 0 for f in listed if not any(map(is_clutter, f.rfilename.split("/")))}
 
     def _fetch(self, name: str, revision: str | None, progress: Progress) -> Path:
-        download = partial(hf_hub_download, self.hub_id, name, revision=revision, tqdm_class=_bar(progress))
-        return Path(str(self._patiently(download)))
+        download = partial(hf_hub_download, self.hub_id, name, revision=revision, tqdm_class=_tqdm_class(progress))
+        return Path(str(self._retry_rate_limits(download)))
 
     def _write_stub(self, name: str, path: Path) -> Path:
         """A sparse file with a shard's tensor entries and size. Spaces stand for the rest of its header."""
         parse = partial(HfApi().parse_safetensors_file_metadata, self.hub_id, name, revision=self.folder.name)
-        tensors = self._patiently(parse).tensors
+        tensors = self._retry_rate_limits(parse).tensors
         entries = {n: {"dtype": t.dtype, "shape": t.shape, "data_offsets": t.data_offsets} for n, t in tensors.items()}
         data_bytes = max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
         header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
@@ -120,8 +123,8 @@ class Snapshot:
         return path
 
 
-def _bar(progress: Progress) -> Any:
-    class Forwarding(tqdm):
+def _tqdm_class(progress: Progress) -> Any:
+    class ProgressAdapter(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
@@ -135,11 +138,12 @@ def _bar(progress: Progress) -> Any:
         def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
             pass
 
-    return Forwarding
+    return ProgressAdapter
 
 
 @contextlib.contextmanager
-def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
+def _translated_errors(hub_id: str, revision: str | None) -> Iterator[None]:
+    """Turn the hub client's errors into lowbit's, each with a remedy."""
     try:
         yield
     except LowbitError:
@@ -161,13 +165,13 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
 
 
 def _is_over_limit(error: BaseException) -> bool:
-    """Of the rate of requests, or of the account's allowance, whose class only later clients have."""
+    """Whether a rate limit or the download quota was hit. Only newer clients have the quota's error class."""
     is_allowance = any(type(cause).__name__ == "EgressLimitError" for cause in (error, error.__cause__))
     return is_allowance or status_of(error) in (402, 429)
 
 
 def _refusal(error: BaseException, hub_id: str, revision: str | None) -> str | None:
-    """Why the hub said no, if it did."""
+    """The message for a gated, missing or misnamed repository; None for other errors."""
     match error:
         case errors.GatedRepoError():
             return f"{hub_id} is gated. Ask for access on its page, then set HF_TOKEN or run 'hf auth login'."
@@ -182,10 +186,6 @@ def _refusal(error: BaseException, hub_id: str, revision: str | None) -> str | N
     return _refusal(error.__cause__, hub_id, revision) if error.__cause__ else None
 
 
-ATTEMPTS = 5
-RATE_WINDOW = 300  # seconds; the hub counts requests in windows of five minutes
-
-
 def status_of(error: BaseException) -> int | None:
     """The HTTP status behind an error, however it was wrapped. The Xet client gives it only in its message."""
     if (response := _response(error)) is not None:
@@ -195,20 +195,20 @@ def status_of(error: BaseException) -> int | None:
 
 
 def reason_of(error: BaseException) -> str:
-    """The hub's own words where it gave any, on one line and without the token."""
+    """The server's error message, or else the client's, on one line and without the token."""
     words = next(filter(None, (getattr(cause, "server_message", None) for cause in _causes(error))), str(error))
     return without_tokens(" ".join(words.split()), get_token())[:400].rstrip(".")
 
 
-def retrying(action: Callable[[], Result], is_passing: Callable[[BaseException], bool], progress: Progress) -> Result:
-    """Repeat through failures that may pass. huggingface_hub does that for only some requests."""
+def retrying(action: Callable[[], Result], is_transient: Callable[[BaseException], bool], progress: Progress) -> Result:
+    """Call `action`, and retry after transient errors. huggingface_hub does that for only some requests."""
 
     def announce(state: tenacity.RetryCallState) -> None:
         cause = "limits the rate of requests" if status_of(_error(state)) == 429 else "failed"
         progress.warn(f"The hub {cause}. Trying again in {state.upcoming_sleep:.0f} s.")
 
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(is_passing),
+        retry=tenacity.retry_if_exception(is_transient),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
         wait=_seconds_to_wait,
         before_sleep=announce,

@@ -1,4 +1,4 @@
-"""Turn a folder or a hub id into a local folder."""
+"""Resolve a folder, a GGUF file or a hub id to local files, and pair a LoRA adapter with its base model."""
 
 import filecmp
 import os
@@ -29,16 +29,19 @@ if TYPE_CHECKING:
 
 
 def locate(model: PathLike, revision: str | None, progress: Progress) -> Origin:
-    origin, snapshot = look_up(model, revision, progress)
-    if snapshot:
-        snapshot.fetch_weights()
-    return origin
+    """The model's local files, downloaded if need be."""
+    return _fetched(*look_up(model, revision, progress))
+
+
+def locate_source(model: PathLike, revision: str | None, progress: Progress) -> Origin:
+    """As `locate`, for the model that transformers would load: with its adapter, if it has one."""
+    return _fetched(*look_up_source(model, revision, None, progress))
 
 
 def look_up(
     model: PathLike, revision: str | None, progress: Progress, wanted: Wanted = "model"
 ) -> "tuple[Origin, Snapshot | None]":
-    """As `locate`, but a hub model's weights are left for the snapshot to fetch."""
+    """As `locate`, but without a hub model's weights, which `Snapshot.fetch_weights` downloads later."""
     path, text = absolute(model), os.fspath(model)
     if path.is_dir() or (path.is_file() and is_single_file_model(text) and wanted != "adapter"):
         if revision:
@@ -63,9 +66,9 @@ def look_up_source(
     progress: Progress,
     commits: Mapping[str, str | None] | None = None,
 ) -> "tuple[Origin, Snapshot | None]":
-    """As `look_up`, with the adapter fetched: the one that is given, or one that the model's folder holds.
+    """As `look_up`, and download the adapter: `adapter`, or one that the model's folder holds.
 
-    `commits` has the revisions at which to take hub ids.
+    `commits` pins hub ids to revisions.
     """
     commits = commits or {}
     origin, snapshot = look_up(model, revision or commits.get(str(model)), progress, "either")
@@ -79,26 +82,21 @@ def look_up_source(
         own = _fetched(origin, snapshot)
     else:
         own = _fetched(*look_up(model, origin.revision, progress, "adapter")) if snapshot else origin
-        if given and not _is_same(given, own):
+        if given and not _is_same_adapter(given, own):
             raise _two_adapters(origin, given)
         if given or not _names_other_base(own):
             return replace(origin, adapter=given or own), snapshot
     base, base_snapshot = _look_up_base(own, commits, progress)
-    if _holds_adapter(base) and not _is_same(base, own):
+    if _holds_adapter(base) and not _is_same_adapter(base, own):
         raise _two_adapters(base, own)
     return replace(base, adapter=own), base_snapshot
-
-
-def locate_source(model: PathLike, revision: str | None, progress: Progress) -> Origin:
-    """As `locate`, for the model that transformers would load: with its adapter, if it has one."""
-    return _fetched(*look_up_source(model, revision, None, progress))
 
 
 def _holds_adapter(origin: Origin) -> bool:
     return (origin.folder / ADAPTER_CONFIG).is_file()
 
 
-def _is_same(one: Origin, other: Origin) -> bool:
+def _is_same_adapter(one: Origin, other: Origin) -> bool:
     pairs = [(one.folder / name, other.folder / name) for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)]
     shared = [pair for pair in pairs if all(map(Path.is_file, pair))]
     return one.folder == other.folder or (len(shared) > 1 and all(filecmp.cmp(*pair, False) for pair in shared))
@@ -114,7 +112,10 @@ def _two_adapters(holder: Origin, other: Origin) -> InputError:
 
 
 def _names_other_base(adapter: Origin) -> bool:
-    """On the hub, weights beside an adapter often have it merged in. So transformers takes the base that it names."""
+    """Whether a hub adapter names another repository as its base.
+
+    transformers then loads that base, since weights beside an adapter often have it merged in already.
+    """
     if not adapter.hub_id:
         return False
     base = read_json(adapter.folder / ADAPTER_CONFIG, LARGEST_CONFIG).get("base_model_name_or_path")

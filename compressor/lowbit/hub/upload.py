@@ -1,4 +1,4 @@
-"""Replace a repository's model in one commit, so that it never shows half of one."""
+"""Upload a model in one commit, so that the repository never shows half of one."""
 
 import contextlib
 import json
@@ -50,13 +50,13 @@ def check_access(repo: str, private: bool, branch: str | None, progress: Progres
         account = api.whoami()
         full = repo if "/" in repo else f"{account['name']}/{repo}"
         try:
-            exposed = not api.repo_info(full).private
+            is_public = not api.repo_info(full).private
         except errors.RepositoryNotFoundError:
             if not _may_create(account, full.partition("/")[0]):
                 raise _denied(full) from None
         else:
             api.auth_check(full, write=True)
-            if private and exposed:
+            if private and is_public:
                 raise InputError(f"{full} exists and is public, but --private was given. Make it private first.")
         return Repository(full, private, branch)
 
@@ -64,9 +64,9 @@ def check_access(repo: str, private: bool, branch: str | None, progress: Progres
 
 
 def upload(repository: Repository, files: Mapping[str, Path | bytes], progress: Progress) -> tuple[str, str, list[str]]:
-    """The repository's address, the commit, and the stale files that were removed.
+    """Upload `files`. Returns the repository's URL, the commit hash, and the stale files that were removed.
 
-    Large files go up first, each once: the hub says which it has. Only the final commit makes any visible.
+    Large files are sent first, unless the hub has them already. Only the final commit makes any visible.
     """
     api, repo, branch = HfApi(), repository.id, repository.branch
 
@@ -110,7 +110,7 @@ def _send(api: HfApi, repository: Repository, additions: list[CommitOperationAdd
 
 
 def check_card(card: str, progress: Progress) -> None:
-    """Ask the hub about the metadata before any weights are sent."""
+    """Have the hub validate the card's metadata, before any weights are sent."""
     # Not RepoCard.validate, which in some releases ignores HF_ENDPOINT, and sends no token.
     url, body = f"{HfApi().endpoint}/api/validate-yaml", {"repoType": "model", "content": card}
 
@@ -131,7 +131,7 @@ def _may_create(account: Mapping[str, Any], owner: str) -> bool:
 
 
 def _stale_files(api: HfApi, repository: Repository, new: set[str]) -> list[str]:
-    """What a loader could mix with the new model, and what an earlier lowbit upload put there. Other files stay."""
+    """The files to delete: weights that a loader could mix with the new ones, and an earlier lowbit upload's files."""
     present = set(api.list_repo_files(repository.id, revision=repository.branch))
     earlier = {BITBLAS_CONFIG}
     if MANIFEST in present:
@@ -147,14 +147,14 @@ def _denied(repo: str) -> InputError:
 
 def _with_retries(action: Callable[[], Result], repo: str, progress: Progress) -> Result:
     try:
-        return retrying(action, _is_passing, progress)
+        return retrying(action, _is_transient, progress)
     except LowbitError:
         raise
     except Exception as error:  # the HTTP library's own classes differ between releases
-        raise _explained(error, repo) from None
+        raise _translated_error(error, repo) from None
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """A server error, a rate limit or a broken connection."""
     if isinstance(error, LowbitError) or not isinstance(error, Exception) or is_offline_mode():
         return False
@@ -164,20 +164,20 @@ def _is_passing(error: BaseException) -> bool:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """The client raises ValueError for what it finds wrong, and also for a proxy's error page, which is not JSON."""
+    """Whether the client rejected the request. Its ValueError also covers a proxy's error page, which is not JSON."""
     return isinstance(error, ValueError) and not isinstance(error, json.JSONDecodeError)
 
 
-def _explained(error: Exception, repo: str) -> LowbitError:
+def _translated_error(error: Exception, repo: str) -> LowbitError:
     status, reason = status_of(error), reason_of(error)
     if status == 401:
         return InputError("The hub rejects the token. Set a valid HF_TOKEN, or run 'hf auth login'.")
-    if status == 402 or (status in (403, None) and _STORAGE.search(reason) and not _is_passing(error)):
+    if status == 402 or (status in (403, None) and _STORAGE.search(reason) and not _is_transient(error)):
         return ResourceError(
             f"The hub's plan does not allow this upload to {repo}: {reason}. Free some storage, or change the plan."
         )
     if status == 403:
         return InputError(f"{_denied(repo)} The hub says: {reason}.")
-    if not _is_passing(error) and not is_offline_mode():
+    if not _is_transient(error) and not is_offline_mode():
         return InputError(f"The hub refuses the upload: {reason}.")
     return ResourceError(f"The hub {'still limits the rate of requests' if status == 429 else 'failed'}: {reason}.")

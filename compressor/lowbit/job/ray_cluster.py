@@ -17,8 +17,8 @@ from lowbit.workers import choose_device, usable_cores
 
 RETRIES = 3  # of a shard whose worker died
 _MOST_LOCAL_WORKERS = 8  # each is a process with a torch of its own
-# Ray reads these when it is imported. The first is its switch for "this machine only".
-_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Ray reads these when it is imported. Despite its name, the first keeps Ray on loopback on Linux too.
+_LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 def on_ray(address: str, device: str) -> Executor:
@@ -67,7 +67,7 @@ def _result(ray: Any, task: Any) -> Records:
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
     local = address == "local"
-    with _environment(_PRIVATE if local else {}):
+    with _environment(_LOCAL_ONLY if local else {}):
         import ray
 
         if ray.is_initialized():  # the calling program's own connection
@@ -109,7 +109,7 @@ def _start_private_cluster(ray: Any) -> None:
     saved = node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER
     try:
         node.Node.start_api_server = lambda *_, **__: None
-        ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before `_PRIVATE` was set
+        ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before `_LOCAL_ONLY` was set
         workers = min(max(usable_cores(), 2), _MOST_LOCAL_WORKERS)
         options = {"include_dashboard": False, "log_to_driver": False, "object_store_memory": 256 << 20}
         ray.init("local", num_cpus=workers, logging_level=logging.ERROR, **options)

@@ -1,4 +1,4 @@
-"""The recipes that come with lowbit. Listing them imports no torch."""
+"""The recipes that come with lowbit, grouped by where their outputs run. Listing them imports no torch."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from lowbit.reporting.wording import suggestion
 if TYPE_CHECKING:
     from lowbit.reporting.reports import RecipesReport
 
-# Where the outputs run. Each group begins with its usual choice.
+# Where the outputs run -> the recipes, with the recommended one first.
 GROUPS = {
     "transformers and vLLM": (
         "rtn4",

@@ -1,4 +1,4 @@
-"""An llm-compressor recipe -> the lowbit recipe that writes the same schemes on the same layers."""
+"""Translate an llm-compressor recipe into the lowbit recipe that writes the same schemes on the same layers."""
 
 import glob
 import re
@@ -15,7 +15,7 @@ from lowbit.reporting.wording import suggestion
 Keys = dict[str, Any]  # of a `quantize` section
 
 _METHODS = {"quantizationmodifier": "rtn", "gptqmodifier": "gptq"}
-# By a word in another modifier's name.
+# A word in an unsupported modifier's name -> the lowbit recipe to suggest.
 _NEAREST = {
     "awq": "rtn4-hq, whose 'equalize' also rescales the columns",
     "smoothquant": "w8a8-int8",
@@ -24,7 +24,7 @@ _NEAREST = {
     "pruning": "sparse24",
     "": "gptq4",
 }
-_STAGE = re.compile(r".*_stage(_\d+)?")  # a recipe that was added to another numbers its stages
+_STAGE = re.compile(r".*_stage(_\d+)?")  # llm-compressor numbers the stages of merged recipes
 _FORMAT = r"^((nvfp4-|mxfp4-)?pack|int|float|naive|mxfp8)-quantized$"
 _W8A8 = {"bits": 8, "group_size": "channel", "activations": "token"}
 _PRESETS: dict[str, Keys] = {
@@ -43,26 +43,26 @@ _PRESETS: dict[str, Keys] = {
         for ending, activations in (("A16", "none"), ("", "group"))
     },
 }
-_DEFAULTS = {"type": "int", "symmetric": True, "activations": "none"}  # stated, so that no override inherits another
+_DEFAULTS = {"type": "int", "symmetric": True, "activations": "none"}  # explicit, or overrides would inherit
 
 
 class TranslatedRecipe(Recipe):
-    """llm-compressor lets a pattern match nothing, so such patterns are dropped once the model is known."""
+    """A recipe from llm-compressor. As there, a pattern may match nothing; it is dropped once the model is known."""
 
     notes: Annotated[tuple[str, ...], Field(exclude=True)] = ()  # where the result will differ from llm-compressor's
 
 
-def _word(value: Any) -> Any:
+def _enum_value(value: Any) -> Any:
     """An enum may be saved as a Python tag on a list of its one value."""
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     return value.lower() if isinstance(value, str) else value
 
 
-Word = BeforeValidator(_word)
+EnumValue = BeforeValidator(_enum_value)
 
 
 class _Section(BaseModel):
-    """`unused` names the keys that llm-compressor writes here, and that only steer its own methods."""
+    """A mapping in an llm-compressor recipe. `unused` lists keys that are accepted and ignored: they tune its runs."""
 
     unused: ClassVar[str] = ""
 
@@ -77,28 +77,36 @@ class _Section(BaseModel):
 
 class _UnknownKey(Exception):
     def __init__(self, key: object, known: list[str]) -> None:
-        homes: dict[str, type[_Section]] = {"a modifier": _Modifier, "a group": _Group, "a group's weights": _Arguments}
-        home = next((name for name, section in homes.items() if key in section.model_fields), None)
-        advice = f" It belongs in {home}; check the indentation." if home else suggestion(str(key), known)
+        sections: dict[str, type[_Section]] = {
+            "a modifier": _Modifier,
+            "a group": _Group,
+            "a group's weights": _QuantizationArgs,
+        }
+        section_name = next((name for name, section in sections.items() if key in section.model_fields), None)
+        advice = (
+            f" It belongs in {section_name}; check the indentation." if section_name else suggestion(str(key), known)
+        )
         advice = advice or f" The keys here are {', '.join(known)}."
         super().__init__(f"unknown key '{key!s:.60}' in an llm-compressor recipe.{advice}")
 
 
-class _Arguments(_Section):
+class _QuantizationArgs(_Section):
     unused = "actorder observer_kwargs scale_dtype zp_dtype"
     num_bits: int = 8
-    type: Annotated[Literal["int", "float"], Word] = "int"
+    type: Annotated[Literal["int", "float"], EnumValue] = "int"
     symmetric: bool = True
-    strategy: Annotated[Literal["tensor", "channel", "group", "block", "token", "tensor_group"] | None, Word] = None
+    strategy: Annotated[Literal["tensor", "channel", "group", "block", "token", "tensor_group"] | None, EnumValue] = (
+        None
+    )
     group_size: int | None = None
     block_structure: tuple[int, int] | str | None = None
     sub_block_structure: None = None
-    dynamic: Annotated[bool | Literal["local"] | None, Word] = False
+    dynamic: Annotated[bool | Literal["local"] | None, EnumValue] = False
     observer: str | None = None
 
     @property
-    def span(self) -> str | int:
-        """As `group_size` says it. A missing strategy follows from the group size."""
+    def granularity(self) -> str | int:
+        """What shares a scale, as a value of lowbit's `group_size`. A missing strategy follows from the group size."""
         if self.strategy == "block":
             return "x".join(re.findall(r"\d+", str(self.block_structure)))
         if self.strategy in ("tensor", "channel", "token"):
@@ -111,15 +119,15 @@ class _Arguments(_Section):
             return "int"
         if self.num_bits == 4:
             return "nvfp4" if self.strategy == "tensor_group" else "mxfp4"
-        return "mxfp8" if self.span == 32 else "fp8"
+        return "mxfp8" if self.granularity == 32 else "fp8"
 
 
 class _Group(_Section):
     targets: Patterns | None = None
-    weights: _Arguments
-    input_activations: _Arguments | None = None
+    weights: _QuantizationArgs
+    input_activations: _QuantizationArgs | None = None
     output_activations: None = None
-    format: Annotated[Annotated[str, Field(pattern=_FORMAT)] | None, Word] = None  # it follows from the scheme
+    format: Annotated[Annotated[str, Field(pattern=_FORMAT)] | None, EnumValue] = None  # it follows from the scheme
 
 
 class _Modifier(_Section):
@@ -131,7 +139,7 @@ class _Modifier(_Section):
     ignore: Patterns | None = None
     scheme: str | dict[str, Patterns] | None = None
     config_groups: dict[str, Any] | None = None
-    kv_cache_scheme: _Arguments | None = None
+    kv_cache_scheme: _QuantizationArgs | None = None
     weight_observer: str | None = None
     observer: dict[Literal["weights", "input", "output"], str] | None = None
 
@@ -141,7 +149,7 @@ class _GPTQModifier(_Modifier):
         f"{_Modifier.unused} actorder batched_quantization block_size dampening_frac offload_hessians "
         "sequential_targets sequential_update"
     )
-    quantize: Annotated[Literal[True, "true"], Word] = True  # in older releases
+    quantize: Annotated[Literal[True, "true"], EnumValue] = True  # in older releases
 
 
 def is_llm_compressor(data: Any) -> bool:
@@ -175,7 +183,9 @@ def _translate(found: list[tuple[str, Any]], where: str) -> dict[str, Any]:
         if len(ignores) > 1:
             raise ValueError("its modifiers ignore different layers")
         caches = [m.kv_cache_scheme for _, m in modifiers if m.kv_cache_scheme]
-        if any((c.kind, c.num_bits, c.span) != ("fp8", 8, "tensor") or c.dynamic or not c.symmetric for c in caches):
+        if any(
+            (c.kind, c.num_bits, c.granularity) != ("fp8", 8, "tensor") or c.dynamic or not c.symmetric for c in caches
+        ):
             raise ValueError("its kv_cache_scheme is not FP8 with one static scale")
     except ValidationError as error:
         fault = error.errors()[0]
@@ -227,55 +237,55 @@ def _groups(modifier: _Modifier) -> list[tuple[tuple[str, ...], Keys]]:
 def _group(name: str, value: Any, targets: tuple[str, ...]) -> tuple[tuple[str, ...], Keys]:
     if isinstance(value, Mapping):
         group = _Group.model_validate(value)
-        return group.targets or targets, _DEFAULTS | _keys(group.weights, group.input_activations)
+        return group.targets or targets, _DEFAULTS | _quantize_keys(group.weights, group.input_activations)
     if name.upper() not in _PRESETS:
         raise ValueError(f"it has the scheme {name.upper():.40}, which is none of {', '.join(_PRESETS)}")
     return _Modifier(targets=value).targets or (), _DEFAULTS | _PRESETS[name.upper()]
 
 
-def _keys(weights: _Arguments, inputs: _Arguments | None) -> Keys:
+def _quantize_keys(weights: _QuantizationArgs, inputs: _QuantizationArgs | None) -> Keys:
     if weights.strategy in ("tensor", "channel", "block") and (weights.group_size or 0) > 0:
         raise ValueError(f"its weights have a 'group_size', and the strategy {weights.strategy}")
     if weights.block_structure and weights.strategy != "block":
         raise ValueError("its weights have a 'block_structure' without the strategy block")
-    keys: Keys = {"type": weights.kind, "bits": weights.num_bits, "group_size": weights.span}
+    keys: Keys = {"type": weights.kind, "bits": weights.num_bits, "group_size": weights.granularity}
     keys |= {"symmetric": weights.symmetric, "clip": "mse" in (weights.observer or "") or None}
     if inputs is None:
         return keys
-    span = "group" if isinstance(inputs.span, int) else inputs.span
+    granularity = "group" if isinstance(inputs.granularity, int) else inputs.granularity
     is_mixed = (weights.kind, inputs.kind) == ("int", "fp8")
     if not (
         inputs.symmetric
         and (inputs.kind == weights.kind or is_mixed)
         and inputs.num_bits == (4 if inputs.kind.endswith("fp4") else 8)
-        and bool(inputs.dynamic) == (span != "tensor")
-        and (span != "group" or str(weights.span).rpartition("x")[2] == str(inputs.span))
+        and bool(inputs.dynamic) == (granularity != "tensor")
+        and (granularity != "group" or str(weights.granularity).rpartition("x")[2] == str(inputs.granularity))
     ):
         how = f"{'dynamic' if inputs.dynamic else 'static'}, {'' if inputs.symmetric else 'a'}symmetric"
         raise ValueError(
             f"it rounds the activations of {weights.kind} weights to {inputs.num_bits}-bit {inputs.type} ({how}, "
-            f"by {span}), which lowbit does not write"
+            f"by {granularity}), which lowbit does not write"
         )
-    return keys | {"activations": span, "activation_type": "fp8" if is_mixed else None}
+    return keys | {"activations": granularity, "activation_type": "fp8" if is_mixed else None}
 
 
 def _recipe(groups: list[tuple[tuple[str, ...], Keys]], ignore: tuple[str, ...]) -> dict[str, Any]:
-    """There a name wins over an expression, and that over a class. Here the last override wins."""
+    """llm-compressor ranks names, then regexes, then classes; the overrides are ordered to match."""
     recipe: dict[str, Any] = {"ignore": [_pattern(name) for name in ignore]}
     by_expression, by_name = [], []
     for targets, keys in groups:
         rounded = keys | {"method": "rtn"}  # calibration reaches neither the embedding nor the head
         if "Linear" in targets:
             recipe["quantize"] = keys
-        if "Embedding" in targets or _covers(targets, "model.embed_tokens"):
+        if "Embedding" in targets or _matches(targets, "model.embed_tokens"):
             recipe["embeddings"] = rounded
-        if _covers(targets, "lm_head") and not _covers(ignore, "lm_head"):
+        if _matches(targets, "lm_head") and not _matches(ignore, "lm_head"):
             recipe["head"] = rounded
         if expressions := [target for target in targets if target.startswith("re:")]:
             by_expression.append({"match": expressions, "quantize": keys})
         if names := [_pattern(t) for t in targets if not t.startswith("re:") and t not in ("Linear", "Embedding")]:
             by_name.append({"match": names, "quantize": keys})
-    if "quantize" in recipe and "head" not in recipe and not _covers(ignore, "lm_head"):
+    if "quantize" in recipe and "head" not in recipe and not _matches(ignore, "lm_head"):
         recipe["notes"] = ["The head stays dense, where llm-compressor would quantize it. Add lm_head to the targets."]
     return recipe | {"overrides": by_expression + by_name}
 
@@ -284,5 +294,5 @@ def _pattern(name: str) -> str:
     return name if name.startswith("re:") else glob.escape(name)
 
 
-def _covers(patterns: tuple[str, ...], module: str) -> bool:
+def _matches(patterns: tuple[str, ...], module: str) -> bool:
     return any(matcher(_pattern(pattern))(module) for pattern in patterns)

@@ -1,4 +1,7 @@
-"""Find a recipe, read it, and say what is wrong with it."""
+"""Find a recipe, parse its YAML as people write and paste it, validate it, and explain its errors.
+
+Model cards use the same size-limited YAML parser.
+"""
 
 import os
 import re
@@ -18,6 +21,11 @@ from lowbit.recipe.schema import Recipe, advice_on_key
 from lowbit.reporting.wording import suggestion
 
 LARGEST_RECIPE = 256_000
+DEEPEST_NESTING = 16
+MOST_VALUES = 20_000  # after aliases are expanded
+# Web pages and word processors put in no-break spaces, curly quotes and invisible marks.
+_TO_PLAIN_TEXT = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b\ufeff")
+
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
 
@@ -50,7 +58,7 @@ def load_recipe(source: RecipeSource) -> tuple[str, Recipe]:
 
 
 def with_budget(recipe: Recipe, size: int | None, bits: float | None) -> Recipe:
-    """`--size` or `--bits` takes the place of the recipe's own limit, and keeps its choices."""
+    """The recipe with `--size` or `--bits` in place of its own budget. Its `budget.choices` are kept."""
     if size is None and bits is None:
         return recipe
     budget = (recipe.budget.model_dump() if recipe.budget else {}) | {"size": size, "bits": bits}
@@ -96,23 +104,17 @@ def _explain(fault: ErrorDetails) -> str:
     return f"{key} {fault['msg'].removeprefix('Input ').partition(', unable')[0]}, not {found}."
 
 
-DEEPEST_NESTING = 16
-MOST_VALUES = 20_000  # after aliases are expanded
-
-# Web pages and word processors put in no-break spaces, curly quotes and invisible marks.
-_AS_PASTED = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b\ufeff")
-
-
 def parse_yaml(text: str, where: str) -> Any:
-    roots = _compose_with_tabs(text.translate(_AS_PASTED), where)
-    documents = [document for root in roots if (document := _Reader(where).read(root)) is not None]
+    """One YAML document as dicts, lists and strings. Scalars stay strings, so that `2:4` is not read in base 60."""
+    roots = _compose_with_tabs(text.translate(_TO_PLAIN_TEXT), where)
+    documents = [document for root in roots if (document := _NodeReader(where).read(root)) is not None]
     if len(documents) > 1:
         raise InputError(f"{where} holds {len(documents)} YAML documents. Keep one recipe in a file.")
     return documents[0] if documents else {}
 
 
 def _compose_with_tabs(text: str, where: str) -> list[yaml.Node]:
-    """Beside spaces or a list's dashes, keys line up only at the width that a tab had in the author's editor."""
+    """Parse with tabs expanded. Where tabs and spaces are mixed, only the author's tab width is valid, so try each."""
     errors = []
     for expanded in dict.fromkeys(without_tabs(text, width) for width in (4, *range(2, DEEPEST_NESTING + 1, 2))):
         try:
@@ -149,7 +151,9 @@ def _refuse_deep_nesting(text: str, where: str) -> None:
             raise InputError(f"{where} nests deeper than the limit of {DEEPEST_NESTING} levels. Flatten it.")
 
 
-class _Reader:
+class _NodeReader:
+    """Turns YAML nodes into values. It normalizes keys, refuses repeated ones, and limits the expansion of aliases."""
+
     def __init__(self, where: str) -> None:
         self.where, self.values = where, 0
 

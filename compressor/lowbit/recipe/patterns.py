@@ -13,7 +13,7 @@ from lowbit.errors import InputError
 MOST_PATTERNS = 1000  # of a recipe; plain names are not counted
 MOST_CONFIG_PATTERNS = 10_000
 MOST_SECONDS = 2  # for one expression, over all the names
-_MOST_REPEATS = 100_000  # `regex` writes out counted repeats as it compiles
+_MOST_REPEATS = 100_000  # `regex` unrolls counted repeats as it compiles
 
 
 def is_plain_name(pattern: str) -> bool:
@@ -35,7 +35,7 @@ def check_config_patterns(number: int) -> None:
 
 
 class Expression:
-    """A regular expression that gives up, as Python's own cannot, where backtracking would take for ever."""
+    """A regular expression with a time limit, which `re` lacks, against catastrophic backtracking."""
 
     def __init__(self, source: str) -> None:
         try:

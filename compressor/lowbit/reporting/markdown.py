@@ -1,8 +1,10 @@
-"""Markdown output, in which text from users' files is escaped."""
+"""Markdown for model cards and `--summary` files. Text from users' files is escaped."""
 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+HEADING = "### lowbit: "  # each entry of a summary starts with this
 
 
 def escaped(words: str) -> str:
@@ -21,10 +23,8 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-HEADING = "### lowbit: "
-
-
 def is_summary(path: Path) -> bool:
+    """Whether `--summary` wrote this file."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Pictures: each layer's error by block and projection, and quality against size."""
+"""Plots: each layer's error by block and projection, and KL against size."""
 
 import re
 import statistics

@@ -14,7 +14,7 @@ class Progress:
         """Something that the user should know before the work ends. The report repeats it."""
 
     def sample(self, purpose: str, words: str) -> None:
-        """How the first sample of the user's data begins, as the model sees it. It is private: keep it out of files."""
+        """The start of the user's first sample, as the model sees it. It is private: keep it out of files."""
 
     def published(self, words: str) -> None:
-        """The job has made something visible. `words` are what to tell the user if it is stopped from here on."""
+        """The job has written or uploaded its result. `words` are what to tell the user if it is stopped after this."""

@@ -19,13 +19,15 @@ class Report(BaseModel, frozen=True):
 
 
 class Reader(BaseModel, frozen=True):
+    """A program that may load the checkpoint, such as vLLM, and whether it does."""
+
     name: str
     loads: bool
     silently_wrong: bool = False  # it raises no error, and computes something else; `loads` is false
     note: str = ""
-    # checked: this checkpoint went through the reader's own loader. tested: our tests put its family and scheme there.
+    # checked: the reader's own loader took this checkpoint. tested: lowbit's tests load this family and scheme in it.
     evidence: Literal["checked", "tested", "untested"] = "untested"
-    command: str = ""  # that serves the checkpoint, with MODEL for its folder or its id on the hub
+    command: str = ""  # serves the checkpoint; MODEL stands for its folder or its id on the hub
 
     def __str__(self) -> str:
         return f"{self.name} ({self.evidence}: {self.note})" if self.note else f"{self.name} ({self.evidence})"
@@ -37,7 +39,7 @@ class Reader(BaseModel, frozen=True):
 class LayerReport(BaseModel, frozen=True):
     name: str
     shape: tuple[int, int]
-    bits: int | None = None  # of a code; None if the weights are not rounded
+    bits: int | None = None  # per quantized weight, without scales; None if the weights are not quantized
     format: str
     scheme: str
     error: float | None  # |compressed - source| / |source|
@@ -117,7 +119,7 @@ class SourceCheck(Check, frozen=True):
 
 
 class VerifyReport(Report, frozen=True):
-    """Three separate facts: the files are whole, the kernels agree with them, the source is this close."""
+    """Three separate checks: the files' integrity, the GPU kernels' results, and the error against the source."""
 
     files: Check
     kernels: KernelCheck
@@ -149,6 +151,8 @@ class EvaluateReport(Quality, Report, frozen=True):
 
 
 class Contender(Quality, frozen=True):
+    """One of the compressed models in a comparison."""
+
     name: str
     bytes: int
     seconds: float | None  # to compress it, if that was part of the comparison
@@ -166,7 +170,7 @@ class PushReport(Report, frozen=True):
     url: str
     commit: str
     files: list[str]
-    removed: list[str]  # of an earlier model
+    removed: list[str]  # files of an earlier model
     verification: VerifyReport
 
 
@@ -185,7 +189,7 @@ class CompressReport(InspectReport, frozen=True):
     matches: list[Match]
     left_out: list[str]  # files of the source that were not copied
     verification: VerifyReport | None
-    quality_command: str | None  # that measures it, if this job has not
+    quality_command: str | None  # the command that measures quality, if this job did not
     resumed: str | None  # what was reused from an unfinished run
     pushed: PushReport | None = None
     distillation: Distillation | None = None
@@ -205,14 +209,14 @@ class GenerateReport(Report, frozen=True):
     token_ids: list[int]
     prompt_tokens: int
     seconds: float  # with any compiling of kernels
-    path: str  # "graph" or "plain"
+    path: str  # "graph" if CUDA graphs were replayed, or else "plain"
     sampling: dict[str, int | float] | None = None  # temperature, top_p, top_k and seed; None if greedy
 
 
 class Timing(BaseModel, frozen=True):
     batch: int
     seconds: float  # for a whole request
-    tokens_per_second: float  # generated ones
+    tokens_per_second: float  # counts generated tokens only
     peak_bytes: int
 
 

@@ -1,4 +1,4 @@
-"""Small pieces of English that messages share."""
+"""Helpers that format names, counts, sizes and errors for messages."""
 
 import difflib
 import re

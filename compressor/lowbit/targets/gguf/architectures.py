@@ -1,4 +1,4 @@
-"""The families that lowbit writes as GGUF: llama.cpp's name for each tensor, and how it differs there."""
+"""The model families that lowbit writes as GGUF: their tensors' names there, and what llama.cpp assumes of each."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any
 from lowbit.checkpoint.header import Rewrite
 from lowbit.errors import InputError
 
-_OUTSIDE = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+_OUTSIDE_BLOCKS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 _COMMON = ("input_layernorm", "post_attention_layernorm", "self_attn.o_proj")
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -29,19 +29,19 @@ def _experts(parent: str, *leaves: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Architecture:
-    """What llama.cpp's code for a family takes for granted."""
+    """One of llama.cpp's architectures, with what its code assumes and no GGUF key can change."""
 
-    name: str  # llama.cpp's
-    causal_class: str
+    name: str  # the value of general.architecture
+    causal_class: str  # transformers' model class
     modules: tuple[str, ...]  # of a decoder block, by transformers' names. {} is an expert's index
-    biased: tuple[str, ...] = ()  # the modules whose biases it reads
-    fixed: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})  # keys that it has no place for
-    ropes: tuple[str, ...] = ("default", "dynamic", "linear", "yarn")
-    interleaves: bool = False  # it rotates adjacent pairs of q and k, where transformers pairs a head's two halves
-    any_head_size: bool = True  # or only the width over the heads
+    biased: tuple[str, ...] = ()  # the modules whose biases llama.cpp reads
+    fixed: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})  # hard-coded config values
+    ropes: tuple[str, ...] = ("default", "dynamic", "linear", "yarn")  # the supported values of rope_type
+    interleaves: bool = False  # RoPE rotates adjacent pairs, and not a head's halves, so q and k are permuted
+    any_head_size: bool = True  # if false, head_dim must be hidden_size / heads
     norm_offset: int = 0  # a norm's gain is this + its weight, and the file holds the gain
-    window_period: int = 0  # all blocks but each so-manieth have a sliding window. 0: it ignores windows
-    wide_blocks: int = 0  # with so many blocks, it scales attention by the width over the heads, not by a head's size
+    window_period: int = 0  # every Nth block uses full attention, the rest a sliding window; 0 for no windows
+    blocks_of_27b: int = 0  # at Gemma 27B's depth, attention is scaled by hidden_size / heads, not head_dim
 
     @cached_property
     def block(self) -> dict[str, str]:
@@ -55,10 +55,10 @@ class Architecture:
         }
 
     def stored_as(self, name: str) -> tuple[str, int] | None:
-        """For a module or one of its tensors, with an expert's number. None if llama.cpp has no place for it."""
+        """The GGUF name of a module or tensor, and its expert's index or 0. None if llama.cpp has no such tensor."""
         module, suffix = name.rsplit(".", 1) if name.endswith((".weight", ".bias", ".blocks")) else (name, "")
-        if module in _OUTSIDE:
-            return None if suffix == "bias" else (f"{_OUTSIDE[module]}.weight", 0)
+        if module in _OUTSIDE_BLOCKS:
+            return None if suffix == "bias" else (f"{_OUTSIDE_BLOCKS[module]}.weight", 0)
         if not (found := _IN_BLOCK.fullmatch(module)):
             return None
         block, inner, expert, leaf = found.groups()
@@ -68,10 +68,10 @@ class Architecture:
         return f"blk.{block}.{self.block[inner]}.{'bias' if suffix == 'bias' else 'weight'}", int(expert or 0)
 
     def module_of(self, stored: str) -> str | None:
-        """The other way, for a name without its suffix."""
+        """transformers' module for a GGUF name without `.weight` or `.bias`; the inverse of `stored_as`."""
         if found := _STORED_IN_BLOCK.fullmatch(stored):
             return next((f"model.layers.{found[1]}.{m}" for m, name in self.block.items() if name == found[2]), None)
-        return next((module for module, name in _OUTSIDE.items() if name == stored), None)
+        return next((module for module, name in _OUTSIDE_BLOCKS.items() if name == stored), None)
 
     def rewrite(self, stored: str, heads: int, kv_heads: int) -> Rewrite:
         module = stored.split(".")[-2]
@@ -115,7 +115,7 @@ ARCHITECTURES = {
         ropes=("default",),
         norm_offset=1,
         window_period=2,
-        wide_blocks=46,
+        blocks_of_27b=46,
     ),
     "gemma3_text": Architecture(
         "gemma3",
@@ -125,7 +125,7 @@ ARCHITECTURES = {
         ropes=("default", "linear"),
         norm_offset=1,
         window_period=6,
-        wide_blocks=62,
+        blocks_of_27b=62,
     ),
     "phi3": Architecture("phi3", "Phi3ForCausalLM", _PHI3, ropes=("default", "longrope"), any_head_size=False),
     "bitnet": Architecture(

@@ -1,4 +1,4 @@
-"""A tokenizer as llama.cpp's keys. llama.cpp has each way to split text built in, so ours must be one of those."""
+"""Convert a tokenizer to GGUF metadata. llama.cpp hard-codes its pre-tokenizers, so the model's must match one."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,16 +11,16 @@ from lowbit.checkpoint.tokenizer import MODEL, SETTINGS, SPACE, from_sentencepie
 from lowbit.errors import InputError
 from lowbit.reporting.wording import first_line, some
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # GGUF's token types
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
-_ENDINGS, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_CONTRACTIONS, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
 def _by_letters(digits: str) -> str:
-    return "|".join([_ENDINGS, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+    return "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
 
 
 def _by_case(digits: str, ending: str) -> str:
@@ -28,7 +28,7 @@ def _by_case(digits: str, ending: str) -> str:
     return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 
-# The expressions that split text in turn, and whether a word that is a token is taken whole -> llama.cpp's name.
+# (The pre-tokenizer's regexes in order, BPE's ignore_merges) -> the value of tokenizer.ggml.pre.
 SPLITTING_RULES = {
     ((_GPT2,), False): "gpt-2",
     ((r"\p{N}", _GPT2), False): "smollm",
@@ -36,26 +36,26 @@ SPLITTING_RULES = {
     ((_by_letters(r"\p{N}{1,3}"),), True): "llama-bpe",
     ((_by_letters(r"\p{N}{1,3}"),), False): "dbrx",
     ((_by_case(r"\p{N}", ""),), True): "tekken",
-    ((_by_case(r"\p{N}{1,3}", f"{_ENDINGS}?"),), False): "gpt-4o",
+    ((_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),), False): "gpt-4o",
 }
 
 
 @dataclass
 class Vocabulary:
-    keys: dict[str, Any] = field(default_factory=dict)  # after `tokenizer.`
-    strips_as_phi3: bool = False  # its special tokens swallow the spaces after them
+    keys: dict[str, Any] = field(default_factory=dict)  # GGUF keys, without the prefix `tokenizer.`
+    strips_as_phi3: bool = False  # its special tokens strip the spaces after them (rstrip)
     warnings: list[str] = field(default_factory=list)
 
 
 def read_vocabulary(files: Mapping[str, Path], config: Mapping[str, Any], rows: int) -> Vocabulary:
-    """With one token for each of the embedding's rows."""
+    """The tokenizer's metadata, padded to one token for each of the embedding's `rows`."""
     settings = read_json(files["special_tokens_map.json"]) if "special_tokens_map.json" in files else {}
     settings |= read_json(files[SETTINGS]) if SETTINGS in files else {}
     tokenizer = _load(files, settings)
     spec, result = json.loads(tokenizer.to_str()), Vocabulary()
     model = spec["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise _unknown(f"its model is {model['type']}, and no plain BPE")
+        raise _unsupported(f"its model is {model['type']}, and no plain BPE")
     if len(model["vocab"]) > rows:
         raise InputError(f"The tokenizer has {len(model['vocab']):,} tokens, and the model {rows:,}. Use its own.")
     tokens, kinds = [f"[PAD{i}]" for i in range(rows)], [_UNUSED] * rows
@@ -77,7 +77,7 @@ def read_vocabulary(files: Mapping[str, Path], config: Mapping[str, Any], rows: 
     return result
 
 
-def _unknown(fault: str) -> InputError:
+def _unsupported(fault: str) -> InputError:
     return InputError(
         f"lowbit knows no tokenizer of llama.cpp's that gives this model's ids: {fault}. Use another format."
     )
@@ -100,7 +100,7 @@ def _load(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
 
 
 def _steps(part: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:
-    """Of a normalizer or a pre-tokenizer."""
+    """The steps of a normalizer or pre-tokenizer, with sequences flattened."""
     if part and part["type"] == "Sequence":
         for inner in part.get("normalizers") or part.get("pretokenizers") or ():
             yield from _steps(inner)
@@ -110,10 +110,10 @@ def _steps(part: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:
 
 def _add_byte_level(result: Vocabulary, spec: Mapping[str, Any]) -> None:
     if others := [step["type"] for step in _steps(spec["normalizer"]) if step["type"] != "NFC"]:
-        raise _unknown(f"it normalizes text with {some(others)}")
+        raise _unsupported(f"it normalizes text with {some(others)}")
     steps, expressions = list(_steps(spec["pre_tokenizer"])), []
     if not steps or steps[-1]["type"] != "ByteLevel":
-        raise _unknown("it neither works on bytes nor falls back to them")
+        raise _unsupported("it neither works on bytes nor falls back to them")
     for step in steps:
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False}:
@@ -123,11 +123,11 @@ def _add_byte_level(result: Vocabulary, spec: Mapping[str, Any]) -> None:
             case {"type": "Split", "behavior": "Isolated"} | {"type": "Split", "behavior": "Removed", "invert": True}:
                 expressions.append(step["pattern"].get("Regex"))
             case _:
-                raise _unknown(f"it splits text with {json.dumps(step):.200}")
+                raise _unsupported(f"it splits text with {json.dumps(step):.200}")
     if not (name := SPLITTING_RULES.get((tuple(expressions), spec["model"]["ignore_merges"]))):
-        raise _unknown(f"its splitting rule is none of {', '.join(SPLITTING_RULES.values())}")
+        raise _unsupported(f"its splitting rule is none of {', '.join(SPLITTING_RULES.values())}")
     if not (merges := [" ".join(pair) for pair in spec["model"]["merges"]]):
-        raise _unknown("it has no merges")
+        raise _unsupported("it has no merges")
     result.keys |= {"ggml.model": "gpt2", "ggml.pre": name, "ggml.merges": merges}
 
 
@@ -146,9 +146,9 @@ def _add_sentencepiece(
             case {"type": "Split", "pattern": {"String": " "}} if marks_spaces:  # none is left to split at
                 pass
             case _:
-                raise _unknown(f"it prepares text with {json.dumps(step):.200}")
+                raise _unsupported(f"it prepares text with {json.dumps(step):.200}")
     if not marks_spaces or not all(ids.get(byte, len(tokens)) < len(tokens) for byte in _BYTES):
-        raise _unknown("it is not SentencePiece's BPE with a token for each byte")
+        raise _unsupported("it is not SentencePiece's BPE with a token for each byte")
     if "first" in prefixes:
         result.warnings.append(
             "llama.cpp puts a space before the text after each special token, and this tokenizer only before the "
@@ -167,7 +167,7 @@ def _add_sentencepiece(
 
 
 def _scores(model: Mapping[str, Any], files: Mapping[str, Path]) -> dict[str, float]:
-    """llama.cpp joins the pair that makes the token with the highest score."""
+    """A score for each token. llama.cpp's SentencePiece merges the pair whose token has the highest."""
     made: dict[str, float] = {}
     for rank, pair in enumerate(model["merges"]):
         made.setdefault("".join(pair), -float(rank))
@@ -184,7 +184,7 @@ def _scores(model: Mapping[str, Any], files: Mapping[str, Path]) -> dict[str, fl
     ids, merges = model["vocab"], set(map(tuple, model["merges"]))
     pairs = ((token[:i], token[i:]) for token in made for i in range(1, len(token)))
     if any(left in ids and right in ids and (left, right) not in merges for left, right in pairs):
-        raise _unknown(f"its merges are not those of a SentencePiece model, and there is no {MODEL} that has them")
+        raise _unsupported(f"its merges are not those of a SentencePiece model, and there is no {MODEL} that has them")
     return made
 
 
@@ -192,7 +192,7 @@ def _add_special_tokens(
     result: Vocabulary, tokenizer: Any, settings: Mapping[str, Any], configs: list[Mapping[str, Any]], rows: int
 ) -> None:
     def ids(role: str) -> list[int]:
-        """The tokenizer's own, and then those of the configs."""
+        """The ids for a role such as `eos`: the tokenizer's own first, and then those in the configs."""
         token = settings.get(f"{role}_token")
         token = token.get("content") if isinstance(token, dict) else token
         found = [tokenizer.token_to_id(token) if isinstance(token, str) else None]
@@ -206,7 +206,7 @@ def _add_special_tokens(
     plain = [i for i, sequence in enumerate(marked.sequence_ids) if sequence is not None]
     before, after = (marked.ids[: plain[0]], marked.ids[plain[-1] + 1 :]) if plain else ([], [])
     if len(before) > 1 or len(after) > 1:
-        raise _unknown("it puts several tokens before or after a text")
+        raise _unsupported("it puts several tokens before or after a text")
     starts, ends = [*before, *ids("bos")], list(dict.fromkeys([*after, *ids("eos")]))
     if not ends:
         raise InputError(f"llama.cpp needs a token that ends a text, and there is none. Set eos_token in {SETTINGS}.")
@@ -224,7 +224,7 @@ def _add_special_tokens(
 
 
 def _note_stripping(result: Vocabulary, added: list[dict[str, Any]], is_sentencepiece: bool) -> None:
-    """A GGUF cannot say that a token swallows spaces. llama.cpp has Phi-3's rule built in."""
+    """Warn of tokens with lstrip or rstrip, which GGUF cannot express. llama.cpp hard-codes Phi-3's."""
     contents = {token["content"] for token in added}
     right, left = ({token["content"] for token in added if token[side]} for side in ("rstrip", "lstrip"))
     spared = {"<unk>", "<s>", "<|endoftext|>"}
@@ -234,7 +234,7 @@ def _note_stripping(result: Vocabulary, added: list[dict[str, Any]], is_sentence
 
 
 def _chat_templates(files: Mapping[str, Path], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Files win over the settings, as in transformers."""
+    """The chat templates as GGUF keys. Template files win over tokenizer_config.json, as in transformers."""
     paths = {Path(name).stem: path for name, path in files.items() if name.startswith("additional_chat_templates/")}
     paths |= {"default": files["chat_template.jinja"]} if "chat_template.jinja" in files else {}
     templates: dict[Any, Any] = {name: read_text(path, LARGEST_JSON) for name, path in paths.items()}
