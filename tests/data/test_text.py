@@ -373,7 +373,7 @@ def test_a_model_with_other_code_is_not_calibrated_as_transformers_class(talker,
 
 
 def test_plain_text_needs_no_pyarrow(text, environment):
-    code = "import sys; from lowbit.calibration.rows import read_rows; read_rows(sys.argv[1], None, None, set())"
+    code = "import sys; from lowbit.data.rows import read_rows; read_rows(sys.argv[1], None, None, set())"
     subprocess.run(
         [sys.executable, "-c", f"{code}; assert 'pyarrow' not in sys.modules", text], env=environment, check=True
     )

@@ -103,7 +103,7 @@ def test_an_adapter_on_the_hub_is_noticed(hub, packed):
 
 def test_a_xet_download_is_counted_once():
     counted = []
-    bar = download._bar(SimpleNamespace(advance=counted.append))
+    bar = download._tqdm_class(SimpleNamespace(advance=counted.append))
     with XetDownloadProgressReporter(reconstruction_desc="", total=100, log_level=0, tqdm_class=bar) as reporter:
         rates = {"total_bytes_completion_rate": 1, "total_transfer_bytes_completion_rate": 1, "total_bytes": 100}
         reporter.update_progress(SimpleNamespace(total_bytes_completed=100, total_transfer_bytes_completed=90, **rates))
@@ -167,7 +167,7 @@ configs:
 """
 STREAMED = """
 import json, lowbit
-from lowbit.calibration.text import read_documents
+from lowbit.data.text import read_documents
 def first(*arguments):
     try:
         return next(iter(read_documents(*arguments)))
