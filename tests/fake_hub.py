@@ -32,6 +32,7 @@ def rate_limit(seconds):
 class Repo:
     private: bool = False
     gated: bool = False
+    lists_sizes: bool = True  # some mirrors do not
     heads: dict = field(default_factory=dict)  # branch -> commit
     commits: dict = field(default_factory=dict)  # commit -> {path: bytes}
 
@@ -174,6 +175,7 @@ class Handler(BaseHTTPRequestHandler):
     def info(self, name, revision="main"):
         repo = self.repo(name)
         siblings = [{"rfilename": path, "size": len(content)} for path, content in repo.files(revision).items()]
+        siblings = siblings if repo.lists_sizes else [{"rfilename": file["rfilename"]} for file in siblings]
         return {"id": name, "sha": repo.resolve(revision), "private": repo.private, "siblings": siblings}
 
     def branch(self, name, branch):

@@ -27,10 +27,12 @@ def test_only_what_is_needed_is_downloaded_and_all_at_one_commit(hub, llama, tmp
     assert lowbit.verify(out, source="lab/base").ok
 
 
-def test_a_dry_run_and_a_bad_recipe_download_no_weights(hub, llama, tmp_path, out, monkeypatch):
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_a_dry_run_and_a_bad_recipe_download_no_weights(hub, llama, tmp_path, out, monkeypatch, lists_sizes):
     def forbidden(*arguments, **options):
         raise OSError("no privilege")  # as on Windows
 
+    hub.repos["lab/base"].lists_sizes = lists_sizes
     monkeypatch.setattr("os.symlink", forbidden)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS_WARNING", True)
     planned, written = lowbit.compress("lab/base", "rtn4", out, dry_run=True), lowbit.compress(llama, "rtn4", out)

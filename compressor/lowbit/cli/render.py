@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -160,6 +159,8 @@ def _quality(report: reports.CompressReport) -> list[Text]:
     if report.quality:
         return [*map(text, report.quality.lines())]
     if report.quality_command:
+        import shlex  # `--help` imports this module
+
         command = report.quality_command.replace(shlex.quote(report.output), shlex.quote(_short_path(report.output)), 1)
         return [text("not measured; this measures it:", "yellow"), text(command)]
     if report.dry_run:

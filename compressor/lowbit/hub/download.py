@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tenacity
-from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_token, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import parse_ratelimit_headers, tqdm  # type: ignore[attr-defined]
 
 from lowbit.checkpoint.files import LARGEST_JSON
@@ -111,6 +111,9 @@ class Snapshot:
 
     def _write_stub(self, name: str, path: Path) -> Path:
         """A sparse file with a shard's tensor entries and size. Spaces stand for the rest of its header."""
+        if not self.sizes[name]:  # a mirror may list no sizes
+            url = hf_hub_url(self.hub_id, name, revision=self.folder.name)
+            self.sizes[name] = self._retry_rate_limits(partial(get_hf_file_metadata, url)).size or 0
         parse = partial(HfApi().parse_safetensors_file_metadata, self.hub_id, name, revision=self.folder.name)
         tensors = self._retry_rate_limits(parse).tensors
         entries = {n: {"dtype": t.dtype, "shape": t.shape, "data_offsets": t.data_offsets} for n, t in tensors.items()}
@@ -119,7 +122,7 @@ class Snapshot:
         header = header.ljust(min(self.sizes[name] - 8 - data_bytes, LARGEST_JSON))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(len(header).to_bytes(8, "little") + header)
-        os.truncate(path, self.sizes[name] or 8 + len(header) + data_bytes)  # a mirror may list no sizes
+        os.truncate(path, self.sizes[name])
         return path
 
 
