@@ -45,12 +45,15 @@ def from_sentencepiece(files: Mapping[str, Path], settings: Mapping[str, Any]) -
 
 def _convert(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
-    from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers
+    from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
     serialized = files[MODEL].read_bytes()
     proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)
     tokenizer = Tokenizer(_subword_model(proto))
-    tokenizer.normalizer = normalizers.Sequence([*_normalizers(proto), normalizers.Replace(" ", SPACE)])
+    spec = proto.normalizer_spec
+    charsmap = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    trimming = [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")] if spec.remove_extra_whitespaces else []
+    tokenizer.normalizer = normalizers.Sequence([*charsmap, *trimming, normalizers.Replace(" ", SPACE)])
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     )
@@ -60,7 +63,7 @@ def _convert(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
         steps = [pre_tokenizers.Metaspace(" ", scheme, split=False), pre_tokenizers.Metaspace(SPACE, "never", False)]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
 
-    prefix("always" if proto.normalizer_spec.add_dummy_prefix else "never")
+    prefix("always" if spec.add_dummy_prefix else "never")
     original = SentencePieceProcessor(model_proto=serialized)
     if any(tokenizer.encode(text).ids != original.encode(text) for text in _PROBES):
         raise InputError(f"No standard tokenizer gives the ids of {files[MODEL]}. Convert it yourself first.")
@@ -84,17 +87,6 @@ def _subword_model(proto: Any) -> Any:
     words = [p.piece for p in sorted(proto.pieces, key=lambda piece: -piece.score) if p.type == _NORMAL]
     merges = [(w[:i], w[i:]) for w in words for i in range(len(w) - 1, 0, -1) if w[:i] in ids and w[i:] in ids]
     return models.BPE(ids, merges, unk_token=proto.pieces[unknown].piece, fuse_unk=True, byte_fallback=bytewise)
-
-
-def _normalizers(proto: Any) -> list[Any]:
-    from tokenizers import Regex, normalizers
-
-    spec, steps = proto.normalizer_spec, list[Any]()
-    if spec.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
-    if spec.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r"\A +| +\z| (?= )"), ""))
-    return steps
 
 
 def _added_tokens(files: Mapping[str, Path], settings: Mapping[str, Any], proto: Any) -> dict[int, dict[str, Any]]:

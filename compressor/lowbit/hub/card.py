@@ -64,19 +64,14 @@ def read_card(path: Path | None) -> BaseCard:
 
     `ModelCard` would read `language: no` as false and `1.10` as 1.1, and has no limit on nesting.
     """
-    card = _parsed_card(path)
-    return replace(card, text=text_without_paths(card.text))
-
-
-def _parsed_card(path: Path | None) -> BaseCard:
     text = read_text(path, LARGEST_CARD, "replace") if path and path.is_file() else ""
     if not text.lstrip().startswith("---"):
-        return BaseCard({}, text)
+        return BaseCard({}, text_without_paths(text))
     from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
     found = REGEX_YAML_BLOCK.match(re.sub(r"\A\s*---[ \t]*\n", "---\n\n", text))  # the block may be empty
     if not found:
-        return BaseCard({}, text)
+        return BaseCard({}, text_without_paths(text))
     where = f"The metadata of {path}"
     try:
         roots = compose_yaml(found[2] + "\n", where, _HubLoader)
@@ -89,7 +84,7 @@ def _parsed_card(path: Path | None) -> BaseCard:
     body = found.string[found.end() :]
     return BaseCard(
         {key: node for key, node in inherited.items() if not node.tag.endswith(":null")},
-        body.partition(f"\n{_BASE_HEADING}\n")[2] if _OUR_OPENING.match(body) else body,
+        text_without_paths(body.partition(f"\n{_BASE_HEADING}\n")[2] if _OUR_OPENING.match(body) else body),
     )
 
 
