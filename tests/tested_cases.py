@@ -1,4 +1,4 @@
-"""The recipe behind each scheme of `lowbit.targets.tested`, whose entries are the cases of the readers' tests."""
+"""The recipe behind each scheme of `lowbit.readers`, whose entries are the cases of the readers' tests."""
 
 import pytest
 

@@ -24,7 +24,7 @@ from pathlib import Path
 import lowbit, lowbit.api.compress
 source, recipe, folder, points, overwrite = json.loads(sys.argv[1])
 if "prune" in recipe:
-    import lowbit.run.calibrated, lowbit.verification.quality, transformers.models.llama.modeling_llama, torch._dynamo
+    import lowbit.job.calibrated, lowbit.verification.quality, transformers.models.llama.modeling_llama, torch._dynamo
 
 def run(place, kill_at=None):
     if pid := os.fork():

@@ -94,8 +94,8 @@ def test_nothing_else_is_called_tested(tmp_path, out, family, recipe):
 
 
 def test_no_verdict_claims_a_test_by_itself():
-    claims = [path.name for path in Path(lowbit.__file__).parent.rglob("*.py") if '"tested"' in path.read_text()]
-    assert sorted(claims) == ["reports.py", "tested.py"]
+    claims = [path.parent.name for path in Path(lowbit.__file__).parent.rglob("*.py") if '"tested"' in path.read_text()]
+    assert sorted(claims) == ["readers", "reporting"]
 
 
 @pytest.mark.parametrize(

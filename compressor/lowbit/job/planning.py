@@ -52,7 +52,7 @@ class Source:
         self.measured = measure(self.target, self.model, self.survey, self.recipe)
         self.card, unread = source_card(checkpoint, settings.data_files)
         self.side_files = side_files(checkpoint, settings.include, settings.data_files)
-        self.warnings = [*remarks, *idle, *unread, *self.side_files.warnings]
+        self.warnings = [*remarks, *idle, *unread]
 
 
 class PlannedOutput:
@@ -74,7 +74,7 @@ class PlannedOutput:
         self.output = arrange(self.model, steps, documents, layout, source.side_files)
         self.contents = Contents(config, self.output.stored_specs(), [*plan.layers.values()], source.survey, files)
         self.readers = plan.target.readers(self.contents)
-        self.warnings = [*plan.warnings, *source.warnings, *layout.warnings, *private]
+        self.warnings = [*plan.warnings, *source.warnings, *layout.warnings, *private, *source.side_files.warnings]
         self.journal_entries: dict[str, Any] = {}  # from planning, which save a rerun the same work
 
     def check_readers(self) -> None:
