@@ -79,11 +79,14 @@ def save(folder, case, **text_keys):
             raise MemoryError("the model is still too large")
     torch.manual_seed(0)
     model = build()
-    for weight in model.parameters():  # large enough for every layer to move the logits
-        if weight.ndim in (2, 3) and min(weight.shape[-2:]) >= 32:
-            weight.data.normal_(0, 0.05)
+    for weight in filter(is_matrix, model.parameters()):  # large enough for every layer to move the logits
+        weight.data.normal_(0, 0.05)
     model.bfloat16().save_pretrained(folder)
     return folder
+
+
+def is_matrix(weight):
+    return weight.ndim in (2, 3) and min(weight.shape[-2:]) >= 32
 
 
 def shrink(config, text_keys):
@@ -129,3 +132,30 @@ def drift(found, expected):
     """The median over tokens, since rounding may send a few of them to another expert."""
     assert found.isfinite().all()
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+def rounding_error(scheme):
+    """The relative error that a grid leaves in normally distributed weights, from its name alone."""
+    kind = scheme.partition(",")[0]
+    if "2:4" in kind or "ternary" in kind:
+        return 0.5
+    return 0.027 if "fp8" in kind else 1.7 / 2 ** int(re.search(r"\d", kind)[0])
+
+
+def assert_follows_source(found, case, source, schemes):
+    """Families differ tenfold in how they amplify errors, so the measure is the source with noise in its weights."""
+    model, error = stock(case, source), max(rounding_error(use.scheme) for use in schemes)
+    expected, generator = logits(model), torch.Generator().manual_seed(0)
+    for weight in filter(is_matrix, model.parameters()):
+        weight.data += error * weight.data.std() * torch.randn(weight.shape, generator=generator)
+    assert drift(found, expected) < max(0.15, 1.75 * drift(logits(model), expected))  # the floor allows for rerouting
+    assert torch.cosine_similarity(found, expected).median() > 0.4  # at 3 bits, that limit would pass any logits
+
+
+def assert_weights_resemble(model, source):
+    """Holds even after pruning, which leaves little of a random model's logits."""
+    weights, originals = (dict(x.named_parameters(remove_duplicate=False)) for x in (model, source))
+    for name, original in originals.items():
+        if is_matrix(original):
+            found, expected = weights[name].detach().double().flatten(), original.detach().double().flatten()
+            assert torch.cosine_similarity(found, expected, dim=0) > 0.6, name

@@ -119,11 +119,14 @@ def run(job, scratch):
     lowbit.decompress(output, expanded, device="cpu")
     dense = stock(job.family, expanded)
     expected = logits(dense)
-    if "prune" not in job.recipe:  # which leaves little of a random model
-        assert drift(expected, logits(stock(job.family, original))) < 1.1  # unrelated logits give 1.4
+    any_family.assert_weights_resemble(dense, stock(job.family, original))
+    if "prune" not in job.recipe:
+        schemes = [*report.schemes, *(lowbit.inspect(source).schemes if job.source_recipe else ())]
+        any_family.assert_follows_source(expected, job.family, original, schemes)
 
     # The decompressed model rounds neither its activations nor its cache.
-    limit = 0.6 if "kv_cache" in job.recipe or any("activations" in use.scheme for use in report.schemes) else 0.1
+    rounded = " ".join(use.scheme for use in report.schemes if "activations" in use.scheme)
+    limit = 0.6 if "fp4" in rounded else 0.3 if rounded or "kv_cache" in job.recipe else 0.1
     if job.is_gguf:
         assert not shutil.which("llama-perplexity") or llama_cpp.distance(output / "model.gguf", dense.float()) < 0.15
         return None

@@ -54,9 +54,11 @@ def judge(case, source, scratch, recipe="rtn8", **options):
         return Outcome(refused=True)
     lowbit.decompress(output, expanded, device="cpu")
     expected = logits(stock(case, expanded))
-    at_8_bits = 0.5 if "fp8" in report.schemes[0].scheme else 0.15  # FP8's errors are four times int8's
     from_weights = drift(expected, logits(stock(case, source)))
-    assert from_weights < (at_8_bits if report.bits_per_weight >= 8 else 0.95)
+    if report.bits_per_weight >= 8 and "fp8" not in report.schemes[0].scheme:
+        assert from_weights < 0.15
+    else:
+        any_family.assert_follows_source(expected, case, source, report.schemes)
     from_inputs = max(0.3, 1.5 * from_weights) if report.bits_per_weight >= 8 else 0.3  # `expected` rounds none
     limit = from_inputs if "activations" in report.schemes[0].scheme else 0.1
     assert drift(logits(lowbit.load(output, device="cpu")), expected) < limit
