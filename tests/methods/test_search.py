@@ -15,6 +15,7 @@ GRIDS = [
     MXFP4Grid(4, GROUP),
     MXFP8Grid(8, GROUP),
 ]
+SHARES = {"int": 0.85, "fp8": 0.9, "nvfp4": 0.6, "mxfp4": 0.97}  # of the loss of a search that knows no inputs
 
 
 @pytest.fixture
@@ -30,13 +31,31 @@ def loss(weights, matrix, importance):
 @pytest.mark.parametrize("grid", GRIDS, ids=lambda grid: f"{grid.name}-{grid.zero_points}")
 def test_it_beats_a_search_that_knows_no_inputs(problem, grid, device):
     matrix, importance = problem
-    found, blind = round_to_nearest(matrix, grid, True, importance), round_to_nearest(matrix, grid, True)
-    share = 1.001 if grid.type.startswith("mx") else 0.9  # powers of two leave little choice
-    assert loss(found, matrix, importance) < share * loss(blind, matrix, importance)
+    found, blind = (round_to_nearest(matrix, grid, True, known) for known in (importance, torch.ones(256)))
+    if grid.type == "mxfp8":  # its codes are floats, so no other power of two rounds them better
+        assert loss(found, matrix, importance) == pytest.approx(loss(blind, matrix, importance), rel=1e-6)
+    else:
+        assert loss(found, matrix, importance) < SHARES[grid.type] * loss(blind, matrix, importance)
     assert torch.equal(found.scales, grid.stored_scales(found.scales.float()))
     assert grid.signed_scales or found.scales.min() > 0
     elsewhere = round_to_nearest(matrix.to(device), grid, True, importance.to(device))
     assert (elsewhere.scales.cpu() == found.scales).float().mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("grid", "magnitudes"),
+    [
+        (MXFP4Grid(4, GROUP), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])),
+        (MXFP8Grid(8, GROUP), torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn)),
+    ],
+    ids=["mxfp4", "mxfp8"],
+)
+def test_it_finds_the_best_power_of_two(problem, grid, magnitudes):
+    matrix, importance = problem
+    groups, weights = matrix.double().abs().view(48, -1, 32, 1), importance.double().view(-1, 32)
+    errors = [(groups - 2.0**power * magnitudes.double()).square().amin(3) for power in range(-12, 3)]
+    best = float((torch.stack(errors) * weights).sum(3).amin(0).sum())
+    assert loss(round_to_nearest(matrix, grid, True, importance), matrix, importance) == pytest.approx(best, rel=0.005)
 
 
 def test_it_comes_close_to_trying_every_scale(problem):

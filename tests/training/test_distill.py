@@ -57,13 +57,20 @@ SCHEMES = {
 }
 
 
+@pytest.fixture(scope="module")
+def one_window(tmp_path_factory):
+    """The held-out windows are the trained ones, so that a few steps gain much more than rounding does by chance."""
+    path = tmp_path_factory.mktemp("repeated") / "text.txt"
+    path.write_text(tiny.as_words(tiny.random_ids(32).repeat(94)))
+    return path
+
+
 @pytest.mark.parametrize("train", ["scales", "all"])
 @pytest.mark.parametrize("name", SCHEMES)
-def test_every_scheme_keeps_its_form_and_ends_no_worse(talker, text, out, device, name, train):
+def test_every_scheme_learns_and_keeps_its_form(talker, one_window, out, device, name, train):
     keys = recipe(SCHEMES[name], train=train, steps=4, rate=20)
-    outcome = lowbit.compress(talker, keys, out, calibration=text, device=device).distillation
-    assert outcome.kl_after <= outcome.kl_before
-    assert outcome.best_step or name in ("nvfp4", "mxfp4", "fp8", "bitnet")
+    outcome = lowbit.compress(talker, keys, out, calibration=one_window, device=device).distillation
+    assert outcome.kl_after < 0.97 * outcome.kl_before
     for matrix in tiny.decoded(out).values():
         if "sparse" in name:
             assert (matrix.view(-1, 4) != 0).sum(1).max() == 2
@@ -78,7 +85,7 @@ def test_experts_and_capped_logits_on_the_sources_own_text(tmp_path, out, device
     report = lowbit.compress(source, recipe(steps=8, rate=10), out, device=device)
     assert report.distillation.kl_after < report.distillation.kl_before
     assert any("on this CPU takes about" in warning for warning in report.warnings) == (device == "cpu")
-    assert tiny.logits(tiny.load(out)).isfinite().all()
+    assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(source))) < 0.65  # 3 bits give 0.5
 
 
 def test_training_that_only_harms_leaves_the_model_as_it_was(talker, text, tmp_path):
