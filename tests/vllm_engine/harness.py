@@ -168,9 +168,12 @@ def gaps(served, model):
 
 
 def assert_agrees(served, model):
-    """An input that lies at a tie may round either way, which moves the logprobs of that token and of later ones."""
+    """An input that lies at a tie may round either way, which moves the logprobs of that token and of later ones.
+
+    The tokens before the first tie agree exactly. Those after it are off by 0.02 on average in FP8, and less in int8.
+    """
     found = gaps(served, model)
     if getattr(model, "rounds_inputs", False) or hasattr(model.config, "quantization_config"):
-        assert found.quantile(0.1) < 1e-4 and found.max() < 0.2
+        assert found.quantile(0.1) < 1e-4 and found.mean() < 0.03 and found.max() < 0.2
     else:
         assert found.max() < 1e-4
