@@ -2,9 +2,12 @@
 
 import json
 
+import gguf
 import pytest
 import transformers
 from tokenizers import Tokenizer
+from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 import llama_cpp
 import lowbit
@@ -34,6 +37,56 @@ def test_each_splitting_rule(model, out, rule, name):
     llama_cpp.add_tokenizer(model, llama_cpp.byte_level(*rule, adds_start=name == "llama-bpe"))
     text = "\n".join([AWKWARD, SPECIAL, *llama_cpp.CORPUS[:100]])
     assert ids_in_llama_cpp(model, out, text) == transformers.AutoTokenizer.from_pretrained(model)(text).input_ids
+
+
+def of_class(name):
+    """As one of transformers' tokenizer classes builds it around a vocabulary."""
+    special = {f"{role}_token": "</s>" for role in ("unk", "pad", "bos", "eos", "cls", "sep", "mask")}
+    return lambda vocab, merges: getattr(transformers, name)(vocab=vocab, merges=merges, **special).backend_tokenizer
+
+
+def of_tiktoken(whole_words=True, **options):
+    """As transformers converts a tiktoken file. Its default pattern is Llama 3's."""
+
+    def build(vocab, merges):
+        converter = TikTokenConverter(**options)
+        converter.extract_vocab_merges_from_model = lambda file: (vocab, merges)  # reading one needs tiktoken
+        tokenizer = converter.converted()
+        tokenizer.model.ignore_merges = whole_words
+        return tokenizer
+
+    return build
+
+
+# llama.cpp's name -> a tokenizer that transformers builds, with transformers' own pattern.
+THEIRS = {
+    "gpt-2": of_class("GPT2Tokenizer"),
+    "smollm": of_class("CohereTokenizer"),  # single digits, and then as GPT-2
+    "qwen2": of_class("Qwen2Tokenizer"),
+    "llama-bpe": of_tiktoken(),
+    "dbrx": of_tiktoken(whole_words=False, pattern=GGUF_PRE_TOKENIZER_SPLITS["dbrx"]),
+    "tekken": of_tiktoken(pattern=GGUF_PRE_TOKENIZER_SPLITS["tekken"]),
+    "gpt-4o": of_tiktoken(whole_words=False, pattern=GGUF_PRE_TOKENIZER_SPLITS["gpt-4o"]),
+}
+
+
+def add_theirs(model, build):
+    trained = json.loads(llama_cpp.byte_level())["model"]
+    return llama_cpp.add_tokenizer(model, build(trained["vocab"], [*map(tuple, trained["merges"])]).to_str())
+
+
+@pytest.mark.parametrize("name", SPLITTING_RULES.values())
+def test_a_tokenizer_that_transformers_builds_is_recognised(model, out, name):
+    lowbit.compress(add_theirs(model, THEIRS[name]), "gguf-q8", out, verify=False)
+    assert gguf.GGUFReader(out / "model.gguf").fields["tokenizer.ggml.pre"].contents() == name
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("name", THEIRS)
+def test_a_tokenizer_that_transformers_builds_keeps_its_ids(model, out, name):
+    text = "\n".join([AWKWARD.replace("e\u0301", ""), *llama_cpp.CORPUS[:100]])  # llama.cpp applies no NFC
+    expected = Tokenizer.from_file(str(add_theirs(model, THEIRS[name]) / "tokenizer.json")).encode(text).ids
+    assert ids_in_llama_cpp(model, out, text) == expected
 
 
 @pytest.mark.llama_cpp
