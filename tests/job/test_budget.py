@@ -13,7 +13,7 @@ import tiny
 from lowbit.api.common import open_output
 from lowbit.checkpoint.data import CPU
 from lowbit.job.budget import cheapest
-from lowbit.training.sensitivity import fisher_information, in_runs
+from lowbit.training.sensitivity import fisher_information, in_groups
 
 RECIPE = {"equalize": True, "quantize": {"group_size": 32}, "calibration": {"samples": 4, "length": 32}}
 OPTIONS = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 50)), min_size=1, max_size=4)
@@ -44,7 +44,7 @@ def test_sensitivity_is_the_squared_gradient_that_transformers_gives(talker, mon
     weight, squares = model.get_submodule(tiny.DOWN_PROJ).weight, 0
     for window in tiny.IDS:
         squares += torch.autograd.grad(model(window[None]).logits.log_softmax(-1)[..., 7].sum(), weight)[0].square()
-    assert tiny.distance(found[tiny.DOWN_PROJ], in_runs(squares).mean(2)) < 0.05
+    assert tiny.distance(found[tiny.DOWN_PROJ], in_groups(squares).mean(2)) < 0.05
 
 
 def test_the_folder_fits_its_size_and_its_recipe_gives_it_again(tmp_path, text, out, device):

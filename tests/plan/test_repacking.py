@@ -12,7 +12,7 @@ import tiny
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
 from lowbit.quant.grid import Block, IntGrid
-from lowbit.quant.weights import Weights, holds, regrid
+from lowbit.quant.weights import Weights, can_represent, regrid
 from lowbit.sources import open_model
 from tiny import DOWN_PROJ, Q_PROJ
 
@@ -125,8 +125,8 @@ def test_a_grid_that_holds_another_gives_the_same_matrix(old, candidates):
     least, most = old.limits
     codes, zeros = (torch.randint(least, most + 1, s, generator=generator).to(torch.int8) for s in ((5, 48), counts))
     weights = Weights(codes, old, torch.randn(counts, generator=generator), zeros if old.zero_points else None)
-    assert holds(old, old, (5, 48))
-    for new in (grid for grid in (old, *candidates) if holds(grid, old, (5, 48))):
+    assert can_represent(old, old, (5, 48))
+    for new in (grid for grid in (old, *candidates) if can_represent(grid, old, (5, 48))):
         moved = regrid(weights, new)
         assert torch.equal(moved.dense(), weights.dense()) and moved.scales.shape == new.block.counts((5, 48))
         assert new.limits[0] <= moved.codes.min() and moved.codes.max() <= new.limits[1]

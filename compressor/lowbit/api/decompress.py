@@ -24,7 +24,7 @@ from lowbit.hub.card import dense_card, source_card
 from lowbit.hub.locate import locate_source
 from lowbit.job.output import arrange, on_devices, write_files, write_shards
 from lowbit.job.steps import dense_steps
-from lowbit.models.matrix import SEPARATE
+from lowbit.models.matrix import EXPERT_NAME
 from lowbit.models.stored import StoredModel
 from lowbit.plan.source import source_schemes
 from lowbit.reporting.progress import Progress
@@ -63,7 +63,7 @@ def decompress(
     check_apart(destination, [*checkpoint.files.values(), *(adapter or checkpoint).files.values()])
     if source.ternary.input_norm_eps is not None:
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
-    has_experts = any(SEPARATE.match(name) for name in (*source.layers, *source.matrices))
+    has_experts = any(EXPERT_NAME.match(name) for name in (*source.layers, *source.matrices))
     steps = dense_steps(source, source.specs(), source.survey().stacks if has_experts else {})
     config, notes = container.decompressed(source)
     documents, private = without_local_paths({CONFIG: json_bytes(config)})

@@ -75,7 +75,7 @@ class OutputCache(ExitStack):
         self.enter_context(block.register_forward_pre_hook(self._begin))
         self.callback(self.outputs.clear)
 
-    def remember(self, finished: Collection[nn.Module], waiting: Collection[nn.Module]) -> None:
+    def cache_finished(self, finished: Collection[nn.Module], waiting: Collection[nn.Module]) -> None:
         """From now on, cache the output of each submodule that has `finished` layers and no `waiting` ones."""
         if not waiting:
             return

@@ -155,7 +155,7 @@ class Calibrator:
             yield from ((name, shared) for name in stage.names)
             waiting = {name: need for name, need in waiting.items() if name not in stage.names}
             if cache:
-                cache.remember([linears[name] for name in stage.names], [linears[name] for name in waiting])
+                cache.cache_finished([linears[name] for name in stage.names], [linears[name] for name in waiting])
         inputs = self._collect(linears, waiting, calls)
         yield from ((name, inputs.pop(name, None)) for name in waiting)
 

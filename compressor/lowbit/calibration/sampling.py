@@ -67,7 +67,9 @@ def sample_windows(
         return torch.cat([_continue(model, *part, progress) for part in parts]).cpu()
 
 
-def filled_up(lazy: LazyModel, given: Tensor | None, number: int, length: int, seed: int, progress: Progress) -> Tensor:
+def pad_with_own_text(
+    lazy: LazyModel, given: Tensor | None, number: int, length: int, seed: int, progress: Progress
+) -> Tensor:
     """At least `number` windows: the `given` ones, and then as many as needed sampled from the model."""
     if given is None:
         return sample_windows(lazy, None, number, length, seed, progress)

@@ -80,7 +80,7 @@ class OpaqueLayer(Layer):
         return self.scheme.activations is None and bool(json.loads(self.config_group).get("input_activations"))
 
 
-class ByLibrary(Format):
+class LibraryDecoded(Format):
     """Any other scheme, decoded by the compressed-tensors library. No kernel runs such a layer."""
 
     name = "compressed-tensors"

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowbit.calibration.sampling import check_own_code, filled_up, longest_context, sample_windows
+from lowbit.calibration.sampling import check_own_code, longest_context, pad_with_own_text, sample_windows
 from lowbit.checkpoint.staging import journal_of
 from lowbit.equalize.balance import EqualizedModel
 from lowbit.errors import InputError
@@ -35,7 +35,7 @@ from lowbit.runtime.lazy_model import LazyModel
 from lowbit.targets import TARGETS, settled
 from lowbit.targets.base import Target
 from lowbit.targets.rules import fused_sets
-from lowbit.training.sensitivity import fisher_information, in_runs
+from lowbit.training.sensitivity import fisher_information, in_groups
 from lowbit.workers import Task, run_tasks
 
 WINDOWS, LENGTH = 32, 256  # of the text that sensitivity is measured on, at most
@@ -145,7 +145,7 @@ class _MeanBits:
         return f"The mean width cannot be {self.mean:g} bits. The least that this recipe gives is {least:g}."
 
     def safe_choice(self, source: Source, recipe: Recipe) -> str:
-        return f"Raise --bits. A mean of {SAFE_BITS} is safe."
+        return "Raise --bits." + (f" A mean of {SAFE_BITS} is safe." if self.mean < SAFE_BITS else "")
 
     def _layers(self, planned: PlannedOutput) -> list[Layer]:
         return [
@@ -166,7 +166,7 @@ def _sensitivity(planned: PlannedOutput, names: Sequence[str], options: Options,
     key = planned.identity(seed, number, length, [*options], None if given is None else given.tolist())
     if (entry := journal_of(settings.destination).get(_ENTRY)) and entry["key"] == key:
         return dict(entry)
-    tokens = filled_up(lazy, given, number, length, seed, progress)  # a short text misleads the choice
+    tokens = pad_with_own_text(lazy, given, number, length, seed, progress)  # a short text misleads the choice
     return {"key": key, "losses": _losses(planned, tokens, seed, names, options, progress)}
 
 
@@ -196,7 +196,7 @@ def _losses(
 
 
 def _loss(errors: Tensor, fisher: Tensor) -> float:
-    return float((in_runs(errors.square_()).sum(2) * fisher).sum())
+    return float((in_groups(errors.square_()).sum(2) * fisher).sum())
 
 
 def at_bits(recipe: Recipe, bits: int) -> Recipe:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit.calibration.calibrator import BlockResult, Calibrator
-from lowbit.calibration.sampling import check_own_code, filled_up, hidden_size, longest_context, sample_windows
+from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context, pad_with_own_text, sample_windows
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
 from lowbit.checkpoint.header import Location
@@ -203,6 +203,8 @@ class CalibratedRun:
     def _windows(self, staging: Staging, progress: Progress) -> Tensor:
         """The user's text and the model's own, which is written once."""
         if (saved := staging.journal.get("windows")) is None:
-            saved = filled_up(self.lazy, self.tokens, self.windows, self.length, self.settings.seed, progress).tolist()
+            saved = pad_with_own_text(
+                self.lazy, self.tokens, self.windows, self.length, self.settings.seed, progress
+            ).tolist()
             staging.journal.put("windows", saved)
         return torch.tensor(saved)

@@ -196,18 +196,18 @@ class _Rounding(Steps):
     def run(self, source: StoredModel, places: Places, device: torch.device) -> dict[str, LayerRecord]:
         """Where a number is not finite, the steps run one by one, and so name the layer."""
         batch = Batch([step.layer for step in self.steps])
-        matrix, tall, count = batch.matrix(source, device), batch.tall, len(self.steps)
+        matrix, joined, count = batch.matrix(source, device), batch.joined, len(self.steps)
         if not all_finite(matrix):
             return super().run(source, places, device)
-        if tall.grid.has_global_scale:
+        if joined.grid.has_global_scale:
             source.note_largest(batch.names, matrix)
         fused_sets = [step.methods.fused or [step.name] for step in self.steps]
-        weights = compress_layer(source, tall, self.steps[0].methods, matrix, fused_sets=fused_sets)
+        weights = compress_layer(source, joined, self.steps[0].methods, matrix, fused_sets=fused_sets)
         if not weights.is_finite():
             return super().run(source, places, device)
         batch.write(weights, places)
         found = zip(batch.names, weights.errors(matrix, count), weights.fingerprints(count), strict=True)
         return {
-            name: LayerRecord(format=tall.format, scheme=str(tall.scheme), error=error, fingerprint=fingerprint)
+            name: LayerRecord(format=joined.format, scheme=str(joined.scheme), error=error, fingerprint=fingerprint)
             for name, error, fingerprint in found
         }

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lowbit.checkpoint.header import Spec
-from lowbit.models.matrix import SEPARATE, Stack, spelling_of
+from lowbit.models.matrix import EXPERT_NAME, Stack, spelling_of
 from lowbit.models.roles import Module, Role, Section, Survey, role_of_linear, role_of_other
 from lowbit.models.skeleton import Skeleton, UnknownModel
 from lowbit.reporting.wording import some
@@ -111,7 +111,7 @@ def _is_plain(linear: nn.Linear) -> bool:
 
 def _stacks(skeleton: Skeleton, path: str, example: str, dtype: torch.dtype) -> dict[str, Stack]:
     """The tensors in which transformers saves the experts of the module at `path`."""
-    separate, layout = SEPARATE.match(example), skeleton.experts[path]
+    separate, layout = EXPERT_NAME.match(example), skeleton.experts[path]
     names = spelling_of(separate["leaf"], skeleton.family) if separate else None
     assert separate and names
     stacks = {}

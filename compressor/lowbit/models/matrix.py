@@ -19,7 +19,7 @@ from lowbit.models.families import ExpertNames, Family
 from lowbit.quant.pieces import all_finite, copied_pieces
 
 # The name of one projection of one expert, as in `mlp.experts.3.up_proj`.
-SEPARATE = re.compile(r"(?P<prefix>.*\.experts)\.(?P<index>\d+)\.(?P<leaf>\w+)(\.weight)?$")
+EXPERT_NAME = re.compile(r"(?P<prefix>.*\.experts)\.(?P<index>\d+)\.(?P<leaf>\w+)(\.weight)?$")
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from lowbit.models.families import family_of
-from lowbit.models.matrix import SEPARATE, ExpertLayout, spelling_of
+from lowbit.models.matrix import EXPERT_NAME, ExpertLayout, spelling_of
 from lowbit.reporting.wording import first_line
 
 
@@ -106,7 +106,7 @@ class Skeleton:
 
     def experts_of(self, tensor: str) -> str | None:
         """For one expert's stored matrix: the path of its experts module, even if transformers would not load it."""
-        if not (separate := SEPARATE.match(tensor)) or not spelling_of(separate["leaf"], self.family):
+        if not (separate := EXPERT_NAME.match(tensor)) or not spelling_of(separate["leaf"], self.family):
             return None
         found = self.conversion(tensor) or self.conversion(f"{separate['prefix']}.down_proj")
         if found is None or not found.only(MergeModulelist, Concatenate, Transpose):

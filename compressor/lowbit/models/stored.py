@@ -21,7 +21,7 @@ from lowbit.formats import FORMATS
 from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
 from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4, MXFP4Blocks
 from lowbit.formats.pack_quantized import PackQuantized
-from lowbit.models.matrix import SEPARATE, Matrix, Merged, Stack, read_trained
+from lowbit.models.matrix import EXPERT_NAME, Matrix, Merged, Stack, read_trained
 from lowbit.models.roles import Survey
 from lowbit.models.survey import survey
 from lowbit.quant.scheme import Layer
@@ -208,7 +208,7 @@ class Batch:
         return [layer.name for layer in self.layers]
 
     @property
-    def tall(self) -> Layer:
+    def joined(self) -> Layer:
         return replace(self.layers[0], rows=len(self.layers) * self.layers[0].rows)
 
     def singly(self) -> list["Batch"]:
@@ -227,15 +227,15 @@ class Batch:
         """Each layer's `model.weights`, concatenated by rows."""
         if len(self.layers) == 1:
             return model.weights(self.layers[0].name, device)
-        format, tensors = FORMATS[self.tall.format], {}
-        for suffix, spec in format.specs(self.tall).items():
+        format, tensors = FORMATS[self.joined.format], {}
+        for suffix, spec in format.specs(self.joined).items():
             if suffix != _SHAPE:
                 stored = data.read_each([model.parts[name][suffix] for name in self.names], device)
                 tensors[suffix] = stored.view(spec.dtype).view(-1, *spec.shape[1:])
-        return format.decode(tensors, self.tall)
+        return format.decode(tensors, self.joined)
 
     def write(self, weights: Weights, places: Mapping[str, Location]) -> None:
-        tensors = FORMATS[self.tall.format].encode(weights, self.tall)
+        tensors = FORMATS[self.joined.format].encode(weights, self.joined)
         if _SHAPE in tensors:
             tensors[_SHAPE] = torch.tensor([layer.shape for layer in self.layers])
         for suffix, tensor in tensors.items():
@@ -246,7 +246,7 @@ def in_batches(layers: Iterable[Layer], device: torch.device) -> list[Batch]:
     """Group a block's experts of equal shape and scheme into even batches. Any other layer is a batch of one."""
     kinds: dict[object, list[Layer]] = {}
     for layer in layers:
-        expert = SEPARATE.match(layer.name)
+        expert = EXPERT_NAME.match(layer.name)
         kind = (expert["prefix"], replace(layer, name="")) if expert and _can_batch(layer) else layer.name
         kinds.setdefault(kind, []).append(layer)
     batches = []

@@ -17,7 +17,7 @@ from lowbit.models.roles import Survey
 from lowbit.models.stored import StoredModel
 from lowbit.quant.grid import CHANNEL, IntGrid
 from lowbit.quant.scheme import PRUNED, Layer, Scheme, ternary_scheme
-from lowbit.quant.weights import holds, is_two_of_four
+from lowbit.quant.weights import can_represent, is_two_of_four
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.sources.adapter import EQUALIZED, was_equalized
@@ -139,7 +139,7 @@ def repackable(
             continue
         if old.format == Reordered.name or (methods[name].prune and not old.scheme.sparse):
             continue
-        if holds(layer.grid, old.grid, layer.shape):
+        if can_represent(layer.grid, old.grid, layer.shape):
             found[name] = _with_scale_dtype(layer, old.grid.scale_dtype)
 
     def shares_its_global_scale(name: str) -> bool:
@@ -198,7 +198,7 @@ def _way_to_repack(target: Target, old: Layer, new: Layer, source: StoredModel) 
         or not any(format.holds(Scheme(grid)) for format in target.formats)
         or old.name not in source.layers
         or old.format == Reordered.name
-        or holds(new.grid, grid, old.shape)
+        or can_represent(new.grid, grid, old.shape)
     ):
         return ""
     if grid.fixed_group:

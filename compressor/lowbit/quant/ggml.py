@@ -64,15 +64,15 @@ class GGMLGrid(Grid):
 
 
 class Q4_0(GGMLGrid):
-    type, widths, default_bits = "q4_0", (4,), 4
+    type, allowed_bits, default_bits = "q4_0", (4,), 4
 
 
 class Q5_0(GGMLGrid):
-    type, widths, default_bits = "q5_0", (5,), 5
+    type, allowed_bits, default_bits = "q5_0", (5,), 5
 
 
 class Q8_0(GGMLGrid):
-    type, widths, default_bits = "q8_0", (8,), 8
+    type, allowed_bits, default_bits = "q8_0", (8,), 8
     clips_by_default = False
     limits = (-127, 127)  # llama.cpp's dot products negate int8 codes, and -128 would overflow
 
@@ -80,7 +80,7 @@ class Q8_0(GGMLGrid):
 class IQ4_NL(GGMLGrid):
     """Sixteen non-linear levels, denser near zero. In memory a code is the level's value, not its index."""
 
-    type, widths, default_bits = "iq4_nl", (4,), 4
+    type, allowed_bits, default_bits = "iq4_nl", (4,), 4
     limits, evenly_spaced = (IQ4_LEVELS[0], IQ4_LEVELS[-1]), False
 
     def nearest_(self, values: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _nearest_levels(device: torch.device) -> Tensor:
 class Q4_1(GGMLGrid):
     """Unsigned codes. The file stores each group's minimum, which is -(zero point x scale)."""
 
-    type, widths, default_bits = "q4_1", (4,), 4
+    type, allowed_bits, default_bits = "q4_1", (4,), 4
     takes_zero_points = real_zeros = True
 
     @property
@@ -159,7 +159,7 @@ class KGrid(GGMLGrid):
 class Q4_K(KGrid, Q4_1):
     """The minima are stored like the scales: as integers times a float16 for each super-block."""
 
-    type, widths, default_bits = "q4_k", (4,), 4
+    type, allowed_bits, default_bits = "q4_k", (4,), 4
     superblock, multiples = 8, (0, 63)
 
     def stored_minima(self, minima: Tensor) -> Tensor:
@@ -172,11 +172,11 @@ class Q4_K(KGrid, Q4_1):
 
 
 class Q5_K(Q4_K):
-    type, widths, default_bits = "q5_k", (5,), 5
+    type, allowed_bits, default_bits = "q5_k", (5,), 5
 
 
 class Q6_K(KGrid):
-    type, widths, default_bits = "q6_k", (6,), 6
+    type, allowed_bits, default_bits = "q6_k", (6,), 6
     fixed_group, superblock, multiples = 16, 16, (-127, 127)
 
 
@@ -196,4 +196,4 @@ GGML_GRIDS: dict[str, type[GGMLGrid]] = {
     grid.type: grid for grid in (Q8_0, Q4_0, Q4_1, Q5_0, IQ4_NL, Q4_K, Q5_K, Q6_K, TQ2_0)
 }
 # The fallback for each type with blocks of 256 weights, in layers whose columns are no multiple of 256.
-NARROWER: dict[str, type[GGMLGrid]] = {"q4_k": IQ4_NL, "q5_k": Q5_0, "q6_k": Q8_0, "tq2_0": TernaryInQ4_0}
+FALLBACK_TYPES: dict[str, type[GGMLGrid]] = {"q4_k": IQ4_NL, "q5_k": Q5_0, "q6_k": Q8_0, "tq2_0": TernaryInQ4_0}

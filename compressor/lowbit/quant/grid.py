@@ -66,7 +66,7 @@ class Grid(ABC):
     type: ClassVar[str]
     code_dtype: ClassVar[torch.dtype]  # of codes in memory, one to an element
     is_float: ClassVar[bool] = False
-    widths: ClassVar[Sequence[int]]  # the allowed values of `bits`
+    allowed_bits: ClassVar[Sequence[int]]  # the allowed values of `bits`
     default_bits: ClassVar[int]
     fixed_group: ClassVar[int | None] = None  # the group size, if the type fixes it, as microscaled types do
     has_global_scale: ClassVar[bool] = False  # one number for the matrix, which divides all its scales
@@ -149,7 +149,7 @@ class Grid(ABC):
 
 class IntGrid(Grid):
     type, code_dtype = "int", torch.int8
-    widths, default_bits = range(2, 9), 4
+    allowed_bits, default_bits = range(2, 9), 4
     takes_zero_points = evenly_spaced = True
     clips = (0.98, 0.96, 0.94, 0.92)  # clipping harder lowers the error, and harms the model
 
@@ -183,7 +183,7 @@ class IntGrid(Grid):
 
 class FP8Grid(Grid):
     type, code_dtype, is_float = "fp8", torch.float8_e4m3fn, True
-    widths, default_bits = (8,), 8
+    allowed_bits, default_bits = (8,), 8
     limits = (-448, 448)
 
     def nearest_(self, values: Tensor) -> Tensor:
@@ -209,7 +209,7 @@ class FP4Grid(Grid):
     """E2M1: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with either sign. In memory a code is its value, in bfloat16."""
 
     code_dtype, is_float = torch.bfloat16, True
-    widths, default_bits = (4,), 4
+    allowed_bits, default_bits = (4,), 4
     limits = (-6, 6)
 
     def nearest_(self, values: Tensor) -> Tensor:
@@ -266,7 +266,7 @@ class TernaryGrid(Grid):
     """Codes -1, 0 and 1. A recipe selects this grid with `method: ternary`, which computes the scales itself."""
 
     type, code_dtype = "ternary", torch.int8
-    widths, default_bits = (2,), 2
+    allowed_bits, default_bits = (2,), 2
     limits = (-1, 1)
 
     def nearest_(self, values: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ def _checksums(matrix: Tensor, layers: int) -> Tensor:
     return (torch.cat(sums).view(layers, -1) * odd[: len(words) // layers]).sum(1)
 
 
-def holds(new: Grid, old: Grid, shape: Sequence[int]) -> bool:
+def can_represent(new: Grid, old: Grid, shape: Sequence[int]) -> bool:
     """Whether `new` can represent every matrix on `old` exactly, provided that the scales keep their dtype."""
     if new.type != old.type or new.positive_scales:  # nothing says that the old scales are positive
         return False
@@ -141,7 +141,7 @@ def _within(inner: int, outer: int, length: int) -> bool:
 
 
 def regrid(weights: Weights, grid: Grid) -> Weights:
-    """The same matrix on a grid that `holds` it. An input scale belongs to the old activations, and is dropped."""
+    """The same matrix on a grid that can represent it. The input scale of the old activations is dropped."""
     assert weights.grid is not None
     codes, old, zeros = weights.codes, weights.grid.block, weights.zeros
     scales = _spread(weights.block_scales, old, grid.block, codes.shape).to(grid.scale_dtype)

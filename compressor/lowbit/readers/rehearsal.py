@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from lowbit.checkpoint.header import Spec
-from lowbit.models.matrix import SEPARATE
+from lowbit.models.matrix import EXPERT_NAME
 from lowbit.models.skeleton import Skeleton, model_class, parse_config, quietly
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.wording import first_line, natural
@@ -36,7 +36,7 @@ def rehearse(config: Mapping[str, Any], tensors: Mapping[str, Spec], layers: Ite
     shapes = {f"{layer.name}.weight_shape": layer.shape for layer in layers}
     state: dict[str, torch.Tensor] = {}
     for name, spec in tensors.items():
-        if (expert := SEPARATE.match(name.rpartition(".")[0])) and expert["prefix"] in repeated:
+        if (expert := EXPERT_NAME.match(name.rpartition(".")[0])) and expert["prefix"] in repeated:
             continue
         if name in shapes:
             state[name] = torch.tensor(shapes[name]).as_subclass(_KeptOnHost)
@@ -83,7 +83,7 @@ def _repeated_experts(config: Mapping[str, Any], tensors: Mapping[str, Spec]) ->
     """
     layouts: dict[str, list[tuple[str, Spec]]] = {}
     for name, spec in tensors.items():
-        if found := SEPARATE.match(name.rpartition(".")[0]):
+        if found := EXPERT_NAME.match(name.rpartition(".")[0]):
             layouts.setdefault(found["prefix"], []).append((name.removeprefix(found["prefix"]), spec))
     if not layouts:
         return {}

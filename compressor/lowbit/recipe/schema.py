@@ -190,7 +190,7 @@ class Quantize(Section):
             clashing = [key for key, value in stated.items() if value not in (fixed.get(key), "auto")]
             return f"'method: ternary' fixes {clashing[0]}. Remove that key." if clashing else None
         full, grid = self.resolved(), TYPES[self.type]
-        if full.bits not in grid.widths:
+        if full.bits not in grid.allowed_bits:
             return f"'type: {full.type}' cannot have {full.bits} bits. Set bits: {grid.default_bits}."
         if not full.symmetric and not grid.takes_zero_points:
             return f"'type: {full.type}' has no zero points. Set symmetric: true."

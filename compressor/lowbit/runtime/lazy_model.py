@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lowbit.errors import InputError
 from lowbit.methods.ternary import ternarize
 from lowbit.models.by_class import survey_skeleton
-from lowbit.models.matrix import SEPARATE, spelling_of
+from lowbit.models.matrix import EXPERT_NAME, spelling_of
 from lowbit.models.skeleton import Conversion, Skeleton, UnknownModel
 from lowbit.models.stored import StoredModel
 from lowbit.quant.grid import TENSOR
@@ -190,7 +190,7 @@ class LazyModel:
 
     def _map_parameters(self, skeleton: Skeleton) -> None:
         for name in self.specs:
-            if (path := skeleton.experts_of(name)) and (expert := SEPARATE.match(name)):
+            if (path := skeleton.experts_of(name)) and (expert := EXPERT_NAME.match(name)):
                 module, names = self.model.get_submodule(path), spelling_of(expert["leaf"], skeleton.family)
                 if names and not isinstance(module, SeparateExperts):
                     self.model.set_submodule(path, separate(module, skeleton.experts[path], names))

@@ -30,10 +30,10 @@ class _Packed(LazyModel):
         unbiased = [stored.layers[name] for name in modules if name in stored.layers and not stored.has_bias(name)]
         batches = [batch for batch in in_batches(unbiased, self.device) if len(batch.layers) > 1]
         for batch in batches:
-            tall = _packed(batch.tall, batch.weights(stored, self.device), None)
+            tall = _packed(batch.joined, batch.weights(stored, self.device), None)
             for layer, packed in zip(batch.layers, tall.split(len(batch.layers)), strict=True):
                 self._place(f"{layer.name}.weight", layer, packed)
-            progress.advance(batch.tall.size * self.dtype.itemsize)
+            progress.advance(batch.joined.size * self.dtype.itemsize)
         done = {name for batch in batches for name in batch.names}
         super()._load_layers([name for name in modules if name not in done], progress)
 

@@ -13,7 +13,7 @@ from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import ADAPTER_CONFIG, MANIFEST, absolute
 from lowbit.errors import InputError
 from lowbit.models.matrix import (
-    SEPARATE,
+    EXPERT_NAME,
     ExpertLora,
     Lora,
     Merged,
@@ -179,7 +179,7 @@ class _Merger:
             loras[path, parameter] = StackLora(a, b, scale, layout.count, transposed != layout.transposed)
         updates: dict[str, tuple[Update, ...]] = {}
         for name, spec in self.specs.items():
-            if (expert := SEPARATE.match(name)) and (owner := skeleton.experts_of(name)):
+            if (expert := EXPERT_NAME.match(name)) and (owner := skeleton.experts_of(name)):
                 layout, names = skeleton.experts[owner], spelling_of(expert["leaf"], skeleton.family)
                 for parameter, leaves in layout.leaves(names).items() if names else ():
                     if expert["leaf"] in leaves and (lora := loras.get((owner, parameter))):

@@ -193,7 +193,9 @@ def _layer(
     groups, rows = scales.spec.shape
     stated = settings.get("bits")
     possible_bits = [
-        b for b in ((4,) if isinstance(format, AWQ) else IntGrid.widths) if -(-rows * b // 32) == zeros.spec.shape[1]
+        b
+        for b in ((4,) if isinstance(format, AWQ) else IntGrid.allowed_bits)
+        if -(-rows * b // 32) == zeros.spec.shape[1]
     ]
     if not possible_bits or scales.spec.dtype not in FLOATS or {codes.spec.dtype, zeros.spec.dtype} != {torch.int32}:
         raise InputError(

@@ -120,7 +120,7 @@ class Target(Container, ABC):
             return Scheme(weights)
         spans = {"token": TOKEN, "tensor": TENSOR, "group": Block(1, block.columns)}
         inputs = GRIDS[settings.activation_type or settings.type]
-        return Scheme(weights, inputs(max(inputs.widths), spans[settings.activations], scale_dtype))
+        return Scheme(weights, inputs(max(inputs.allowed_bits), spans[settings.activations], scale_dtype))
 
     def warnings(self, layers: Mapping[str, Layer], settings: Mapping[str, Quantize]) -> Iterable[str]:
         """`settings` has what the recipe asks of each quantized layer."""

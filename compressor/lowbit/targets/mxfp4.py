@@ -12,7 +12,7 @@ from lowbit.checkpoint.names import CONFIG
 from lowbit.errors import InputError
 from lowbit.formats.microscaled import MXFP4Blocks
 from lowbit.models.families import Family
-from lowbit.models.matrix import SEPARATE
+from lowbit.models.matrix import EXPERT_NAME
 from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, dense_config, loaded_dtype
 from lowbit.quant.grid import Block, MXFP4Grid
@@ -70,6 +70,6 @@ class MXFP4(Target):
 
     def stored_as(self, name: str) -> tuple[str, int]:
         module, suffix = name.rsplit(".", 1) if name.endswith((".blocks", ".scales")) else (name, "")
-        if name.endswith(".weight") or not (expert := SEPARATE.match(module)):
+        if name.endswith(".weight") or not (expert := EXPERT_NAME.match(module)):
             return name, 0
         return f"{expert['prefix']}.{expert['leaf']}{suffix and '_' + suffix}", int(expert["index"])

@@ -19,7 +19,7 @@ from lowbit.training.student import checkpoint_if_large, windows_per_pass
 _GROUP_SIZE = 32  # adjacent weights share one mean, which is enough since their rounding errors are alike
 
 
-def in_runs(matrix: Tensor) -> Tensor:
+def in_groups(matrix: Tensor) -> Tensor:
     return matrix.view(len(matrix), -1, math.gcd(matrix.shape[1], _GROUP_SIZE))
 
 
@@ -59,7 +59,7 @@ class _Probe(nn.Module):
         super().__init__()
         self.read, self.window = partial(lazy.stored.matrix, name, lazy.device), window
         self.bias: Any = None
-        shape = in_runs(torch.empty(lazy.specs[f"{name}.weight"].shape, device="meta")).shape[:2]
+        shape = in_groups(torch.empty(lazy.specs[f"{name}.weight"].shape, device="meta")).shape[:2]
         self.squares = torch.zeros((), device=lazy.device).expand(shape).requires_grad_()
 
     @property
@@ -84,5 +84,5 @@ class _Product(torch.autograd.Function):
         squares = torch.zeros_like(probe.squares)
         windows = (tensor.flatten(0, -2).split(probe.window) for tensor in (gradient, x.to(gradient.dtype)))
         for outputs, inputs in zip(*windows, strict=True):
-            squares += in_runs((outputs.t() @ inputs).float().square_()).mean(2)
+            squares += in_groups((outputs.t() @ inputs).float().square_()).mean(2)
         return gradient @ probe.weight.to(gradient.dtype), squares, None

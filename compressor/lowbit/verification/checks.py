@@ -69,7 +69,7 @@ def examine(
         original = source if batch.names[0] in measured else None
         check = partial(_examine_layers, batch, model, original, backend, findings)
         stored = sum(part.spec.nbytes for name in batch.names for part in model.parts[name].values())
-        tasks.append(Task(check, stored, memory=batch.tall.size * (6 if backend.name or original else 2)))
+        tasks.append(Task(check, stored, memory=batch.joined.size * (6 if backend.name or original else 2)))
     _run("Verifying", tasks, backend.device, progress)
     return findings
 

@@ -12,7 +12,7 @@ from lowbit.checkpoint.data import CPU, read
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats.read_only import ReorderedLayer
 from lowbit.formats.ternary import interleave
-from lowbit.models.matrix import SEPARATE
+from lowbit.models.matrix import EXPERT_NAME
 from lowbit.models.stored import Batch, StoredModel
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
@@ -77,7 +77,7 @@ def kernel_deviations(
     layer, count, device = batch.layers[0], len(batch.layers), backend.device
     if isinstance(layer, ReorderedLayer):
         raise UnsupportedError("no kernel serves reordered groups")
-    as_experts = backend.name != "bitblas" and bool(SEPARATE.match(layer.name)) and layer.rows % TILE_ROWS == 0
+    as_experts = backend.name != "bitblas" and bool(EXPERT_NAME.match(layer.name)) and layer.rows % TILE_ROWS == 0
     sizes = (*backend.batches, _FEW_FOR_AN_EXPERT) if as_experts else backend.batches
     dtype = torch.float16 if layer.dtype == torch.float16 else torch.bfloat16  # never narrow the range
     generator = torch.Generator(device).manual_seed(zlib.crc32(layer.name.encode()))

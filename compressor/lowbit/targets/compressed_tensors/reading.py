@@ -15,7 +15,7 @@ from lowbit.errors import InputError
 from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
 from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4
 from lowbit.formats.pack_quantized import PackQuantized
-from lowbit.formats.read_only import SUFFIXES, ByLibrary, FP8Blocks, OpaqueLayer, Reordered
+from lowbit.formats.read_only import SUFFIXES, FP8Blocks, LibraryDecoded, OpaqueLayer, Reordered
 from lowbit.formats.sparse24 import Dense, Sparse24
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, dense_config, loaded_dtype
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block, Grid, IntGrid, TernaryGrid
@@ -155,7 +155,7 @@ def _read_layer(
         block = weights.get("block_structure") or [1, weights.get("group_size") or 1]
         return FP8Blocks.adopt(name, dtype, block, tensors)
     known = Scheme(activations=scheme.activations if scheme and not scheme.has_input_scale else None)
-    return OpaqueLayer(name, rows, columns, dtype, known, ByLibrary.name, tuple(parts.items()), json.dumps(group))
+    return OpaqueLayer(name, rows, columns, dtype, known, LibraryDecoded.name, tuple(parts.items()), json.dumps(group))
 
 
 def _float_dtype(tensor: Location) -> torch.dtype:
@@ -199,7 +199,8 @@ def _grid(arguments: QuantizationArgs, scale_dtype: torch.dtype) -> Grid | None:
     is_microscaled = size and (arguments.num_bits == 4 or arguments.scale_dtype == "torch.uint8")
     wanted = arguments.type == "float", size if arguments.type == "float" and is_microscaled else None
     kind = next(
-        (g for g in GRIDS.values() if (g.is_float, g.fixed_group) == wanted and arguments.num_bits in g.widths), None
+        (g for g in GRIDS.values() if (g.is_float, g.fixed_group) == wanted and arguments.num_bits in g.allowed_bits),
+        None,
     )
     if kind is None or kind.has_global_scale != (arguments.strategy == "tensor_group"):
         return None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
 from lowbit.models.families import EXPERT_SPELLINGS, text_config
-from lowbit.models.matrix import SEPARATE
+from lowbit.models.matrix import EXPERT_NAME
 from lowbit.models.roles import Module, Role, Survey
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, Grid
 from lowbit.quant.scheme import Layer
@@ -163,7 +163,7 @@ _WRAPPERS = ("model", "thinker", "language_model")
 
 def aliases(module: Module, survey: Survey) -> list[str]:
     """The names by which readers look a module up, without a wrapper's prefix."""
-    if expert := SEPARATE.match(module.name):  # servers ask for the first expert alone, and may respell it
+    if expert := EXPERT_NAME.match(module.name):  # servers ask for the first expert alone, and may respell it
         leaves = (leaf for names in EXPERT_SPELLINGS for leaf in (names.gate, names.up, names.down))
         return [module.name, *(f"{expert['prefix']}.0.{leaf}" for leaf in leaves if expert["index"] == "0")]
     names = module.names

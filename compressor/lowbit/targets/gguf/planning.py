@@ -10,7 +10,7 @@ from lowbit.errors import InputError
 from lowbit.formats.gguf import scheme_of, type_of
 from lowbit.models.roles import Section, Survey
 from lowbit.models.stored import StoredModel
-from lowbit.quant.ggml import GGML_GRIDS, NARROWER, TYPE_BY_BITS
+from lowbit.quant.ggml import FALLBACK_TYPES, GGML_GRIDS, TYPE_BY_BITS
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.wording import condensed, count, natural, some
@@ -95,8 +95,8 @@ def _wanted(settings: Quantize) -> str:
 
 def scheme_for(settings: Quantize, columns: int) -> Scheme:
     wanted = _wanted(settings)
-    if wanted in NARROWER and not GGML_GRIDS[wanted].divides(columns):
-        return Scheme(NARROWER[wanted].standard())
+    if wanted in FALLBACK_TYPES and not GGML_GRIDS[wanted].divides(columns):
+        return Scheme(FALLBACK_TYPES[wanted].standard())
     return scheme_of(wanted.upper())
 
 
