@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from lowbit.api.decompress import decompress
     from lowbit.api.evaluate import evaluate
     from lowbit.api.push import push
+    from lowbit.api.recipes import recipes
     from lowbit.api.run import bench, generate, load
     from lowbit.api.verify import inspect, verify
-    from lowbit.recipe.bundled import recipes
 
 __all__ = [
     "CheckError",
@@ -36,15 +36,11 @@ __all__ = [
     "recipes",
     "verify",
 ]
-_MODULES = {
-    **dict.fromkeys(("load", "generate", "bench"), "api.run"),
-    "inspect": "api.verify",
-    "recipes": "recipe.bundled",
-}
+_MODULES = {"load": "run", "generate": "run", "bench": "run", "inspect": "verify"}  # the others have their own
 
 
 def __getattr__(name: str) -> Any:
     """Import a function when it is first used, since most of them need torch."""
     if name in __all__:
-        return getattr(import_module(f"lowbit.{_MODULES.get(name, f'api.{name}')}"), name)
+        return getattr(import_module(f"lowbit.api.{_MODULES.get(name, name)}"), name)
     raise AttributeError(f"module 'lowbit' has no attribute '{name}'")

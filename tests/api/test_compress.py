@@ -90,9 +90,16 @@ def test_a_layer_that_no_group_divides_stays_dense_and_the_saved_recipe_repeats_
 def test_the_bytes_depend_on_neither_the_shards_nor_the_device_nor_verification(llama, tmp_path, out, recipe, device):
     sharded = tiny.save(tmp_path / "sharded", shard_size="30KB")
     assert len(list(sharded.glob("*.safetensors"))) > 5
-    lowbit.compress(llama, recipe, out, device="cpu", verify=False)
-    lowbit.compress(sharded, recipe, tmp_path / "again", device=device)
-    assert tiny.contents(tmp_path / "again") == tiny.contents(out)
+    first = lowbit.compress(llama, recipe, out, device="cpu", verify=False)
+    second = lowbit.compress(sharded, recipe, tmp_path / "again", device=device)
+    files, again = tiny.contents(out), tiny.contents(tmp_path / "again")
+    if first.quality and device != "cpu":  # the gate's figures are measured on the device
+        assert second.quality.kl == pytest.approx(first.quality.kl, rel=1e-3)
+        for found in (files, again):
+            manifest = json.loads(found["lowbit.json"])
+            del found["README.md"], manifest["files"]["README.md"], manifest["quality"]
+            found["lowbit.json"] = manifest
+    assert again == files
 
 
 def test_sharded_output(llama, out):

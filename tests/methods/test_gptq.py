@@ -103,7 +103,7 @@ def test_caching_finished_parts_saves_their_work_and_changes_nothing(talker, tex
     runs, forward = [], LlamaAttention.forward
     monkeypatch.setattr(LlamaAttention, "forward", lambda *args, **kwargs: runs.append(1) or forward(*args, **kwargs))
     cached = attention_runs("cached")
-    monkeypatch.setattr(OutputCache, "remember", lambda *_: None)
+    monkeypatch.setattr(OutputCache, "cache_finished", lambda *_: None)
     assert attention_runs("plain") - cached == 2 * SMALL["samples"] * 2  # two passes over the samples, in two blocks
     assert tiny.contents(tmp_path / "cached") == tiny.contents(tmp_path / "plain")
 

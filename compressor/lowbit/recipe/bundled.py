@@ -1,13 +1,6 @@
 """The recipes that come with lowbit, grouped by where their outputs run. Listing them imports no torch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from lowbit.errors import InputError
-from lowbit.reporting.wording import suggestion
-
-if TYPE_CHECKING:
-    from lowbit.reporting.reports import RecipesReport
 
 # Where the outputs run -> the recipes, with the recommended one first.
 GROUPS = {
@@ -48,18 +41,3 @@ def bundled_recipes() -> dict[str, Path]:
 
 def short_name(name: str) -> str:
     return name.lower().removesuffix(".yaml").removesuffix(".yml")
-
-
-def recipes(name: str | None = None) -> "RecipesReport":
-    """The bundled recipes, or the one with this name."""
-    from lowbit.reporting.reports import BundledRecipe, RecipesReport  # pydantic would slow down `--help`
-
-    paths, listed = bundled_recipes(), []
-    if name is not None and short_name(name) not in paths:
-        raise InputError(f"No bundled recipe is named '{name}'.{suggestion(name, paths)} Use {', '.join(paths)}.")
-    for stem in paths if name is None else [short_name(name)]:
-        text = paths[stem].read_text("utf-8")
-        description = text.partition("\n")[0].lstrip("# ")
-        runs_in = next(place for place, names in GROUPS.items() if stem in names)
-        listed.append(BundledRecipe(name=stem, description=description, text=text, runs_in=runs_in))
-    return RecipesReport(recipes=listed)
