@@ -172,7 +172,6 @@ def finished_earlier(job: Job) -> CompressReport | None:
 
 
 def _can_plan_from_headers(snapshot: "Snapshot", recipe: Recipe) -> bool:
-    """Whether to plan from the headers before downloading."""
     if needs_weights(recipe) or recipe.budget:
         return False
     if any((snapshot.folder / name).exists() for name in QUANTIZER_CONFIGS):

@@ -103,19 +103,19 @@ class Job:
             distillation=self.distillation,
         )
 
-    def identity(self) -> str:
-        """A digest of all that decides the bytes. A run resumes another only if this is the same."""
+    def identity(self, *more: object) -> str:
+        """A digest of all that decides the bytes, and of `more`. A run resumes another only if this is the same."""
         facts: list[object] = []
         if self.calibrated:
             tokens = self.calibrated.tokens
             facts += [self.settings.device.type, torch.__version__, None if tokens is None else tokens.tolist()]
         if self.distilled:
             facts += [self.settings.device.type, self.distilled.settings, self.distilled.given.tolist()]
-        return self.planned.identity(*facts)
+        return self.planned.identity(*facts, *more)
 
     def scored_identity(self) -> str:
         """The same, with the text that the gate scores."""
-        return self.planned.identity(self.identity(), None if self.gate.tokens is None else self.gate.tokens.tolist())
+        return self.identity(None if self.gate.tokens is None else self.gate.tokens.tolist())
 
     def judged_identity(self) -> str:
         return f"{self.scored_identity()} {self.gate.max_kl}"

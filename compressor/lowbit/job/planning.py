@@ -50,6 +50,7 @@ class Source:
         self.survey = with_targeted_layers(self.target.survey(self.model), self.model.specs(), recipe)
         self.recipe, idle = without_idle_patterns(self.target.completed(recipe, self.survey), self.survey)
         self.measured = measure(self.target, self.model, self.survey, self.recipe)
+        self.schemes = source_schemes(self.model)
         self.card, unread = source_card(checkpoint, settings.data_files)
         self.side_files = side_files(checkpoint, settings.include, settings.data_files)
         self.warnings = [*remarks, *idle, *unread]
@@ -101,7 +102,7 @@ class PlannedOutput:
         return Manifest(
             source=SourceRecord(id=source.origin.hub_id, revision=source.origin.revision),
             adapter=source.adapter,
-            source_schemes=source_schemes(source.model),
+            source_schemes=source.schemes,
             files={},
             included=source.side_files.included,
             layers=dict(records),

@@ -108,10 +108,11 @@ def verify(job: Job, staging: Staging) -> None:
         else:
             found = examine(written, backend, job.progress, files=staging.files(), source=job.planned.model, measure=())
             job.checksums = found.checksums
+            manifest = job.manifest()
             report = checks.report(
-                checks.judge_files(written, job.manifest(), found),
+                checks.judge_files(written, manifest, found),
                 checks.judge_kernels(backend, found, job.settings.require_gpu),
-                checks.judge_source(job.manifest(), found),
+                checks.judge_source(manifest, found),
                 warnings=[],
             )
         if not report.ok:
@@ -146,11 +147,12 @@ def judge(job: Job, staging: Staging) -> None:
 def publish(job: Job, staging: Staging) -> None:
     staging.add(CARD, card := job.planned.card(job.manifest()))
     job.checksums[CARD] = hashlib.sha256(card).hexdigest()
-    staging.add(MANIFEST, job.manifest().to_bytes())
+    manifest = job.manifest()
+    staging.add(MANIFEST, manifest.to_bytes())
     job.folder_bytes = sum(path.stat().st_size for path in staging.files().values())
     job.source.model.checkpoint.check_unchanged()
     if job.settings.keeps_receipt:
-        Receipt(job.settings.destination).record(job.judged_identity(), job.manifest())
+        Receipt(job.settings.destination).record(job.judged_identity(), manifest)
     job.warnings += staging.publish(job.progress)
 
 
