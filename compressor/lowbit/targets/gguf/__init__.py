@@ -29,7 +29,7 @@ from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import some
 from lowbit.targets.base import ModelMetadata, Target
-from lowbit.targets.gguf import hyperparameters, planning
+from lowbit.targets.gguf import hyperparameters, schemes, view
 from lowbit.targets.gguf.architectures import Architecture, architecture_of
 from lowbit.targets.gguf.vocabulary import read_vocabulary
 
@@ -72,7 +72,7 @@ class GGUF(Target):
         raise InputError("A GGUF is not compressed again. Use the original model, or else 'lowbit decompress' first.")
 
     def part_of(self, source: StoredModel) -> StoredModel:
-        return planning.language_model(source)
+        return view.language_model(source)
 
     def decompressed(self, model: StoredModel) -> tuple[dict[str, Any], list[str]]:
         config, warnings = model.config, []
@@ -87,27 +87,27 @@ class GGUF(Target):
         return recipe.format == self.name or any(q.type in GGML_GRIDS for q in recipe.quantizers.values())
 
     def checked(self, recipe: Recipe) -> Recipe:
-        return planning.in_own_types(recipe)
+        return schemes.in_own_types(recipe)
 
     def view(self, source: StoredModel, recipe: Recipe) -> tuple[StoredModel, list[str]]:
-        notes = ["The GGUF holds the language model, and not the vision tower."] if planning.has_tower(source) else []
+        notes = ["The GGUF holds the language model, and not the vision tower."] if view.has_tower(source) else []
         if "auto_map" in source.config:
             notes.append(
                 "llama.cpp computes this family as transformers does, whatever the checkpoint's own code says."
             )
-        return planning.convertible(source), notes
+        return view.convertible(source), notes
 
     def survey(self, source: StoredModel) -> Survey:
-        return planning.with_sections(source.survey())
+        return view.with_sections(source.survey())
 
     def completed(self, recipe: Recipe, survey: Survey) -> Recipe:
-        return planning.with_tables(recipe, survey)
+        return schemes.with_tables(recipe, survey)
 
     def scheme_for(self, settings: Quantize, spec: Spec, needs_symmetry: bool) -> Scheme:
-        return planning.scheme_for(settings, spec.shape[1])
+        return schemes.scheme_for(settings, spec.shape[1])
 
     def warnings(self, layers: Mapping[str, Layer], settings: Mapping[str, Quantize]) -> Iterator[str]:
-        return planning.substitutions(settings, layers)
+        return schemes.substitutions(settings, layers)
 
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
         return {CONFIG: source.config}
