@@ -18,6 +18,7 @@ from lowbit.targets.gguf.architectures import Architecture
 CLOSE = 0.06  # at 8 bits, with llama.cpp's own rounding of activations
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
 BITNET = {"hidden_act": "silu", "tie_word_embeddings": True}
+GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 FACTORS = {"long_factor": [1.0 + i for i in range(8)], "short_factor": [1 + i / 4 for i in range(8)]}
 
 
@@ -35,6 +36,9 @@ MODELS = {
     "yarn": ("qwen2", rope("yarn")),
     "mistral": ("mistral", {"sliding_window": None}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "granite": ("granite", GRANITE),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 4}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "norm_topk_prob": True, **tiny.EXPERTS}),

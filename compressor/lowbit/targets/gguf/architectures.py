@@ -18,6 +18,8 @@ _LLAMA = _COMMON + _QKV + _MLP
 _GEMMA = (*_LLAMA, "pre_feedforward_layernorm", "post_feedforward_layernorm")
 _PHI3 = (*_COMMON, "self_attn.qkv_proj", "mlp.gate_up_proj", "mlp.down_proj")
 # BitNet's norms, which the `gguf` package does not know under transformers' names.
+_ROUTER = {"block_sparse_moe.router.layer": "ffn_gate_inp"}
+_GRANITE_EXPERTS = {f"block_sparse_moe.experts.{{}}.{side}_proj": f"ffn_{side}_exps" for side in ("gate", "up", "down")}
 _SUB_NORMS = {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"}
 _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.*?)(?:(?<=experts\.)(\d+)(\..*))?")
 _STORED_IN_BLOCK = re.compile(r"blk\.(\d{1,6})\.(\w+)")
@@ -50,7 +52,8 @@ class Architecture:
 
         names = gguf.get_tensor_name_map(next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == self.name), 1)
         return {
-            module: _SUB_NORMS.get(module) or names[f"model.layers.0.{module.replace('{}.', '')}"].split(".")[-1]
+            module: (_SUB_NORMS | _ROUTER | _GRANITE_EXPERTS).get(module)
+            or names[f"model.layers.0.{module.replace('{}.', '')}"].split(".")[-1]
             for module in self.modules
         }
 
@@ -99,6 +102,14 @@ ARCHITECTURES = {
         modules=_COMMON + _QKV + _experts("block_sparse_moe", "w1", "w3", "w2"),
         biased=(),
     ),
+    "smollm3": Architecture("smollm3", "SmolLM3ForCausalLM", _LLAMA, interleaves=True),
+    "granite": replace(_llama, name="granite", causal_class="GraniteForCausalLM"),
+    "granitemoe": replace(
+        _llama,
+        name="granitemoe",
+        causal_class="GraniteMoeForCausalLM",
+        modules=(*_COMMON, *_QKV, *_ROUTER, *_GRANITE_EXPERTS),
+    ),
     "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _LLAMA, biased=_QKV, any_head_size=False),
     "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _LLAMA + _QK_NORMS),
     "qwen3_moe": Architecture(
@@ -137,7 +148,7 @@ ARCHITECTURES = {
         any_head_size=False,
     ),
 }
-FAMILY_NAMES = "Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, Gemma 2 and 3, Phi-3 and BitNet"
+FAMILY_NAMES = "Llama, Mistral, Mixtral, SmolLM3, Granite, Qwen2, Qwen3, Qwen3-MoE, Gemma 2 and 3, Phi-3 and BitNet"
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:

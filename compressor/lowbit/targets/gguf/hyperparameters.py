@@ -23,6 +23,12 @@ _EXPERTS = {
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
 }
+_MULTIPLIERS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
 _EPSILON = "attention.layer_norm_rms_epsilon"
 _CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
@@ -61,6 +67,10 @@ def from_config(config: Mapping[str, Any]) -> Hyperparameters:
     result.keys |= {_EPSILON: float(parsed.rms_norm_eps), "attention.key_length": head, "attention.value_length": head}
     if "ffn_gate_inp" in architecture.block.values():
         result.keys |= {key: getattr(parsed, name) for name, key in _EXPERTS.items() if hasattr(parsed, name)}
+    if architecture.name.startswith("granite"):
+        result.keys |= {key: float(getattr(parsed, name)) for name, key in _MULTIPLIERS.items()}
+    if architecture.name == "smollm3" and any(bool(x) != bool(i % 4) for i, x in enumerate(parsed.no_rope_layers, 1)):
+        raise _unsupported(architecture, "no RoPE in every fourth block", parsed.no_rope_layers)
     if architecture.window_period:
         _add_gemma(result, parsed, architecture)
     else:
@@ -182,6 +192,8 @@ def to_config(
     }
     if kind == "llama":
         config |= {"attention_bias": "blk.0.attn_q.bias" in shapes, "mlp_bias": "blk.0.ffn_up.bias" in shapes}
+    if kind.startswith("granite"):
+        config |= {name: keys.get(key, float) for name, key in _MULTIPLIERS.items()}
     if kind == "phi3":
         config[_ORIGINAL_CONTEXT] = keys.get(
             "rope.scaling.original_context_length", int, config["max_position_embeddings"]

@@ -32,7 +32,7 @@ def convertible(source: StoredModel) -> StoredModel:
 def with_sections(survey: Survey) -> Survey:
     """llama.cpp takes any embedding and head packed, even tied ones."""
     modules = {name: replace(module, section=_SECTIONS.get(module.name)) for name, module in survey.modules.items()}
-    return replace(survey, modules=modules)
+    return replace(survey, modules=modules, stacks={})
 
 
 Value = TypeVar("Value")
