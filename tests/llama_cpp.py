@@ -26,6 +26,12 @@ def run(program, *arguments):
     return done.stdout
 
 
+def gguf_in(folder):
+    """The language model's file in an output."""
+    (file,) = (path for path in folder.glob("*.gguf") if "mmproj" not in path.name)
+    return file
+
+
 def token_ids(file, text):
     (prompt := file.parent.parent / "prompt.txt").write_bytes(text.encode())
     return json.loads(run("tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape", "--log-disable"))

@@ -31,15 +31,15 @@ def prose(tmp_path_factory):
 
 
 def types(folder):
-    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(folder / "model.gguf").tensors}
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(llama_cpp.gguf_in(folder)).tensors}
 
 
 def test_the_folder_its_file_and_its_card(narrow, tmp_path, out):
     source = shutil.copytree(narrow, tmp_path / "source")
     (source / "README.md").write_text("---\nlicense: apache-2.0\nlibrary_name: transformers\n---\nA model.")
     report = lowbit.compress(source, "gguf-q4", out)
-    assert {"model.gguf", "recipe.yaml", "lowbit.json"} <= tiny.contents(out).keys() and not list(out.glob("*.safe*"))
-    assert report.bytes == (out / "model.gguf").stat().st_size == lowbit.inspect(out).bytes
+    assert {"recipe.yaml", "lowbit.json"} <= tiny.contents(out).keys() and not list(out.glob("*.safe*"))
+    assert report.bytes == llama_cpp.gguf_in(out).stat().st_size == lowbit.inspect(out).bytes
     found = types(out)
     assert [found[f"{name}.weight"] for name in ("blk.0.attn_q", "blk.0.ffn_down", "token_embd", "output_norm")] == [
         "IQ4_NL",
@@ -48,7 +48,7 @@ def test_the_folder_its_file_and_its_card(narrow, tmp_path, out):
         "F32",
     ]
     assert "output.weight" not in found and any("IQ4_NL in place of Q4_K" in warning for warning in report.warnings)
-    keys = {name: field.contents() for name, field in gguf.GGUFReader(out / "model.gguf").fields.items()}
+    keys = {name: field.contents() for name, field in gguf.GGUFReader(llama_cpp.gguf_in(out)).fields.items()}
     assert keys["tokenizer.chat_template"] == llama_cpp.TEMPLATE and keys["general.license"] == "apache-2.0"
     assert (keys["tokenizer.ggml.pre"], keys["tokenizer.ggml.eos_token_id"]) == ("gpt-2", 2)
     card = (out / "README.md").read_text()
@@ -62,7 +62,9 @@ def test_the_saved_recipe_gives_the_same_file_on_any_device(narrow, written, out
 
 def test_transformers_own_reader_finds_the_same_weights(written):
     pytest.importorskip("accelerate")
-    model = transformers.AutoModelForCausalLM.from_pretrained(written, gguf_file="model.gguf", dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        written, gguf_file=llama_cpp.gguf_in(written).name, dtype=torch.float32
+    )
     model.requires_grad_(False)
     assert all(
         tiny.distance(x, model.get_parameter(f"{name}.weight")) < 0.004 for name, x in tiny.decoded(written).items()
@@ -133,7 +135,7 @@ def test_an_interrupted_job_resumes_to_the_same_bytes(narrow, tmp_path, monkeypa
 
 def test_the_commands(cli, narrow, written, tmp_path):
     assert "llama.cpp" in cli("inspect", written).out
-    assert cli("inspect", written / "model.gguf", "--json").json["bytes"] == lowbit.inspect(written).bytes
+    assert cli("inspect", llama_cpp.gguf_in(written), "--json").json["bytes"] == lowbit.inspect(written).bytes
     assert (
         cli("eval", written, "--source", narrow, "--windows", 1, "--context", 8, "--plot", tmp_path / "a.svg").status
         == 0
@@ -143,16 +145,16 @@ def test_the_commands(cli, narrow, written, tmp_path):
 
 
 def test_verify_finds_a_changed_byte(written, out):
-    content = bytearray((shutil.copytree(written, out) / "model.gguf").read_bytes())
+    content = bytearray(llama_cpp.gguf_in(shutil.copytree(written, out)).read_bytes())
     content[-9000] ^= 1
-    (out / "model.gguf").write_bytes(content)
+    llama_cpp.gguf_in(out).write_bytes(content)
     assert "model.gguf does not match its checksum" in lowbit.verify(out).files.problems[0]
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, 1500) | st.integers(0, 16000), st.sampled_from([b"", b"\0", b"\x09", b"\x7f", b"\xff" * 8]))
 def test_a_damaged_header_is_read_or_refused_in_words(written, tmp_path, place, junk):
-    content = (written / "model.gguf").read_bytes()
+    content = llama_cpp.gguf_in(written).read_bytes()
     (path := tmp_path / "damaged.gguf").write_bytes(content[:place] + (junk and junk + content[place + len(junk) :]))
     try:
         assert lowbit.inspect(path).layers and junk

@@ -28,7 +28,7 @@ def model(tmp_path):
 
 def ids_in_llama_cpp(model, out, text):
     lowbit.compress(model, "gguf-q8", out, verify=False)
-    return llama_cpp.token_ids(out / "model.gguf", text)
+    return llama_cpp.token_ids(llama_cpp.gguf_in(out), text)
 
 
 @pytest.mark.llama_cpp
@@ -78,7 +78,7 @@ def add_theirs(model, build):
 @pytest.mark.parametrize("name", SPLITTING_RULES.values())
 def test_a_tokenizer_that_transformers_builds_is_recognised(model, out, name):
     lowbit.compress(add_theirs(model, THEIRS[name]), "gguf-q8", out, verify=False)
-    assert gguf.GGUFReader(out / "model.gguf").fields["tokenizer.ggml.pre"].contents() == name
+    assert gguf.GGUFReader(llama_cpp.gguf_in(out)).fields["tokenizer.ggml.pre"].contents() == name
 
 
 @pytest.mark.llama_cpp

@@ -130,4 +130,4 @@ def test_half_a_surrogate_pair_in_a_licence_stops_no_gguf(tmp_path, out):
     source = llama_cpp.save(tmp_path / "source")
     (source / "README.md").write_text('---\nlicense: "\\ud83d"\n---\n')
     tiny.edit_json(source / "config.json", lambda config: config.update(base_model_path="/home/secret/base"))
-    assert lowbit.compress(source, "gguf-q8", out).ok and b"secret" not in (out / "model.gguf").read_bytes()
+    assert lowbit.compress(source, "gguf-q8", out).ok and b"secret" not in llama_cpp.gguf_in(out).read_bytes()

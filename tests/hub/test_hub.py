@@ -223,7 +223,7 @@ def test_a_card_as_people_save_it(hub, source, out, card):
 def test_a_gguf_names_its_base_and_is_pushed_and_fetched(hub, tmp_path, out):
     hub.add("lab/talker", tiny.contents(llama_cpp.save(tmp_path / "talker")))
     lowbit.compress("lab/talker", "gguf-q8", out)
-    assert b"https://huggingface.co/lab/talker" in (out / "model.gguf").read_bytes()
+    assert b"https://huggingface.co/lab/talker" in llama_cpp.gguf_in(out).read_bytes()
     lowbit.push(out, "me/small")
     assert b"hf download me/small model.gguf" in hub.repos["me/small"].files()["README.md"]
     assert lowbit.verify("me/small", source="lab/talker").ok
