@@ -12,6 +12,7 @@ from lowbit.checkpoint.config import LARGEST_CONFIG, read_config
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.gguf import read_gguf_header
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, read_header, read_pickle_header
+from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -25,6 +26,7 @@ from lowbit.checkpoint.names import (
     is_inside,
     is_loaded,
     is_only_adapter,
+    is_projector,
     is_single_file_model,
 )
 from lowbit.errors import InputError
@@ -163,7 +165,10 @@ def _only_gguf(folder: Path, names: Collection[str]) -> str | None:
     names = [name for name in names if "/" not in name and not is_clutter(name)]
     if any(map(is_loaded, names)):
         return None
-    if len(found := sorted(filter(is_single_file_model, names))) > 1:
+    found = sorted(name for name in names if is_single_file_model(name) and not is_projector(name))
+    if len(found) > 1 and MANIFEST in names:  # several types share a repository, and the manifest describes one
+        found = [name for name in found if name in read_manifest(folder / MANIFEST).files] or found
+    if len(found) > 1:
         raise InputError(f"{folder} has several GGUF files ({some(found)}). Give the path of one.")
     return found[0] if found else None
 

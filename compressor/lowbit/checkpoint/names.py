@@ -20,6 +20,7 @@ SINGLE_PICKLE = "pytorch_model.bin"
 INDEXES = (INDEX, f"{SINGLE_PICKLE}.index.json")
 DRAFT_FILES = ("mtp.safetensors", "model_mtp.safetensors", "model-mtp.safetensors")  # multi-token prediction layers
 GGUF_FILE = "model.gguf"
+MODELFILE = "Modelfile"  # from which Ollama imports a GGUF
 CARD = "README.md"
 MANIFEST = "lowbit.json"
 RECIPE = "recipe.yaml"
@@ -31,7 +32,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 WORK_SUFFIX = ".lowbit-partial"
 GIT_FILES = (".gitattributes", ".gitignore")  # the hub keeps its own
-OWN_FILES = (CONFIG, BITBLAS_CONFIG, INDEX, RECIPE, CARD, MANIFEST)  # what lowbit writes beside the weights
+OWN_FILES = (CONFIG, BITBLAS_CONFIG, INDEX, MODELFILE, RECIPE, CARD, MANIFEST)  # what lowbit writes beside the weights
 EDITABLE = (CARD, *GIT_FILES)  # people and the hub change these, and no loader reads them
 
 _CLUTTER = (".git", ".cache", ".huggingface", ".venv", ".DS_Store", "._*", "Thumbs.db", "__pycache__", ".ipynb_*")
@@ -93,6 +94,17 @@ def is_loaded(name: str) -> bool:
 def is_single_file_model(name: str) -> bool:
     """Whether a file holds a whole model, with its config and tokenizer."""
     return name.lower().endswith(".gguf")
+
+
+def is_projector(name: str) -> bool:
+    """Whether a file is the GGUF of a vision tower, by llama.cpp's rule."""
+    return is_single_file_model(name) and "mmproj" in name
+
+
+def gguf_type(name: str) -> str | None:
+    """The type in a GGUF's name, such as Q4_K_M, by which `llama-server -hf repo:TYPE` finds it."""
+    found = re.search(r"(?i)(?:^|[-._/])([it]?q\d_\w+|mxfp4\w*|b?f16|f32)(-\d{5}-of-\d{5})?\.gguf$", name, re.ASCII)
+    return found[1].upper() if found and not is_projector(name) else None
 
 
 def is_tokenizer(name: str) -> bool:

@@ -33,7 +33,7 @@ class Reader(BaseModel, frozen=True):
         return f"{self.name} ({self.evidence}: {self.note})" if self.note else f"{self.name} ({self.evidence})"
 
     def command_for(self, model: str) -> str:
-        return self.command.replace("MODEL", shlex.quote(f"./{model}" if model.startswith("-") else model))
+        return self.command.replace(" MODEL", " " + shlex.quote(f"./{model}" if model.startswith("-") else model))
 
 
 class LayerReport(BaseModel, frozen=True):
@@ -87,6 +87,7 @@ class InspectReport(Report, frozen=True):
     """What a checkpoint holds. Sizes count the weight files, and bits count scales and zero points."""
 
     bytes: int
+    weight_files: list[str] = []  # by their names in the folder
     parameters: int
     bits_per_weight: float | None  # of the compressed layers
     bits_per_parameter: float  # of the whole model

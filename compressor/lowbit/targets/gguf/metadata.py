@@ -1,0 +1,121 @@
+"""What a GGUF says besides its architecture's keys: its name and type, its origin, its sampling and its tokenizer."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lowbit.checkpoint.gguf import Blocks
+from lowbit.checkpoint.header import Spec
+from lowbit.checkpoint.names import MODELFILE, gguf_type, is_projector
+from lowbit.readers import Contents
+from lowbit.reporting.reports import InspectReport
+from lowbit.targets.base import ModelMetadata
+from lowbit.targets.gguf.vocabulary import read_vocabulary
+
+_LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
+# llama.cpp's names for files of K types and of IQ types, with the mean bits of a weight in the blocks of such a file.
+_K_FILES = {
+    **{"Q2_K": 2.63, "Q3_K_S": 3.44, "Q3_K_M": 3.85, "Q4_K_S": 4.5, "Q4_K_M": 4.8},
+    **{"Q5_K_S": 5.5, "Q5_K_M": 5.65, "Q6_K": 6.56},
+}
+_IQ_FILES = {
+    **{"IQ2_XXS": 2.06, "IQ2_XS": 2.31, "IQ2_S": 2.56, "IQ2_M": 2.7, "IQ3_XXS": 3.06, "IQ3_XS": 3.3},
+    **{"IQ3_S": 3.44, "IQ3_M": 3.6, "IQ4_XS": 4.25, "IQ4_NL": 4.5},
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that is known of a GGUF before its tensors have their types."""
+
+    name: str  # of the model, fit for a file's name
+    keys: dict[str, Any]  # `general.*` and `tokenizer.*`
+    warnings: list[str]
+
+    def file(self, tensors: Mapping[str, Spec]) -> tuple[str, dict[str, Any]]:
+        """The name of the file that holds these tensors, and its keys."""
+        import gguf
+
+        type = file_type(tensors)
+        code = gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if type == "MXFP4" else f"MOSTLY_{type}"]
+        return f"{self.name}-{type}.gguf", self.keys | {"general.file_type": int(code)}
+
+    def projector_file(self, type: str) -> str:
+        """The name of the file of a vision tower, which all the types of a model share."""
+        return f"mmproj-{self.name}-{type}.gguf"
+
+    def beside(self, file: str) -> dict[str, bytes]:
+        """The files that programs need beside the GGUF of this name."""
+        return {MODELFILE: f"FROM ./{file}\n".encode()}
+
+
+def describe(model: ModelMetadata, architecture: str, rows: int) -> Description:
+    """`rows` are those of the embedding. A local model is named for its family, since its folder's name is private."""
+    import gguf
+
+    vocabulary = read_vocabulary(model.files, model.config, rows)
+    owner, _, name = (model.hub_id or str(model.config["model_type"])).rpartition("/")
+    # llama.cpp applies Phi-3's rule for spaces if it finds this in the name, and fails if the tokens do not fit.
+    shown = f"{name} (phi3)" if vocabulary.strips_as_phi3 else re.sub(r"(?i)(phi|jina|bert)-?", r"\1 ", name).strip()
+    general = {"architecture": architecture, "type": "model", "name": shown}
+    general |= {_LICENCE_KEYS[key]: text for key, text in model.licence.items() if text}
+    keys: dict[str, Any] = general | {"quantization_version": gguf.GGML_QUANT_VERSION}
+    if model.hub_id:
+        base = {"name": name, "organization": owner, "repo_url": f"https://huggingface.co/{model.hub_id}"}
+        keys |= {"base_model.count": 1} | {f"base_model.0.{key}": text for key, text in base.items() if text}
+    return Description(
+        _file_stem(name),
+        _prefixed("general", keys) | _prefixed("tokenizer", vocabulary.keys),
+        vocabulary.warnings,
+    )
+
+
+def _prefixed(prefix: str, keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}.{key}": value for key, value in keys.items()}
+
+
+def _file_stem(name: str) -> str:
+    """A model's name without what `-hf` would take for a type, or for the mark of a file that is no model."""
+    name = re.sub(r"(?i)(^|[-._])([it]?q\d_\w+|mxfp4\w*|gguf)(?=$|[-.])", "", name).lstrip("-._") or "model"
+    return re.sub(r"mmproj|imatrix|mtp", lambda word: word[0].upper(), name)
+
+
+def file_type(tensors: Mapping[str, Spec]) -> str:
+    """llama.cpp's name for a file like this: of its commonest type's kind, and nearest in bits a weight."""
+    packed = {name: spec for name, spec in tensors.items() if isinstance(spec, Blocks)}
+    matrices = [spec for name, spec in packed.items() if name.startswith("blk.")] or [*packed.values()]
+    weights: Counter[str] = Counter()
+    for spec in matrices:
+        weights[spec.type] += spec.size // spec.shape[-1] * spec.columns
+    commonest, bits = weights.most_common(1)[0][0], 8 * sum(spec.nbytes for spec in matrices) / weights.total()
+    files = _K_FILES if commonest.endswith("_K") else _IQ_FILES if commonest.startswith("IQ") else {commonest: bits}
+    return min(files, key=lambda name: abs(files[name] - bits))
+
+
+def server_command(contents: Contents) -> str:
+    """The command that serves the GGUF in the folder MODEL."""
+    options = [
+        f"{'--mmproj' if is_projector(name) else '-m'} MODEL/{shlex.quote(name)}" for name in contents.weight_files
+    ]
+    return " ".join(["llama-server", *options, *(["--embeddings"] if "modules.json" in contents.files else [])])
+
+
+def usage(repo: str | None, contents: InspectReport) -> dict[str, str]:
+    """The card's commands, for a repository or else for the folder MODEL."""
+    file = next((name for name in contents.weight_files if not is_projector(name)), "")
+    server, type = contents.readers[0].command, gguf_type(file)
+    if repo:
+        server = re.sub(r"( (-m|--mmproj) \S+)+", f" -hf {repo}:{type}" if type else f" -hf {repo}", server)
+    if not type:  # from a release that wrote no Modelfile
+        return {"With llama.cpp": server}
+    folder = repo.rpartition("/")[2] if repo else "MODEL"
+    name = re.sub(r"\W+", "-", file.removesuffix(f"-{type}.gguf").lower(), flags=re.ASCII)[:80] + f":{type}"
+    ollama = [
+        *([f"hf download {repo} {shlex.quote(file)} {MODELFILE} --local-dir {folder}"] if repo else []),
+        f"ollama create {name} -f {folder}/{MODELFILE}",
+        f"ollama run {name}" + (" 'A text to embed'" if "--embeddings" in server else ""),
+    ]
+    return {"With llama.cpp": server, "With Ollama": "\n".join(ollama)}
