@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lowbit.checkpoint.files import json_bytes
@@ -48,6 +48,26 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A model's tensor, within the stored tensor `whole`."""
+
+    whole: str
+    offset: int
+    spec: Spec
+    rewrite: Rewrite | None = None
+
+    @classmethod
+    def appended(cls, group: dict[str, Spec], whole: str, spec: Spec, rewrite: Rewrite | None = None) -> "Part":
+        """Add a tensor to `group`: as `whole`, or below the rows that `whole` has there."""
+        before = group.get(whole)
+        group[whole] = replace(spec, shape=(before.shape[0] + spec.shape[0], *spec.shape[1:])) if before else spec
+        return cls(whole, before.nbytes if before else 0, spec, rewrite)
+
+    def within(self, stored: Mapping[str, Location]) -> Location:
+        return replace(stored[self.whole].part(self.spec, self.offset), rewrite=self.rewrite)
+
+
+@dataclass(frozen=True)
 class Layout:
     """How tensors are divided into files. This base class makes safetensors shards of up to `largest` bytes.
 
@@ -60,6 +80,10 @@ class Layout:
 
     def stored_form(self, name: str, spec: Spec) -> tuple[Spec, Rewrite | None]:
         return spec, None
+
+    def place(self, name: str, spec: Spec, group: dict[str, Spec]) -> Part:
+        """Add a model's tensor to a `group` of stored ones, which share a shard."""
+        return Part.appended(group, self.stored_as(name)[0], *self.stored_form(name, spec))
 
     def shards(self, groups: Iterable[Mapping[str, Spec]]) -> Sequence[Shard]:
         return lay_out(groups, self.largest)

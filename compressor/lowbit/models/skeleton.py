@@ -21,6 +21,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from lowbit.errors import InputError
 from lowbit.models.families import family_of
 from lowbit.models.matrix import EXPERT_NAME, ExpertLayout, spelling_of
 from lowbit.reporting.wording import first_line
@@ -136,6 +137,22 @@ def parse_config(config: Mapping[str, Any]) -> Any:
     except Exception as error:  # each config class has its own ways to reject a value
         reason = first_line(error.__cause__ or error)
         raise Unbuildable(f"transformers refuses the config of this '{kind}' model ({reason})") from error
+
+
+def checked_parse(config: Mapping[str, Any]) -> Any:
+    """`parse_config`, for a job that cannot do without transformers' defaults."""
+    try:
+        return parse_config(config)
+    except UnknownModel as reason:
+        raise InputError(f"{reason}. Correct config.json.") from None
+
+
+def class_name(model_type: str, with_head: bool = True) -> str:
+    """The class that `AutoModelForCausalLM` takes for a type, or else `AutoModel`."""
+    from transformers.models.auto import modeling_auto
+
+    names = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if with_head else modeling_auto.MODEL_MAPPING_NAMES
+    return str(names.get(model_type))
 
 
 def _meta_parameters() -> Any:

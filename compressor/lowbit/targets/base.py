@@ -32,6 +32,7 @@ class ModelMetadata:
     files: Mapping[str, Path]  # the source's, for its tokenizer
     hub_id: str | None
     licence: Mapping[str, str]  # by the keys of a model card
+    whole: StoredModel | None = None  # the source, with the towers that a view leaves out
 
 
 @dataclass(frozen=True)

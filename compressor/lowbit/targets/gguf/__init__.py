@@ -20,6 +20,7 @@ from lowbit.checkpoint.shards import Layout, Shard, divided
 from lowbit.errors import InputError
 from lowbit.formats.gguf import GGUFBlocks, scheme_of, type_of
 from lowbit.models.families import Family
+from lowbit.models.language_model import language_model
 from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import Declared, StoredModel, loaded_dtype
 from lowbit.quant.ggml import GGML_GRIDS
@@ -72,7 +73,7 @@ class GGUF(Target):
         raise InputError("A GGUF is not compressed again. Use the original model, or else 'lowbit decompress' first.")
 
     def part_of(self, source: StoredModel) -> StoredModel:
-        return view.language_model(source)
+        return language_model(source)
 
     def decompressed(self, model: StoredModel) -> tuple[dict[str, Any], list[str]]:
         config, warnings = model.config, []
