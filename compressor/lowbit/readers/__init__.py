@@ -74,6 +74,7 @@ class Contents:
     layers: Sequence[Layer]
     survey: Survey
     files: Mapping[str, Path] = field(default_factory=dict)  # in the folder; for a planned output, in its source
+    weight_files: Sequence[str] = ()  # by name
 
     @property
     def experts(self) -> list[Layer]:
