@@ -64,6 +64,15 @@ def weight_only(bits, n, k, group, asymmetric, scale_dtype, device, **options):
     return layer, (values * scales.double()[..., None]).view(n, k)
 
 
+def affine(bits, n, k, group, scale_dtype, device):
+    codes = torch.randint(1 << bits, (n, k), dtype=torch.uint8, device=device)
+    scales = signed_scales(n, k // group, device=device).to(scale_dtype)
+    offsets = (scales * torch.rand(scales.shape, device=device) * -(2**bits)).to(scale_dtype)
+    weights = codes.double().view(n, -1, group) * scales[..., None] + offsets[..., None]
+    bias = torch.randn(n, device=device) / 8 if n % 3 == 0 else None
+    return WeightOnlyLinear(codes, scales, None, bias, bits=bits, offsets=offsets), weights.view(n, k)
+
+
 def powers_of_two(*shape, device):
     return torch.randint(112, 122, shape, dtype=torch.uint8, device=device).view(E8M0)
 

@@ -49,6 +49,11 @@ def weight_only(bits: int, group: int, zeros: bool, n: int, k: int) -> Product:
     return WeightOnlyLinear(random(INT8, n, k, bits=bits), random(BF16, n, k // group), zero_points, bits=bits)
 
 
+def affine(n: int, k: int) -> Product:
+    codes, (scales, offsets) = torch.randint(16, (n, k), dtype=torch.uint8, device="cuda"), random(BF16, 2, n, k // 64)
+    return WeightOnlyLinear(codes, scales, bits=4, offsets=offsets)
+
+
 def powers_of_two(*shape: int) -> Tensor:
     return torch.randint(118, 124, shape, dtype=torch.uint8, device="cuda").view(torch.float8_e8m0fnu)
 
@@ -142,6 +147,7 @@ CONTENDERS = {
     "int4": Contender(partial(weight_only, 4, 128, False), 4.125),
     "int4-g64": Contender(partial(weight_only, 4, 64, False), 4.25),
     "int4-zeros": Contender(partial(weight_only, 4, 128, True), 4.1875),
+    "int4-offsets": Contender(affine, 4.5),
     "humming-int4": Contender(partial(humming, {"dtype": "int4", "group_size": 128}, None), 4.125),
     "int8": Contender(partial(weight_only, 8, 128, False), 8.125),
     "humming-int8": Contender(partial(humming, {"dtype": "int8", "group_size": 128}, None), 8.125),

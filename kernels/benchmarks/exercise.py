@@ -21,6 +21,7 @@ from lowbit_kernels.argmax import argmax
 
 OURS = (
     "int4",
+    "int4-offsets",
     "int8",
     "ternary",
     "sparse-bf16",

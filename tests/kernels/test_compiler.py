@@ -47,6 +47,7 @@ WEIGHT_ONLY = [
     (weight_only.codec(BF16, "FP8", BF16, 0, False), BF16),
     (weight_only.codec(FP16, "INT2", FP16, 64, True), FP16),
     (weight_only.codec(BF16, "INT3", BF16, 128, False), BF16),
+    (weight_only.codec(BF16, "INT4", BF16, 64, False, offsets=True), BF16),
     (fp4.codec(BF16, 16), BF16),
     (fp4.codec(FP16, 32), FP16),
 ]

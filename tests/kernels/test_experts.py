@@ -27,6 +27,7 @@ from random_layers import (
     FP32,
     INT8,
     TOLERANCE,
+    affine,
     eight_bit,
     fp4,
     integers,
@@ -93,6 +94,7 @@ def sparse(dtype, static, n, k, device):
 SCHEMES = {
     "int4": lambda n, k, device: unrounded(*weight_only(4, n, k, 64, False, BF16, device)),
     "int2-zeros": lambda n, k, device: unrounded(*weight_only(2, n, k, 32, True, BF16, device)),
+    "int4-offsets": lambda n, k, device: unrounded(*affine(4, n, k, 64, BF16, device)),
     "int3": lambda n, k, device: unrounded(*weight_only(3, n, k, 64, False, BF16, device)),
     "int8-groups-of-16": lambda n, k, device: unrounded(*weight_only(8, n, k, 16, True, BF16, device)),
     "mxfp4": lambda n, k, device: unrounded(*fp4(32, n, k, device)),

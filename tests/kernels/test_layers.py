@@ -24,6 +24,7 @@ from random_layers import (
     INT8,
     SHAPES,
     TALL,
+    affine,
     assert_matches,
     eight_bit,
     fp4,
@@ -56,6 +57,16 @@ def test_narrow_weights_take_their_own_width(device, bits, group, asymmetric, dt
         if k % (group or k) == 0:
             assert_matches(*weight_only(bits, n, k, group or k, asymmetric, dtype, device), dtype)
     assert weight_only(bits, 64, 256, 128, asymmetric, dtype, device)[0].codes.nbytes * 8 == 64 * 256 * bits
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "scale_dtype", "dtype"),
+    [(2, 32, FP16, FP16), (3, 128, BF16, BF16), (4, 64, BF16, BF16), (6, 32, FP32, BF16), (8, 64, FP16, FP16)],
+)
+def test_real_offsets(device, bits, group, scale_dtype, dtype):
+    for n, k in shapes(device):
+        if k % group == 0:
+            assert_matches(*affine(bits, n, k, group, scale_dtype, device), dtype)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@
 struct Operands {
   const uint4* codes;
   const void* scales;
-  const void* extra;  // zero points, or the positions of kept weights
+  const void* extra;  // zero points, offsets, or the positions of kept weights
   const uint4* x;
   const float* x_scales;  // one for each row of 8-bit activations
   const void* bias;

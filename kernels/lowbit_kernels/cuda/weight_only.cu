@@ -63,7 +63,8 @@ struct Codes<INT3> {
 };
 
 // GROUP is the number of columns that share a scale: a multiple of 8, or 0 for the whole row.
-template <class T, class Code, class Scale, int GROUP, bool ZEROS>
+// A weight is (code - zero point) * scale with ZEROS, and code * scale + offset with OFFSETS.
+template <class T, class Code, class Scale, int GROUP, bool ZEROS, bool OFFSETS>
 struct WeightOnly {
   using Input = T;
   using Sum = float;
@@ -71,21 +72,21 @@ struct WeightOnly {
   // A span is a run of 32-column chunks over which a lane's scale stays the same.
   static constexpr int SPANS = GROUP % 128 == 0 ? 1 : GROUP % 64 == 0 ? 2 : 4, CHUNKS = 4 / SPANS;
   // Scaling a span's sums is cheaper and more exact than scaling its weights. It needs the four
-  // lanes that share a chunk to share a scale.
-  static constexpr bool SCALE_SUMS = GROUP % 32 == 0;
+  // lanes that share a chunk to share a scale, and no offset.
+  static constexpr bool SCALE_SUMS = GROUP % 32 == 0 && !OFFSETS;
   // One instruction can centre and scale a code where the zero point, as a number, is a power of two.
   static constexpr bool SCALES_FOR_FREE = same<T, BF16> && !same<Code, FP8> && !ZEROS;
-  static constexpr u32 MIDDLE = 0x00010001 << BITS - 1;
+  static constexpr u32 MIDDLE = OFFSETS ? 0 : 0x00010001 << BITS - 1;
 
   static constexpr bool ROUNDED = false, SPARSE = false;
   static constexpr float UNIT = same<Code, FP8> ? 1 : T::BYTE_UNIT;
   static constexpr int CODE_BYTES = BITS * 256, OPERANDS = 4, SCALE_BYTES = SPANS * 8 * sizeof(typename Scale::Pair),
-                       EXTRA_BYTES = ZEROS * SPANS * 16;
+                       EXTRA_BYTES = OFFSETS ? SCALE_BYTES : ZEROS * SPANS * 16;
 
   struct Tile {
     Codes<Code> codes;
-    typename Scale::Pair scales[SPANS];  // of rows g and g + 8
-    u16 zeros[SPANS];                    // likewise, a byte each
+    typename Scale::Pair scales[SPANS], offsets[SPANS];  // of rows g and g + 8
+    u16 zeros[SPANS];                                    // likewise, a byte each
   };
 
   static __device__ Tile load(const Operands& op, int tile, int step) {
@@ -95,12 +96,13 @@ struct WeightOnly {
     for (int s = 0; s < SPANS; s++) {
       u32 group = tile;
       if constexpr (GROUP > 0) {
-        u32 column = step * STEP_COLUMNS + s * CHUNKS * 32 + (SCALE_SUMS ? 0 : threadIdx.x % 4 * 8);
+        u32 column = step * STEP_COLUMNS + s * CHUNKS * 32 + (GROUP % 32 ? threadIdx.x % 4 * 8 : 0);
         group = tile * ((u32(op.steps()) * STEP_COLUMNS + GROUP - 1) / GROUP) + column / GROUP;
       }
       u32 index = group * 8 + threadIdx.x % 32 / 4;
       w.scales[s] = static_cast<const typename Scale::Pair*>(op.scales)[index];
       if constexpr (ZEROS) w.zeros[s] = static_cast<const u16*>(op.extra)[index];
+      if constexpr (OFFSETS) w.offsets[s] = static_cast<const typename Scale::Pair*>(op.extra)[index];
     }
     return w;
   }
@@ -131,7 +133,14 @@ struct WeightOnly {
       u32 word = w.codes.word(chunk, 2 * j + e / 2);
       u32 zero = ZEROS ? __byte_perm(w.zeros[span], 0, row ? 0x4141 : 0x4040) : MIDDLE;
       a[e] = decode<false>(word, chunk, row, zero, 0);
-      if constexpr (SCALED && same<Scale, T>) {
+      if constexpr (OFFSETS && same<Scale, T>) {
+        u32 offsets = times<T>(w.offsets[span], T::narrow(UNIT, UNIT));
+        a[e] = T::fma(a[e], both_halves(w.scales[span], row), both_halves(offsets, row));
+      } else if constexpr (OFFSETS) {
+        float2 codes = T::widen(a[e]), scales = Scale::widen(w.scales[span]), offsets = Scale::widen(w.offsets[span]);
+        float scale = row ? scales.y : scales.x, offset = (row ? offsets.y : offsets.x) * UNIT;
+        a[e] = T::narrow(codes.x * scale + offset, codes.y * scale + offset);
+      } else if constexpr (SCALED && same<Scale, T>) {
         u32 scale = both_halves(w.scales[span], row);
         a[e] = SCALES_FOR_FREE ? decode<true>(word, chunk, row, zero, scale) : times<T>(a[e], scale);
       } else if constexpr (SCALED) {
@@ -171,6 +180,7 @@ struct WeightOnly {
     for (int o = 0; o < OPERANDS; o++) {
       const int chunk = half * 2 + o / 2, span = chunk / CHUNKS, index = span * 8 + threadIdx.x % 32 / 4;
       if constexpr (ZEROS) w.zeros[span] = ((const u16*)tile.extra)[index];
+      if constexpr (OFFSETS) w.offsets[span] = ((const typename Scale::Pair*)tile.extra)[index];
       w.scales[span] = ((const typename Scale::Pair*)tile.scales)[index];
       unpack<true>(a[o], w, chunk, o % 2);
     }
