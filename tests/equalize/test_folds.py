@@ -91,21 +91,14 @@ def test_tracing_gives_the_bytes_that_llamas_rules_give(tmp_path, out, monkeypat
     assert tiny.contents(out)["model.safetensors"] == tiny.contents(tmp_path / "by-rule")["model.safetensors"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "architecture", "equalized", "warning"),
-    [
-        ("phi3", "Phi3ForCausalLM", True, "not on the checkpoint's own"),
-        ("phi3", "ChangedForCausalLM", False, "code of its own"),
-        ("llama", "LlamaForCausalLM", False, "Not equalized: 14 layers"),
-    ],
-)
-def test_a_checkpoint_with_code_of_its_own(tmp_path, out, kind, architecture, equalized, warning):
+@pytest.mark.parametrize("kind", ["phi3", "llama"])
+def test_a_checkpoint_with_code_of_its_own_is_not_equalized(tmp_path, out, kind):
     source = tiny.save_family(tmp_path / "source", kind)
-    own = {"architectures": [architecture], "auto_map": {"AutoModelForCausalLM": f"modeling.{architecture}"}}
-    tiny.edit_json(source / "config.json", lambda config: config.update(own))
-    assert any(warning in found for found in lowbit.compress(source, "rtn4-hq", out, verify=False).warnings)
+    own = {"AutoModelForCausalLM": f"modeling.{kind.title()}ForCausalLM"}
+    tiny.edit_json(source / "config.json", lambda config: config.update(auto_map=own))
+    assert any("code of its own" in found for found in lowbit.compress(source, "rtn4-hq", out, verify=False).warnings)
     norm = "model.layers.0.input_layernorm.weight"
-    assert tiny.tensors(out)[norm].equal(tiny.tensors(source)[norm]) != equalized
+    assert tiny.tensors(out)[norm].equal(tiny.tensors(source)[norm])
 
 
 @pytest.mark.parametrize(

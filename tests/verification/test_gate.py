@@ -51,6 +51,13 @@ def test_a_ruined_model_is_refused_with_its_figure_and_a_recipe_that_passes(shar
     assert lowbit.compress(sharp, "rtn4-hq", out, max_kl=2).quality.kl < 2
 
 
+def test_a_comparison_scores_a_ruined_model_and_does_not_keep_it(sharp, out):
+    report = lowbit.compare(sharp, ["rtn4-hq", "ternary-vllm"], output=out, windows=2, context=32)
+    good, ruined = report.contenders
+    assert good.kl < 2 < ruined.kl and ruined.output is None and "not kept" in report.warnings[-1]
+    assert [path.name for path in out.iterdir()] == ["rtn4-hq"]
+
+
 def test_the_figure_is_the_kl_that_transformers_gives(sharp, out, device):
     report = lowbit.compress(sharp, TWO_BITS, out, max_kl="none", device=device)
     passages = (gate.resources.files(gate.__package__) / "passages.txt").read_text("utf-8").split("\n%\n")

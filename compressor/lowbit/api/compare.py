@@ -75,8 +75,8 @@ def compare(
 ) -> CompareReport:
     """Score `model` under each of `recipes`, and each of `outputs` that any tool made of it, on the same text.
 
-    The recipes' outputs are kept in the folder `output`, if that is given. `subset`, `split` and `column` choose a
-    part of `text`, or of `calibration` if that is the only data set.
+    The recipes' outputs are kept in the folder `output`, if that is given, unless they are ruined. `subset`, `split`
+    and `column` choose a part of `text`, or of `calibration` if that is the only data set.
     """
     progress = progress or Progress()
     if isinstance(recipes, str | os.PathLike) or isinstance(outputs, str | os.PathLike) or not (recipes or outputs):
@@ -142,14 +142,17 @@ def compare(
             if (job := jobs.pop(name, None)) and not finished_earlier(job):
                 stages.run(job)
                 seconds = round(time.perf_counter() - start + job.planning_seconds, 1)
-            stored, _ = open_output(folder)
+            stored, manifest = open_output(folder)
             warnings += [f"{name}: {warning}" for warning in unknown_rounding(stored)]
             source_logits = (data.read(location, worker) for location in logits)
             text_name = documents.name if documents else OWN_TEXT
             quality = score(LazyModel(stored, worker), tokens, source_logits, text_name, _Named(progress, name))
-            if quality.kl > MAX_KL:
+            is_kept, scores = name in given or output is not None, (quality, manifest and manifest.quality)
+            if job and is_kept and any(job.gate.finds_ruin(figures, job.errors()) for figures in scores):
+                warnings.append(f"{name} is ruined, and was not kept. 'lowbit compress --max-kl none' writes it.")
+                is_kept = False
+            elif quality.kl > MAX_KL:
                 warnings.append(f"{name} is ruined: its KL is past {MAX_KL:g}.")
-            is_kept = name in given or output is not None
             facts = {
                 "bytes": stored.checkpoint.shard_bytes,
                 "seconds": seconds,

@@ -47,24 +47,22 @@ class FoundFolds:
 
 def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Spec]) -> FoundFolds:
     """Every fold that keeps the model's function, whichever layers are compressed. No weights are read."""
+    if "auto_map" in config:
+        warning = (
+            "'equalize' does nothing, since this model has code of its own, which lowbit never runs. If transformers' "
+            "own class computes the same, remove auto_map from config.json."
+        )
+        return FoundFolds(warnings=(warning,))
     if rules := UNTRACED.get(str(text_config(config).get("model_type"))):
-        # With code of its own, a model that calls itself a Llama may compute something else.
-        return FoundFolds(() if "auto_map" in config else tuple(folds_by_rules(rules, config, specs)))
+        return FoundFolds(tuple(folds_by_rules(rules, config, specs)))
     if survey.guessed or survey.problems or survey.family.trained_ternary:
         return FoundFolds()
     from lowbit.equalize.proofs import Untraceable, traced_folds
 
     try:
-        folds = tuple(traced_folds(config, specs))
+        return FoundFolds(tuple(traced_folds(config, specs)))
     except Untraceable as reason:
         return FoundFolds(warnings=(f"'equalize' does nothing, since this model cannot be traced: {reason}.",))
-    if folds and "auto_map" in config:
-        warning = (
-            "The folds of 'equalize' are proven on transformers' code for this model, not on the checkpoint's own, "
-            "which lowbit never runs. If that computes something else, leave out 'equalize'."
-        )
-        return FoundFolds(folds, (warning,))
-    return FoundFolds(folds)
 
 
 def usable_folds(

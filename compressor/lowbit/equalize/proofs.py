@@ -54,8 +54,6 @@ class Trial:
 def traced_folds(config: Mapping[str, Any], tensors: Iterable[str]) -> Iterator[Fold]:
     """The proven folds, under the names of the checkpoint's modules, and with one fold for each expert."""
     skeleton = Skeleton(config)
-    if "auto_map" in config and type(skeleton.model).__name__ not in (config.get("architectures") or ()):
-        raise Untraceable("it has code of its own, which lowbit never runs")
     stored = _stored_modules(skeleton, tensors)
     with quietly():
         proven = prove_folds(skeleton.model)

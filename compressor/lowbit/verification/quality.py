@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from lowbit.runtime.lazy_model import LazyModel, streamed
 FILE_DEFAULT, OWN_DEFAULT = (8, 1024), (16, 128)
 SEED = 2**31  # past every calibration seed, so that the text was never trained on; torch keeps only 32 bits
 _TOKENS_AT_ONCE = 1024
+_ROWS = 64  # of logits that are compared at once
 _SHOWN_TOKENS = 64
 
 
@@ -53,10 +55,12 @@ def predictions(lazy: LazyModel, tokens: torch.Tensor, gpu_share: float = 0.5) -
         with streamed(lazy, gpu_share) as model:
             yield from (_logits(model, batch) for batch in batches)
         return
-    for batch in batches:
-        with streamed(lazy, gpu_share=0, host_bytes=0) as model:
-            logits = _logits(model, batch)
-        yield logits
+    yield from map(partial(_logits_by_block, lazy), batches)
+
+
+def _logits_by_block(lazy: LazyModel, batch: torch.Tensor) -> torch.Tensor:
+    with streamed(lazy, gpu_share=0, host_bytes=0) as model:
+        return _logits(model, batch)
 
 
 def _logits(model: Any, batch: torch.Tensor) -> torch.Tensor:
@@ -71,12 +75,15 @@ def score(
     """KL, perplexity and agreement on `tokens`. `text` describes them in the report."""
     _round_caches(lazy)
     progress.start("Scoring", tokens.numel(), "tokens")
-    totals = torch.zeros(4, dtype=torch.float64)
-    for p, q, batch in zip(source_logits, predictions(lazy, tokens), _batches(tokens), strict=True):
+
+    def batch_sums(p: torch.Tensor, q: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
         targets = predicted_tokens(text_inputs(lazy.model, batch)).flatten().to(lazy.device)
-        for part in zip(p.split(128), q.split(128), targets.split(128), strict=True):
-            totals += _sums(*part).cpu()
+        sums = [*map(_sums, p.split(_ROWS), q.split(_ROWS), targets.split(_ROWS))]
         progress.advance(batch.numel())
+        return torch.stack(sums).cpu()
+
+    # Unlike a loop, `map` lets go of one batch's logits before it asks for the next.
+    totals = torch.cat([*map(batch_sums, source_logits, predictions(lazy, tokens), _batches(tokens))]).sum(0)
     predicted = predicted_tokens(text_inputs(lazy.model, tokens)).numel()
     source_loss, loss, kl, agreement = (totals / predicted).tolist()
     if not totals.isfinite().all():
