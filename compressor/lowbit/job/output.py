@@ -3,17 +3,17 @@
 import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lowbit.checkpoint.header import Location, Rewrite, Spec
+from lowbit.checkpoint.header import Location, Spec
 from lowbit.checkpoint.journal import stored_checksum
 from lowbit.checkpoint.manifest import LayerRecord
-from lowbit.checkpoint.shards import Layout, Shard
+from lowbit.checkpoint.shards import Layout, Part, Shard
 from lowbit.checkpoint.side_files import SideFiles
 from lowbit.checkpoint.staging import Staging
 from lowbit.job.steps import Places, Step, group_steps
@@ -92,19 +92,6 @@ def on_devices(devices: Sequence[torch.device]) -> Executor:
 
 
 @dataclass(frozen=True)
-class Part:
-    """A step's tensor, within the stored tensor `whole`."""
-
-    whole: str
-    offset: int
-    spec: Spec
-    rewrite: Rewrite | None
-
-    def within(self, stored: Mapping[str, Location]) -> Location:
-        return replace(stored[self.whole].part(self.spec, self.offset), rewrite=self.rewrite)
-
-
-@dataclass(frozen=True)
 class Output:
     source: StoredModel
     steps: list[Step]
@@ -154,14 +141,10 @@ def arrange(
     stored_as = layout.stored_as
     steps = sorted(steps, key=lambda step: (natural(stored_as(step.name)[0]), stored_as(step.name)[1]))
     groups: dict[str, dict[str, Spec]] = {}
-    parts = {}
+    parts: dict[str, Part] = {}
     for step in steps:
         group = groups.setdefault(stored_as(step.name)[0], {})
-        for name, planned in step.specs().items():
-            stored, (spec, rewrite) = stored_as(name)[0], layout.stored_form(name, planned)
-            before = group.get(stored)
-            parts[name] = Part(stored, before.nbytes if before else 0, spec, rewrite)
-            group[stored] = replace(spec, shape=(before.shape[0] + spec.shape[0], *spec.shape[1:])) if before else spec
+        parts |= {name: layout.place(name, spec, group) for name, spec in step.specs().items()}
     shards = layout.shards(groups.values())
     return Output(source, steps, shards, parts, {**beside.copied, **layout.files(shards, documents)}, beside.left_out)
 

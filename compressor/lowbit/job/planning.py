@@ -23,7 +23,6 @@ from lowbit.plan.source import measure, source_schemes
 from lowbit.readers import Contents
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.reports import Distillation, InspectReport
-from lowbit.sources import container_of
 from lowbit.sources.adapter import open_source
 from lowbit.sources.peft import record_of
 from lowbit.targets import PROGRAMS, TARGETS, target_for
@@ -39,9 +38,8 @@ class Source:
 
     def __init__(self, origin: Origin, recipe: Recipe, settings: Settings) -> None:
         self.origin, self.settings, self.asked = origin, settings, recipe
-        opened = open_source(origin)
+        self.whole = opened = open_source(origin)
         checkpoint, adapter = opened.checkpoint, opened.checkpoint.adapter
-        container_of(checkpoint).check_as_source()
         check_apart(settings.destination, [origin.folder, *checkpoint.files.values()])
         check_apart(settings.destination, [adapter.folder, *adapter.files.values()] if adapter else [])
         self.adapter = record_of(origin.adapter, adapter) if origin.adapter and adapter else None
@@ -70,7 +68,7 @@ class PlannedOutput:
         steps += [CacheScale(name, spec) for name, spec in plan.cache_scales.items()]
         documents, private = without_local_paths(plan.documents)
         config, files = json.loads(documents[CONFIG]), self.model.checkpoint.files
-        metadata = ModelMetadata(config, files, source.origin.hub_id, source.card.licence)
+        metadata = ModelMetadata(config, files, source.origin.hub_id, source.card.licence, source.whole)
         layout = plan.target.layout(metadata, source.settings.shard_size)
         self.output = arrange(self.model, steps, documents, layout, source.side_files)
         self.contents = Contents(config, self.output.stored_specs(), [*plan.layers.values()], source.survey, files)
