@@ -71,7 +71,8 @@ class PlannedOutput:
         metadata = ModelMetadata(config, files, source.origin.hub_id, source.card.licence, source.whole)
         layout = plan.target.layout(metadata, source.settings.shard_size)
         self.output = arrange(self.model, steps, documents, layout, source.side_files)
-        self.contents = Contents(config, self.output.stored_specs(), [*plan.layers.values()], source.survey, files)
+        layers, weight_files = [*plan.layers.values()], [*dict.fromkeys(shard.name for shard in self.output.shards)]
+        self.contents = Contents(config, self.output.stored_specs(), layers, source.survey, files, weight_files)
         self.readers = plan.target.readers(self.contents)
         self.warnings = [*plan.warnings, *source.warnings, *layout.warnings, *private, *source.side_files.warnings]
         self.journal_entries: dict[str, Any] = {}  # from planning, which save a rerun the same work
