@@ -106,7 +106,7 @@ def is_licence(name: str) -> bool:
 
 def needed_files(files: Mapping[str, Path]) -> set[str]:
     """The files, other than the model's weights, that transformers, sentence-transformers or a server reads."""
-    modules = _sentence_modules(files)
+    modules = sentence_modules(files)
     folders = tuple(f"{module['path']}/" for module in modules if module.get("path"))
     needed = ({_MODULES} if modules else set()) | (files.keys() & DRAFT_FILES)
     for name in files:
@@ -148,7 +148,7 @@ def _read_settings(file: bytes | Path) -> dict[str, Any]:
     return {}
 
 
-def _sentence_modules(files: Mapping[str, Path]) -> list[dict[str, Any]]:
+def sentence_modules(files: Mapping[str, Path]) -> list[dict[str, Any]]:
     with contextlib.suppress(KeyError, OSError, TypeError, ValueError, RecursionError):
         return [module for module in json.loads(files[_MODULES].read_bytes()) if isinstance(module, dict)]
     return []
