@@ -19,8 +19,12 @@ from lowbit.formats.gguf import scheme_of
 from lowbit.methods import LayerMethods
 from lowbit.methods.gptq import Statistics
 from lowbit.quant.scheme import Layer
+from lowbit.quant.weights import Weights
+from lowbit_kernels import feedback
 
-TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "TQ2_0"]
+BOOKS = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
+K_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
+TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "IQ4_NL", "MXFP4", "TQ2_0", *K_TYPES, *BOOKS]
 FORMAT = FORMATS["gguf"]
 
 
@@ -77,36 +81,63 @@ def test_each_method_improves_on_the_one_before(type, device):
     )
     inputs.add(x)
     errors = []
-    for method, clip in (("rtn", False), ("rtn", True), ("gptq", True)):
-        weights = LayerMethods(quantize=method, clip=clip).quantize_matrix(matrix, None, layer, inputs)
+    for method, clip in (("rtn", False), ("imatrix", True), ("gptq", True)):
+        weights = LayerMethods(quantize=method, clip=clip).quantize_matrix(
+            matrix, None, layer, inputs if clip else None
+        )
         assert FORMAT.decode(FORMAT.encode(weights, layer), layer).fingerprint() == weights.fingerprint()
         errors.append(inputs.output_energy(weights.dense() - matrix))
     assert errors[2] < errors[1] < errors[0]
+
+
+@pytest.mark.parametrize("type", BOOKS)
+def test_every_entry_of_a_book_is_found_and_packed(type, device):
+    grid = scheme_of(type).weights
+    codes = grid.entries(torch.device(device)).view(-1, 512).clone()
+    codes[:, 1::8], codes[:, 7::8] = -codes[:, 1::8], -codes[:, 7::8]
+    assert torch.equal(grid.nearest_(codes + 0.3), codes)
+    integers = 2 * torch.randint(16, grid.block.counts(codes.shape), generator=torch.Generator().manual_seed(0)) + 1
+    weights = Weights(codes.to(torch.int8), grid, (integers * 0.75).to(device))
+    blocks = FORMAT.encode(weights, layer_of(type, len(codes)))["blocks"]
+    assert torch.equal(by_package(blocks.cpu(), type), weights.dense().cpu())
+
+
+@pytest.mark.gpu
+def test_the_kernel_rounds_to_uneven_levels_as_torch_does():
+    grid, values, factor = scheme_of("IQ4_NL").weights, random(128, 300).cuda(), random(128, 128, seed=1).cuda()
+    factor = factor.triu(1) / 30 + torch.eye(128, device="cuda")
+    ranges = torch.stack([torch.full_like(values, x) for x in (0.02, *grid.limits)])
+    feedback.round_in_turn(found := values.clone(), ranges, factor, grid.rounding_table(values.device))
+    feedback.round_in_turn_twin(values, ranges, factor, grid.nearest_)
+    assert ((found - values).abs() < 1e-4).float().mean() > 0.99
 
 
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("type", TYPES)
 def test_llama_cpp_decodes_the_same_and_rounds_no_better(type):
     library = ctypes.CDLL(str(next(Path(shutil.which("llama-perplexity")).parents[1].glob("lib*/libggml-base.*"))))
-    name = type.lower().replace("_k", "_K")
-
-    def call(function, given, result):
-        addresses = (ctypes.c_void_p(x.data_ptr()) for x in (given, result))
-        getattr(library, function)(*addresses, ctypes.c_int64(matrix.numel()))
-        return result
-
     matrix, layer = random(64, 512) * 0.05, layer_of(type, 64)
+
+    def call(function, *arguments):
+        typed = (ctypes.c_void_p(x.data_ptr()) if torch.is_tensor(x) else ctypes.c_int64(x) for x in arguments)
+        getattr(library, function)(*typed)
+
     weights = LayerMethods(quantize="rtn", clip=True).quantize_matrix(matrix, None, layer)
     blocks = FORMAT.encode(weights, layer)["blocks"]
-    assert_same(weights.dense(), call(f"dequantize_row_{name}", blocks, torch.empty_like(matrix)))
-    theirs = by_package(call(f"quantize_row_{name}_ref", matrix, torch.empty_like(blocks)), type)
-    assert weights.error(matrix) <= 1.001 * tiny.distance(theirs, matrix)
+    name, decoded, theirs = type.lower().replace("_k", "_K"), torch.empty_like(matrix), torch.empty_like(blocks)
+    call(f"dequantize_row_{name}", blocks, decoded, matrix.numel())
+    assert_same(weights.dense(), decoded)
+    if type in BOOKS:  # some need an importance matrix, which is even here
+        call("ggml_quantize_chunk", gguf.GGMLQuantizationType[type], matrix, theirs, 0, 64, 512, torch.ones(512))
+    else:
+        call(f"quantize_row_{name}_ref", matrix, theirs, matrix.numel())
+    assert weights.error(matrix) <= 1.001 * tiny.distance(by_package(theirs, type), matrix)
 
 
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("type", TYPES)
 def test_llama_cpp_computes_what_the_decoded_model_does(wide, tmp_path, out, type):
-    report = lowbit.compress(wide, {"format": "gguf", "quantize": {"type": type}}, out)
+    report = lowbit.compress(wide, {"format": "gguf", "quantize": {"type": type}}, out, max_kl="none")
     assert {layer.scheme.split(",")[0].upper() for layer in report.layers if "proj" in layer.name} == {type}
     lowbit.decompress(out, tmp_path / "dense")
-    assert llama_cpp.distance(out / "model.gguf", tiny.load(tmp_path / "dense", dtype=torch.float32)) < 0.04
+    assert llama_cpp.distance(llama_cpp.gguf_in(out), tiny.load(tmp_path / "dense", dtype=torch.float32)) < 0.04

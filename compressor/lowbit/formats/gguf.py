@@ -1,5 +1,6 @@
 """Pack and unpack ggml's block types, such as Q4_K. A block holds the scales and codes of 32 or 256 weights."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,10 @@ from torch import Tensor
 from lowbit.checkpoint.gguf import Blocks, block_of
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError
-from lowbit.formats import Format
+from lowbit.formats import Format, gguf_codebooks
 from lowbit.formats.microscaled import from_exponents, nibbles, to_exponents
-from lowbit.quant.ggml import GGML_GRIDS, IQ4_LEVELS, GGMLGrid
-from lowbit.quant.grid import Block, MXFP4Grid
+from lowbit.quant.ggml import GGML_GRIDS, IQ4_LEVELS, CodeBook, GGMLGrid
+from lowbit.quant.grid import Block, Grid, MXFP4Grid
 from lowbit.quant.pieces import empty, pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
@@ -81,10 +82,42 @@ def _pack_bytes(grid: Any, scales: Tensor, _: None) -> list[Tensor]:
     return [integers.flatten(1).to(torch.int8), super_scales.flatten(1).half()]
 
 
+def _pack_nibbles(grid: Any, scales: Tensor, minima: Tensor) -> list[Tensor]:
+    """Q2_K's 4-bit scales, each in a byte under its group's minimum."""
+    super_scales, integers = grid.split(torch.cat([scales, minima], 1))
+    low, high = integers.to(torch.uint8).unbind(1)
+    return [super_scales.flatten(1).half(), low | high << 4]
+
+
+def _unpack_nibbles(data: Tensor) -> tuple[Tensor, Tensor]:
+    super_scales, super_minima = _as_float16(data[:, :4]).float().split(1, 1)
+    return super_scales * (data[:, 4:] & 15), super_minima * (data[:, 4:] >> 4)
+
+
+def _signed_six_bits(groups: int, *fields: BitPlane | None) -> ScaleField:
+    """Scales whose integers are stored plus 32, in two planes. None marks the place of the super-block's scale."""
+    sizes = [groups * field.bits // 8 if field else 2 for field in fields]
+
+    def pack(grid: Any, scales: Tensor, _: None) -> list[Tensor]:
+        super_scales, integers = grid.split(scales)
+        unsigned = (integers.flatten(1) + 32).to(torch.uint8)
+        return [field.pack(unsigned) if field else super_scales.flatten(1).half() for field in fields]
+
+    def unpack(data: Tensor) -> tuple[Tensor, None]:
+        parts = dict(zip(fields, data.split(sizes, 1), strict=True))
+        first, second = (field.unpack(parts[field]) for field in fields if field)
+        return _as_float16(parts[None]) * ((first | second).float() - 32), None
+
+    return ScaleField(sum(sizes), pack, unpack)
+
+
 _HALF = ScaleField(2, lambda _, scales, __: [scales.half()], lambda data: (_as_float16(data), None))
 _EXPONENT = ScaleField(1, lambda _, scales, __: [to_exponents(scales)], lambda data: (from_exponents(data), None))
 _WITH_MINIMUM = ScaleField(4, lambda _, scales, minima: [scales.half(), (0 - minima).half()], _unpack_with_minimum)
 _SIX_BITS = ScaleField(16, _pack_six_bits, _unpack_six_bits)
+_NIBBLES = ScaleField(20, _pack_nibbles, _unpack_nibbles)
+_Q3_K_SCALES = _signed_six_bits(16, BitPlane(4, 8), BitPlane(2, 4, first=4), None)
+_IQ4_XS_SCALES = _signed_six_bits(8, None, BitPlane(2, 1, first=4), BitPlane(4, 1))
 _BYTES = ScaleField(
     18, _pack_bytes, lambda data: (data[:, :16].view(torch.int8) * _as_float16(data[:, 16:]).float(), None)
 )
@@ -96,7 +129,8 @@ class Packing:
 
     fields: tuple[ScaleField | BitPlane, ...]  # in the order of their bytes
     bias: int = 0  # added to a signed code before it is stored
-    levels: tuple[float, ...] = ()  # a codebook; if given, a code is stored as its index in it
+    levels: tuple[float, ...] = ()  # if given, a code is stored as its index among these
+    start: int = 0  # the byte at which the fields start; what passes the block's end comes at its beginning
 
 
 _PACKINGS = {
@@ -105,6 +139,9 @@ _PACKINGS = {
     "Q5_0": Packing((_HALF, BitPlane(1, 1, first=4), BitPlane(4, 16)), bias=16),
     "Q8_0": Packing((_HALF, BitPlane(8, 32))),
     "IQ4_NL": Packing((_HALF, BitPlane(4, 16)), levels=IQ4_LEVELS),
+    "IQ4_XS": Packing((_IQ4_XS_SCALES, BitPlane(4, 16)), levels=IQ4_LEVELS),
+    "Q2_K": Packing((BitPlane(2, 32), _NIBBLES), start=16),
+    "Q3_K": Packing((BitPlane(1, 32, first=2), BitPlane(2, 32), _Q3_K_SCALES), bias=4),
     "Q4_K": Packing((_SIX_BITS, BitPlane(4, 32))),
     "Q5_K": Packing((_SIX_BITS, BitPlane(1, 32, first=4), BitPlane(4, 32))),
     "Q6_K": Packing((BitPlane(4, 64), BitPlane(2, 32, first=4), _BYTES), bias=32),
@@ -124,9 +161,9 @@ class OtherType(Scheme):
 
 
 def scheme_of(type: str) -> Scheme:
-    if type not in _PACKINGS:
-        return OtherType(type=type)
-    return Scheme(MXFP4Grid(4, Block(1, 32)) if type == "MXFP4" else GGML_GRIDS[type.lower()].standard())
+    if type.lower() in GGML_GRIDS:
+        return Scheme(GGML_GRIDS[type.lower()].standard())
+    return Scheme(MXFP4Grid(4, Block(1, 32))) if type == "MXFP4" else OtherType(type=type)
 
 
 def type_of(scheme: Scheme) -> str:
@@ -146,43 +183,58 @@ class GGUFBlocks(Format):
         return {"blocks": Blocks.of(type_of(layer.scheme), layer.shape)}
 
     def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
-        type = type_of(layer.scheme)
-        packing, block_size = _PACKINGS[type], block_of(type)[0]
+        grid, block_size = layer.grid, block_of(type_of(layer.scheme))[0]
         blocks = empty(self.specs(layer)["blocks"].shape, torch.uint8, weights.codes.device)
         for rows in pieces(weights.codes):
-            codes = _unsigned(weights.codes[rows].reshape(-1, block_size), packing)
+            codes = weights.codes[rows].reshape(-1, block_size)
             scales = weights.block_scales[rows].float().reshape(len(codes), -1)
             minima = None if weights.zeros is None else weights.zeros[rows].reshape(scales.shape) * scales
-            fields = []
-            for field in packing.fields:
-                fields += [field.pack(codes)] if isinstance(field, BitPlane) else field.pack(layer.grid, scales, minima)
-            blocks[rows] = torch.cat([reinterpret(x, torch.uint8) for x in fields], 1).view(-1, blocks.shape[1])
+            blocks[rows] = _pack(codes, scales, minima, grid).view(-1, blocks.shape[1])
         return {"blocks": blocks}
 
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
-        blocks, type = tensors["blocks"], type_of(layer.scheme)
-        if type not in _PACKINGS:
+        blocks = tensors["blocks"]
+        if isinstance(layer.scheme, OtherType):
             return Weights(_dequantize_with_gguf(blocks, layer))
-        grid, packing, (block_size, nbytes) = layer.grid, _PACKINGS[type], block_of(type)
-        sizes = [
-            block_size * field.bits // 8 if isinstance(field, BitPlane) else field.nbytes for field in packing.fields
-        ]
+        grid, nbytes = layer.grid, block_of(type_of(layer.scheme))[1]
         codes = empty(layer.shape, grid.code_dtype, blocks.device)
         scales = empty(layer.scale_shape, grid.scale_dtype, blocks.device)
         zeros = empty(layer.scale_shape, torch.float32, blocks.device) if grid.zero_points else None
         for rows in pieces(codes):
-            unsigned = blocks.new_zeros(())
-            for field, data in zip(packing.fields, blocks[rows].reshape(-1, nbytes).split(sizes, 1), strict=True):
-                if isinstance(field, BitPlane):
-                    unsigned = unsigned | field.unpack(data)
-                    continue
-                group_scales, minima = field.unpack(data)
-                if zeros is not None and minima is not None:
-                    group_scales = group_scales.where(group_scales != 0, _TINY_SCALE)
-                    zeros[rows] = (minima / group_scales + 0).view(-1, scales.shape[1])
-                scales[rows] = group_scales.reshape(-1, scales.shape[1])
-            codes[rows] = _signed(unsigned, packing, grid.code_dtype).view(-1, layer.columns)
+            block_codes, group_scales, minima = _unpack(blocks[rows].reshape(-1, nbytes), grid)
+            if zeros is not None and minima is not None:
+                group_scales = group_scales.where(group_scales != 0, _TINY_SCALE)
+                zeros[rows] = (minima / group_scales + 0).view(-1, scales.shape[1])
+            scales[rows] = group_scales.reshape(-1, scales.shape[1])
+            codes[rows] = block_codes.view(-1, layer.columns)
         return Weights(codes, grid, scales, zeros)
+
+
+def _pack(codes: Tensor, scales: Tensor, minima: Tensor | None, grid: Grid) -> Tensor:
+    """Every tensor has a row for each block."""
+    if isinstance(grid, CodeBook):
+        return gguf_codebooks.pack(codes, scales, grid)
+    packing, fields = _PACKINGS[grid.type.upper()], []
+    unsigned = _unsigned(codes, packing)
+    for field in packing.fields:
+        fields += [field.pack(unsigned)] if isinstance(field, BitPlane) else field.pack(grid, scales, minima)
+    blocks = torch.cat([reinterpret(field, torch.uint8) for field in fields], 1)
+    return blocks.roll(packing.start, 1) if packing.start else blocks
+
+
+def _unpack(blocks: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The blocks' codes, scales and minima."""
+    if isinstance(grid, CodeBook):
+        return *gguf_codebooks.unpack(blocks, grid), None
+    packing, block_size = _PACKINGS[grid.type.upper()], block_of(grid.type.upper())[0]
+    sizes = [block_size * field.bits // 8 if isinstance(field, BitPlane) else field.nbytes for field in packing.fields]
+    blocks, unsigned = blocks.roll(-packing.start, 1) if packing.start else blocks, blocks.new_zeros(())
+    for field, data in zip(packing.fields, blocks.split(sizes, 1), strict=True):
+        if isinstance(field, BitPlane):
+            unsigned = unsigned | field.unpack(data)
+        else:
+            scales, minima = field.unpack(data)
+    return _signed(unsigned, packing, grid.code_dtype), scales, minima
 
 
 def _unsigned(codes: Tensor, packing: Packing) -> Tensor:
@@ -195,8 +247,14 @@ def _unsigned(codes: Tensor, packing: Packing) -> Tensor:
 
 def _signed(unsigned: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
     if packing.levels:
-        return unsigned.new_tensor(packing.levels, dtype=dtype).index_select(0, unsigned.flatten().int())
+        return _table(packing.levels, dtype, unsigned.device).index_select(0, unsigned.flatten().int())
     return unsigned.view(torch.int8) - packing.bias
+
+
+@functools.cache
+def _table(levels: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept on the device, since a CUDA graph of a training step cannot hold a copy from the host."""
+    return torch.tensor(levels, dtype=dtype, device=device)
 
 
 def _dequantize_with_gguf(blocks: Tensor, layer: Layer) -> Tensor:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from lowbit.methods import gptq, pruning
+from lowbit.methods.codebook import codebook_gptq, round_to_codebook
 from lowbit.methods.gptq import Statistics
 from lowbit.methods.rtn import round_to_nearest
 from lowbit.methods.ternary import ternarize
+from lowbit.quant.ggml import CodeBook
 from lowbit.quant.grid import Grid, NVFP4Grid
 from lowbit.quant.pieces import empty
 from lowbit.quant.scheme import Layer
@@ -39,14 +41,23 @@ class Pruner:
 
 
 def _nearest(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
-    return round_to_nearest(matrix, grid, clip, inputs.squares if inputs else None)
+    squares = inputs.squares if inputs else None
+    if isinstance(grid, CodeBook):
+        return round_to_codebook(matrix, grid, squares)
+    return round_to_nearest(matrix, grid, clip, squares)
+
+
+def _gptq(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
+    if isinstance(grid, CodeBook):
+        return codebook_gptq(matrix, grid, inputs)
+    return gptq.gptq(matrix, grid, inputs, mask, clip)
 
 
 # By the name that a recipe's `method` gives.
 QUANTIZERS = {
     "rtn": Quantizer(_nearest),
     "imatrix": Quantizer(_nearest, Needs.INPUT_NORMS),
-    "gptq": Quantizer(gptq.gptq, Needs.HESSIAN),
+    "gptq": Quantizer(_gptq, Needs.HESSIAN),
     "ternary": Quantizer(lambda matrix, grid, *_: ternarize(matrix, grid)),
 }
 PRUNERS = {
@@ -88,7 +99,7 @@ class LayerMethods:
         inputs: Statistics | None = None,
         largest: Sequence[float] = (),
     ) -> Weights:
-        """Quantize a matrix that may be pruned. Every grid includes zero, so pruned weights stay exactly zero.
+        """Quantize a matrix that may be pruned. Pruned weights stay exactly zero.
 
         `largest` has the magnitude that sets the global scale, for each layer that is concatenated in `matrix`.
         """

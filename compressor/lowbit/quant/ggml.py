@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from lowbit.quant.grid import Block, Grid, TernaryGrid
 
 _SMALLEST_FP16 = 2.0**-24
-TYPE_BY_BITS = {4: "q4_k", 5: "q5_k", 6: "q6_k", 8: "q8_0"}
+_COSTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 26}  # in a code book's search: within an L2 cache, or enough for a GPU
+TYPE_BY_BITS = {2: "iq2_s", 3: "iq3_s", 4: "q4_k", 5: "q5_k", 6: "q6_k", 8: "q8_0"}
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -28,6 +29,13 @@ class GGMLGrid(Grid):
     def standard(cls) -> "GGMLGrid":
         """The grid with this type's fixed bit width and group size."""
         return cls(cls.default_bits, Block(1, cls.fixed_group), zero_points=cls.real_zeros)
+
+    @classmethod
+    def alternatives(cls) -> Sequence[str]:
+        """A type that a budget would not choose by itself, such as Q4_0, takes the place of all those of its width."""
+        is_usual = cls in BUDGET_GRIDS
+        grids = (grid if is_usual or grid.default_bits != cls.default_bits else cls for grid in BUDGET_GRIDS)
+        return [*dict.fromkeys(grid.type for grid in grids)]
 
     @classmethod
     def divides(cls, columns: int) -> bool:
@@ -86,6 +94,9 @@ class IQ4_NL(GGMLGrid):
     def nearest_(self, values: Tensor) -> Tensor:
         halves = values.clamp(*self.limits).sub_(self.limits[0]).mul_(2).int()
         return values.copy_(_nearest_levels(values.device).index_select(0, halves.flatten()).view(values.shape))
+
+    def rounding_table(self, device: torch.device) -> Tensor:
+        return _nearest_levels(device)
 
 
 @functools.cache
@@ -180,6 +191,122 @@ class Q6_K(KGrid):
     fixed_group, superblock, multiples = 16, 16, (-127, 127)
 
 
+class Q3_K(KGrid):
+    type, allowed_bits, default_bits, nominal_bits = "q3_k", (3,), 3, 2.9375
+    fixed_group, superblock, multiples = 16, 16, (-31, 31)
+
+
+class Q2_K(Q4_K):
+    type, allowed_bits, default_bits, nominal_bits = "q2_k", (2,), 2, 2.125
+    fixed_group, superblock, multiples = 16, 16, (0, 15)
+
+
+class IQ4_XS(KGrid, IQ4_NL):
+    type, nominal_bits = "iq4_xs", 3.75
+    superblock, multiples = 8, (-31, 31)
+
+
+class CodeBook(KGrid):
+    """The IQ2 and IQ3 types. A run of eight weights is their signs, and one or two entries of a book of magnitudes.
+
+    In memory a code is its signed magnitude, so these decode as any grid does. A group's scale is an odd integer,
+    times `unit`, times the float16 scale of its super-block.
+    """
+
+    run, evenly_spaced, multiples = 8, False, (1, 31)
+    unit: ClassVar[float]
+    even_signs: ClassVar[bool] = False  # seven signs are stored, and the eighth makes the number of minuses even
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        largest = float(self.entries(torch.device("cpu")).max())
+        return -largest, largest
+
+    @functools.cached_property
+    def mean_square(self) -> float:
+        return float(self.entries(torch.device("cpu")).square().mean())
+
+    def entries(self, device: torch.device) -> Tensor:
+        """The code book from `gguf`, [entries, 4 or 8] in float32."""
+        return _entries(self.name, device)
+
+    def nearest_(self, values: Tensor) -> Tensor:
+        return values.copy_(self.nearest(values, values.new_ones(())))
+
+    def nearest(self, values: Tensor, importance: Tensor) -> Tensor:
+        """The codes with the least sum(importance x (value - code)^2) in each run along the last dimension.
+
+        Where the minuses must be even and are not, the sign that matters least is flipped before the search.
+        """
+        signs = torch.ones_like(values).copysign_(values).view(-1, self.run)
+        pulls = (values.abs() * importance).view(-1, self.run)
+        if self.even_signs:
+            flips = torch.ones_like(signs).scatter_(1, _argmin(pulls)[:, None], signs.prod(1, keepdim=True))
+            signs, pulls = signs * flips, pulls * flips
+        # Up to a constant, the error is importance . entry^2 - 2 pulls . entry: one product for all the entries.
+        entries = self.entries(values.device)
+        runs = torch.cat([x.reshape(-1, entries.shape[1]) for x in (importance.expand_as(values), pulls)], 1)
+        terms = torch.cat([entries.square(), -2 * entries], 1).t().contiguous()
+        parts = runs.split(_COSTS_AT_ONCE[values.device.type] // len(entries))
+        chosen = torch.cat([_argmin(part @ terms) for part in parts])
+        return entries.index_select(0, chosen).view_as(values).mul_(signs.view_as(values))
+
+    def nearest_integers(self, ratios: Tensor) -> Tensor:
+        """The odd integer that is nearest to each ratio of a group's scale to its super-block's."""
+        return (ratios * 0.5).floor_().mul_(2).add_(1).clamp_(*self.multiples)
+
+    def stored_supers(self, supers: Tensor) -> Tensor:
+        return (supers / self.unit).half().float().clamp_(min=_SMALLEST_FP16) * self.unit
+
+    def split(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """The largest scale may have any of the integers, so each is tried, and the closest fit is taken."""
+        values = scales.float().unflatten(-1, (-1, 1, self.superblock))
+        tops = torch.arange(self.multiples[1], 0, -2, device=scales.device)[:, None]
+        supers = self.stored_supers(values.amax(-1, keepdim=True) / tops)
+        misfits = (self.nearest_integers(values / supers) * supers - values).abs_().sum(-1, keepdim=True)
+        supers = supers.take_along_dim(misfits.argmin(-2, keepdim=True), -2)
+        return supers.squeeze(-2), self.nearest_integers(values / supers).squeeze(-2)
+
+
+@functools.cache
+def _entries(type: str, device: torch.device) -> Tensor:
+    import gguf
+
+    book = getattr(gguf.quants, type)
+    book.init_grid()
+    return torch.tensor(book.grid[0, 0], device=device)
+
+
+def _argmin(costs: Tensor) -> Tensor:
+    """Along each row. On a CPU, numpy's is ten times as fast as torch's."""
+    return costs.argmin(1) if costs.is_cuda else torch.from_numpy(costs.numpy().argmin(1))
+
+
+class IQ3_S(CodeBook):
+    type, allowed_bits, default_bits, nominal_bits = "iq3_s", (3,), 3, 2.9375
+    superblock, unit = 8, 1
+
+
+class IQ3_XXS(CodeBook):
+    type, allowed_bits, default_bits, nominal_bits = "iq3_xxs", (3,), 3, 2.5625
+    superblock, unit, even_signs = 8, 1 / 4, True
+
+
+class IQ2_S(CodeBook):
+    type, allowed_bits, default_bits, nominal_bits = "iq2_s", (2,), 2, 2.0625
+    fixed_group, superblock, unit = 16, 16, 1 / 8
+
+
+class IQ2_XS(CodeBook):
+    type, allowed_bits, default_bits, nominal_bits = "iq2_xs", (2,), 2, 1.8125
+    fixed_group, superblock, unit, even_signs = 16, 16, 1 / 8, True
+
+
+class IQ2_XXS(CodeBook):
+    type, allowed_bits, default_bits, nominal_bits = "iq2_xxs", (2,), 2, 1.5625
+    superblock, unit, even_signs = 8, 1 / 8, True
+
+
 class TQ2_0(GGMLGrid, TernaryGrid):
     type, fixed_group, limits = "tq2_0", 256, (-1, 1)
     spans = (1, 0.8, 0.65, 0.5, 0.4, 0.3)
@@ -191,9 +318,10 @@ class TernaryInQ4_0(TQ2_0):
     type, fixed_group = "q4_0", 32
 
 
+# What a budget chooses among, from the smallest up.
+BUDGET_GRIDS = (IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, Q4_K, Q5_K, Q6_K, Q8_0)
 # By the name that a recipe's `type` gives.
-GGML_GRIDS: dict[str, type[GGMLGrid]] = {
-    grid.type: grid for grid in (Q8_0, Q4_0, Q4_1, Q5_0, IQ4_NL, Q4_K, Q5_K, Q6_K, TQ2_0)
-}
+GGML_GRIDS: dict[str, type[GGMLGrid]] = {grid.type: grid for grid in (*BUDGET_GRIDS, Q4_0, Q4_1, Q5_0, IQ4_NL, TQ2_0)}
 # The fallback for each type with blocks of 256 weights, in layers whose columns are no multiple of 256.
-FALLBACK_TYPES: dict[str, type[GGMLGrid]] = {"q4_k": IQ4_NL, "q5_k": Q5_0, "q6_k": Q8_0, "tq2_0": TernaryInQ4_0}
+FALLBACK_TYPES: dict[str, type[GGMLGrid]] = {grid.type: IQ4_NL for grid in BUDGET_GRIDS if grid.default_bits <= 4}
+FALLBACK_TYPES |= {"q5_k": Q5_0, "q6_k": Q8_0, "tq2_0": TernaryInQ4_0}

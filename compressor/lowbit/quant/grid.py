@@ -78,6 +78,8 @@ class Grid(ABC):
     types_by_bits: ClassVar[Mapping[int, str]] = {}  # where each bit width is a separate type: bits -> the best type
     real_zeros: ClassVar[bool] = False  # zero points are float32, and may lie between codes
     superblock: ClassVar[int] = 1  # how many adjacent groups store their scales as multiples of one number
+    run: ClassVar[int] = 1  # how many adjacent weights are rounded together
+    nominal_bits: ClassVar[float | None] = None  # what a budget's mean counts, where types of one width differ in size
 
     bits: int
     block: Block
@@ -85,6 +87,11 @@ class Grid(ABC):
     zero_points: bool = False
     inverse_scales: bool = False  # the file holds 1 / scale
     positive_scales: bool = field(default=False, compare=False)  # for a loader that takes no negative scales
+
+    @classmethod
+    def alternatives(cls) -> Sequence[str]:
+        """Where each width is a separate type: those that a budget chooses among, from the smallest up."""
+        return ()
 
     @property
     def name(self) -> str:
@@ -114,6 +121,10 @@ class Grid(ABC):
     @abstractmethod
     def nearest_(self, values: Tensor) -> Tensor:
         """Round float32 values, already divided by their scales, to the nearest codes, in place."""
+
+    def rounding_table(self, device: torch.device) -> Tensor | None:
+        """For integer codes that are unevenly spaced: the nearest in each interval of 0.5, from the least code up."""
+        return None
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scales and zero points for blocks whose values lie from `low` <= 0 to `high` >= 0."""
@@ -179,6 +190,45 @@ class IntGrid(Grid):
         step = 1 / (most - least)
         scales = self.stored_scales(high * step - low * step)
         return scales, ((-low / scales.float()).round().clamp(max=most - least) + least).to(torch.int8)
+
+
+class AffineGrid(Grid):
+    """Unsigned codes: weight = code x scale + offset. The offset is -(zero point x scale), in the scale's dtype."""
+
+    type, code_dtype = "affine", torch.uint8
+    allowed_bits, default_bits = range(2, 9), 4
+    takes_zero_points = real_zeros = evenly_spaced = has_full_search = True
+
+    @property
+    def name(self) -> str:
+        return f"affine{self.bits}"
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return 0, (1 << self.bits) - 1
+
+    def nearest_(self, values: Tensor) -> Tensor:
+        return values.round_()
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        step = 1 / self.limits[1]
+        scales = self.stored_scales(high * step - low * step)
+        return self.stored(scales, -low / scales)
+
+    def encode_(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        assert zeros is not None
+        return values.div_(scales).add_(zeros).round_().clamp_(*self.limits)
+
+    def stored(self, scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        assert zeros is not None
+        rounded = self.stored_scales(scales)
+        return rounded, self.zeros_of(rounded, self.offsets(scales, zeros))
+
+    def offsets(self, scales: Tensor, zeros: Tensor) -> Tensor:
+        return (-zeros * scales).to(self.scale_dtype)
+
+    def zeros_of(self, scales: Tensor, offsets: Tensor) -> Tensor:
+        return 0 - offsets.float() / scales  # never -0
 
 
 class FP8Grid(Grid):

@@ -52,13 +52,13 @@ def _own_type(settings: Quantize) -> Quantize:
 def with_tables(recipe: Recipe, survey: Survey) -> Recipe:
     """The recipe with settings for the embedding and the head. A table that is both gets the head's, if it has any."""
     layers = recipe.quantize.resolved() if recipe.quantize else Quantize(bits=8)
-
-    def default(least_bits: int) -> Quantize:
-        return Quantize(type=TYPE_BY_BITS[max(layers.bits or 0, least_bits)], clip=layers.clip)
+    bits = 4 if layers.method == "ternary" else layers.bits or 0
+    embeddings = Quantize(type=TYPE_BY_BITS[max(bits, 3)], clip=layers.clip)
+    head = Quantize(type=TYPE_BY_BITS[max(bits, min(bits + 2, 6))], clip=layers.clip)
 
     if "lm_head.weight" not in survey.modules:
-        return recipe.model_copy(update={"embeddings": recipe.head or recipe.embeddings or default(6), "head": None})
-    return recipe.model_copy(update={"embeddings": recipe.embeddings or default(4), "head": recipe.head or default(6)})
+        return recipe.model_copy(update={"embeddings": recipe.head or recipe.embeddings or head, "head": None})
+    return recipe.model_copy(update={"embeddings": recipe.embeddings or embeddings, "head": recipe.head or head})
 
 
 def _wanted(settings: Quantize) -> str:
