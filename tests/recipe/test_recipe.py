@@ -132,7 +132,15 @@ def test_each_bundled_recipe_is_in_one_group():
     assert sorted(name for names in GROUPS.values() for name in names) == list(bundled_recipes())
 
 
-@pytest.mark.parametrize(("name", "nearest"), [("Q4_K_M", "gguf-q4"), ("IQ3_XXS", "gguf-q4"), ("Q8_0", "gguf-q8")])
-def test_llama_cpps_names_are_answered_with_the_nearest_recipe(name, nearest):
-    with pytest.raises(InputError, match=f"the nearest recipe is {nearest}"):
-        load_recipe(name)
+@pytest.mark.parametrize(("name", "nearest"), [("Q4_K_M", "gguf-q4"), ("q8_0", "gguf-q8"), ("TQ1_0", "gguf-ternary")])
+def test_llama_cpps_names_lead_to_the_nearest_recipe(name, nearest):
+    assert load_recipe(name)[1].model_dump() == load_recipe(nearest)[1].model_dump()
+
+
+@pytest.mark.parametrize(
+    ("name", "type", "method"),
+    [("Q5_K_S", "q5_k", "auto"), ("IQ4_XS", "iq4_xs", "auto"), ("Q3_K_L", "q3_k", "gptq"), ("IQ2_M", "iq2_s", "gptq")],
+)
+def test_llama_cpps_names_keep_their_main_type(name, type, method):
+    recipe = load_recipe(name)[1]
+    assert (recipe.format, recipe.quantize.type, recipe.quantize.method, recipe.budget) == ("gguf", type, method, None)

@@ -1,12 +1,12 @@
-"""Turn a recipe with a budget into an ordinary one, by measuring what each bit width would cost each layer."""
+"""Turn a recipe with a budget into an ordinary one, by measuring what each width or type would cost each layer."""
 
 import contextlib
 import glob
-import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,15 +19,15 @@ from lowbit.checkpoint.staging import journal_of
 from lowbit.equalize.balance import EqualizedModel
 from lowbit.errors import InputError
 from lowbit.job.planning import PlannedOutput, Source
-from lowbit.methods import LayerMethods, compress_layer
+from lowbit.methods import LayerMethods, Needs, compress_layer
 from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import layer_specs
 from lowbit.plan import Plan
 from lowbit.plan.selection import select
-from lowbit.quant.pieces import require_finite
+from lowbit.quant.pieces import copied_pieces, require_finite
 from lowbit.quant.scheme import Layer
 from lowbit.recipe.load import load_recipe
-from lowbit.recipe.schema import Budget, Calibration, Override, Quantize, Recipe
+from lowbit.recipe.schema import TYPES, Budget, Calibration, Override, Quantize, Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
 from lowbit.runtime.language import require_language_model
@@ -44,35 +44,41 @@ SAFE_BITS = 4
 _ENTRY = "sensitivity"  # in the journal
 _EXPERTS = "*.experts.[0-9]*"
 _MOST_BINS = 1 << 17
-Options = Mapping[int, Mapping[str, Layer]]  # bits -> the layers with that many
+_SAMPLED_WEIGHTS = 1 << 16  # of each set of layers that share a choice, at most, on which every choice is tried
+_LEFT_BY_GPTQ = 0.5  # about this share of plain rounding's loss
+Sets = Sequence[Sequence[str]]  # of the layers that share a choice
+Options = Sequence[Mapping[str, Layer]]  # the layers under each choice
 
 
 def plan_within(budget: Budget, source: Source, progress: Progress) -> tuple[PlannedOutput, str | None]:
-    """The plan whose bit widths lose the least within the budget, and advice in case it ruins the model.
+    """The plan whose widths or types lose the least within the budget, and advice in case it ruins the model.
 
     A budget that cannot be met is refused before any work.
     """
-    recipe, survey, target = source.recipe, source.survey, source.target
-    tables = target.completed(at_bits(source.asked, budget.widths[0]), survey).sections  # defaults follow the width
-    recipe = recipe.model_copy(update=tables)
-    narrowest = PlannedOutput(source, at_bits(recipe, budget.widths[0]))
-    measure = _Size(budget.size) if budget.size else _MeanBits(budget.bits or 0)
+    survey, target, choices = source.survey, source.target, _choices(budget, source.recipe)
+    recipe, tables = _with_tables(budget, source)
+    uniform = [with_choices(recipe, {}, dict.fromkeys(tables.values(), choice), choice) for choice in choices]
+    narrowest = PlannedOutput(source, uniform[0])
+    sets = tied_sets(narrowest.plan, survey) + [[name] for name in tables]
+    measure = _Size(budget.size) if budget.size else _MeanBits(budget, narrowest.plan, sets)
     if (least := measure.used(narrowest)) > measure.limit(narrowest):
         raise InputError(f"{measure.refusal(narrowest)} {measure.safe_choice(source, recipe)}")
-    if not (sets := tied_sets(narrowest.plan, survey)):
+    if not (sets := [names for names in sets if measure.uncounted.isdisjoint(names)]):
         raise InputError("Overrides set every layer, so the budget has nothing to choose. Remove it, or some of them.")
-    options = {bits: select(target, at_bits(recipe, bits), source.model, survey, {}).layers for bits in budget.widths}
-    entry = _sensitivity(narrowest, [*itertools.chain(*sets)], options, progress)
+    options = [select(target, one, source.model, survey, {}).layers for one in uniform]
+    entry = _sensitivity(narrowest, sets, options, progress)
     costs = [[sum(entry["losses"][name][i] for name in names) for i in range(len(options))] for names in sets]
-    sizes = [[sum(measure.of(layers[name]) for name in names) for layers in options.values()] for names in sets]
+    sizes = [[sum(measure.of(layers[name]) for name in names) for layers in options] for names in sets]
 
     smallest = sum(map(min, sizes))
     room = measure.limit(narrowest) - least
     while True:  # overrides lengthen the config, the recipe and the card, so the first choice may be too large
-        widths: dict[int, list[str]] = {}
-        for names, index in zip(sets, cheapest(sizes, costs, smallest + max(room, 0)), strict=True):
-            widths.setdefault(budget.widths[index], []).extend(names)
-        planned = PlannedOutput(source, with_bits(recipe, widths, survey, target))
+        picked = zip(sets, cheapest(sizes, costs, smallest + max(room, 0)), strict=True)
+        chosen = {name: choices[index] for names, index in picked for name in names}
+        patterns = {_pattern(name, survey, target): choice for name, choice in chosen.items() if name not in tables}
+        ((main, _),) = Counter([chosen[name] for name in chosen if name not in tables] or choices).most_common(1)
+        sections = {section: chosen[name] for name, section in tables.items()}
+        planned = PlannedOutput(source, with_choices(recipe, patterns, sections, main))
         if (excess := measure.used(planned) - measure.limit(planned)) <= 0:
             break
         if room < 0:
@@ -85,14 +91,37 @@ def plan_within(budget: Budget, source: Source, progress: Progress) -> tuple[Pla
             f"and the widest is {budget.widths[-1]} bits."
         )
     planned.journal_entries[_ENTRY] = entry
-    return planned, measure.safe_choice(source, recipe) if min(widths) < SAFE_BITS <= budget.widths[-1] else None
+    is_risky = min(planned.plan.layers[name].grid.bits for name in chosen) < SAFE_BITS <= budget.widths[-1]
+    return planned, measure.safe_choice(source, recipe) if is_risky else None
+
+
+def _choices(budget: Budget, recipe: Recipe) -> list[Quantize]:
+    """The keys that each choice sets, from the smallest up: a width, or one of the types that have those widths."""
+    assert recipe.quantize is not None
+    types = [Quantize(type=name) for name in TYPES[recipe.quantize.type].alternatives()]
+    return [one for one in types if one.resolved().bits in budget.widths] or [Quantize(bits=n) for n in budget.widths]
+
+
+def _with_tables(budget: Budget, source: Source) -> tuple[Recipe, dict[str, str]]:
+    """The recipe with the target's embedding and head, and those of them that the budget chooses for: name -> section.
+
+    A size chooses for them unless the recipe does. A mean leaves them as they would be beside at most 4 bits.
+    """
+    assert source.recipe.quantize is not None
+    bits = max(budget.widths[0], min(source.recipe.quantize.resolved().bits or SAFE_BITS, SAFE_BITS))
+    sections = source.target.completed(with_choices(source.asked, {}, {}, Quantize(bits=bits)), source.survey).sections
+    recipe = source.recipe.model_copy(update=sections)
+    if not budget.size or source.asked.sections:
+        return recipe, {}
+    packed = select(source.target, recipe, source.model, source.survey, {}).layers
+    return recipe, {name: section for name in packed if (section := source.survey.module(name).section)}
 
 
 class _Size:
     """Counts bytes, of every file in the folder."""
 
     def __init__(self, most: int) -> None:
-        self.most = most
+        self.most, self.uncounted = most, set[str]()
 
     def of(self, layer: Layer) -> int:
         return sum(spec.nbytes for spec in layer_specs(layer).values())
@@ -109,7 +138,7 @@ class _Size:
         )
 
     def safe_choice(self, source: Source, recipe: Recipe) -> str:
-        safe = PlannedOutput(source, at_bits(recipe, SAFE_BITS))
+        safe = PlannedOutput(source, with_choices(recipe, {}, {}, Quantize(bits=SAFE_BITS)))
         advice = f"--size {_megabytes(safe)} leaves room for {SAFE_BITS} bits in every layer."
         for name in (target.safe_recipe for target in TARGETS if target.packs_tables):
             with contextlib.suppress(InputError):  # that target may not know the family
@@ -126,13 +155,15 @@ def _megabytes(planned: PlannedOutput) -> str:
 
 
 class _MeanBits:
-    """Counts the bits of the codes, in the blocks' layers."""
+    """Counts the bits of the codes, in the blocks' layers. Those whose shape allows no type so narrow are left out."""
 
-    def __init__(self, mean: float) -> None:
-        self.mean = mean
+    def __init__(self, budget: Budget, narrowest: Plan, sets: Sets) -> None:
+        self.mean, names = budget.bits or 0, {name for names in sets for name in names}
+        too_wide = {name for name in names if narrowest.layers[name].grid.bits > max(self.mean, budget.widths[0])}
+        self.uncounted = set() if too_wide == names else too_wide
 
     def of(self, layer: Layer) -> int:
-        return layer.size * layer.grid.bits
+        return round(layer.size * (layer.grid.nominal_bits or layer.grid.bits))
 
     def limit(self, planned: PlannedOutput) -> int:
         return math.floor(self.mean * sum(layer.size for layer in self._layers(planned)))
@@ -148,14 +179,11 @@ class _MeanBits:
         return "Raise --bits." + (f" A mean of {SAFE_BITS} is safe." if self.mean < SAFE_BITS else "")
 
     def _layers(self, planned: PlannedOutput) -> list[Layer]:
-        return [
-            x
-            for x in planned.plan.layers.values()
-            if x.scheme.weights and not planned.source.survey.module(x.name).section
-        ]
+        counted = (x for x in planned.plan.layers.values() if x.scheme.weights and x.name not in self.uncounted)
+        return [x for x in counted if not planned.source.survey.module(x.name).section]
 
 
-def _sensitivity(planned: PlannedOutput, names: Sequence[str], options: Options, progress: Progress) -> dict[str, Any]:
+def _sensitivity(planned: PlannedOutput, sets: Sets, options: Options, progress: Progress) -> dict[str, Any]:
     """The journal entry with each layer's losses. An earlier run's is reused if nothing has changed."""
     settings, wanted = planned.source.settings, planned.source.recipe.calibration or Calibration()
     lazy, text, seed = LazyModel(planned.source.model, settings.device), settings.text, wanted.seed
@@ -163,53 +191,92 @@ def _sensitivity(planned: PlannedOutput, names: Sequence[str], options: Options,
     check_own_code(lazy)
     number, length = min(wanted.samples, WINDOWS), min(wanted.length, LENGTH, longest_context(lazy) or LENGTH)
     given = sample_windows(lazy, text, number, length, seed, progress) if text else None
-    key = planned.identity(seed, number, length, [*options], None if given is None else given.tolist())
+    key = planned.identity(
+        seed,
+        number,
+        length,
+        [[*map(str, layers.values())] for layers in options],
+        None if given is None else given.tolist(),
+    )
     if (entry := journal_of(settings.destination).get(_ENTRY)) and entry["key"] == key:
         return dict(entry)
     tokens = pad_with_own_text(lazy, given, number, length, seed, progress)  # a short text misleads the choice
-    return {"key": key, "losses": _losses(planned, tokens, seed, names, options, progress)}
+    return {"key": key, "losses": _losses(planned, tokens, seed, sets, options, progress)}
 
 
 def _losses(
-    planned: PlannedOutput, tokens: Tensor, seed: int, names: Sequence[str], options: Options, progress: Progress
+    planned: PlannedOutput, tokens: Tensor, seed: int, sets: Sets, options: Options, progress: Progress
 ) -> dict[str, list[float]]:
-    """For each layer, its squared rounding errors at each width, weighted by the Fisher information."""
+    """For each layer, its squared rounding errors under each choice, weighted by the Fisher information."""
     model, plan, device = planned.model, planned.plan, planned.source.settings.device
     if isinstance(model, EqualizedModel):
         model.balance(device, progress)
-    fisher = fisher_information(model, set(names), tokens, seed, device, progress)
+    sizes = {name: plan.layers[name].size for names in sets for name in names}
+    shares = {name: min(_SAMPLED_WEIGHTS / len(names), sizes[name] / 8) for names in sets for name in names}
+    fisher = fisher_information(model, set(shares), tokens, seed, device, progress)
     typical = torch.stack([squares.mean() for squares in fisher.values()]).median()  # for what no token reached
 
-    def measure(name: str) -> list[float]:
+    def sample(name: str) -> tuple[Tensor, Tensor]:
         matrix = model.matrix(name, device)
         require_finite(f"{name}.weight", matrix)
-        # The full search of scales is skipped: it is slow, and helps every bit width equally.
-        clip = plan.methods[name].clip and not plan.layers[name].grid.has_full_search
-        rounding = LayerMethods(quantize="rtn", clip=clip)
-        rounded = (compress_layer(model, layers[name], rounding, matrix) for layers in options.values())
-        return [_loss(weights.dense() - matrix, fisher.get(name, typical)) for weights in rounded]
+        left = _LEFT_BY_GPTQ if plan.methods[name].quantizer_needs == Needs.HESSIAN else 1
+        return sampled_rows(matrix, fisher.get(name, typical) * left, math.ceil(shares[name] / matrix.shape[1]))
 
-    sizes = [plan.layers[name].size for name in names]
-    progress.start("Trying widths", 2 * sum(sizes))
-    tasks = [Task(partial(measure, name), 2 * count, 16 * count) for name, count in zip(names, sizes, strict=True)]
-    return dict(zip(names, run_tasks(tasks, device, progress), strict=True))
+    def measure(layers: Mapping[str, Layer]) -> dict[str, float]:
+        """The samples of layers that are rounded alike go as one tall matrix."""
+        kinds: dict[tuple[Layer, bool], list[str]] = {}
+        for name in samples:
+            kinds.setdefault((replace(layers[name], name="", rows=0), plan.methods[name].clip), []).append(name)
+        found = {}
+        for (layer, clip), names in kinds.items():
+            matrix, weighing = (torch.cat([samples[name][i] for name in names]) for i in (0, 1))
+            rounded = compress_layer(model, layer, LayerMethods(quantize="rtn", clip=clip), matrix)
+            by_row = _weighted_squares(rounded.dense() - matrix, weighing).cpu()
+            parts = by_row.split([len(samples[name][0]) for name in names])
+            found |= {name: float(part.sum()) for name, part in zip(names, parts, strict=True)}
+        return found
+
+    tried = math.ceil(sum(shares.values()))
+    progress.start("Trying widths", 2 * (sum(sizes.values()) + tried * len(options)))
+    tasks = [Task(partial(sample, name), 2 * count, 4 * count) for name, count in sizes.items()]
+    samples = dict(zip(sizes, run_tasks(tasks, device, progress), strict=True))
+    losses = list(run_tasks([Task(partial(measure, x), 2 * tried, 16 * tried) for x in options], device, progress))
+    return {name: [found[name] for found in losses] for name in samples}
 
 
-def _loss(errors: Tensor, fisher: Tensor) -> float:
-    return float((in_groups(errors.square_()).sum(2) * fisher).sum())
+def sampled_rows(matrix: Tensor, fisher: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`count` rows, and their Fisher information, scaled so that their loss estimates the whole matrix's.
+
+    A row is drawn in proportion to its weighted energy, which its loss follows closely. The draws are evenly spaced.
+    """
+    fisher = fisher.expand(in_groups(matrix).shape[:2])
+    energies = torch.cat([_weighted_squares(piece, fisher[rows]) for rows, piece in copied_pieces(matrix)]).double()
+    totals = energies.cumsum(0)
+    step = totals[-1] / count
+    rows = torch.searchsorted(totals, (torch.arange(count, device=matrix.device) + 0.5) * step)
+    return matrix[rows], fisher[rows] * (step / energies[rows, None]).nan_to_num(0).float()
 
 
-def at_bits(recipe: Recipe, bits: int) -> Recipe:
-    """With no budget, and this width wherever no override states other keys."""
-    overrides = tuple(
+def _weighted_squares(values: Tensor, fisher: Tensor) -> Tensor:
+    """For each row. It overwrites `values`."""
+    return (in_groups(values.square_()).sum(2) * fisher).sum(1)
+
+
+def with_choices(
+    recipe: Recipe, patterns: Mapping[str, Quantize], sections: Mapping[str, Quantize], main: Quantize
+) -> Recipe:
+    """The recipe with no budget. `main` goes wherever no override or section states other keys."""
+    overrides = [
         Override(match=o.match, quantize=o.quantize.over(recipe.quantize).resolved()) for o in recipe.overrides
+    ]
+    for choice in dict.fromkeys(patterns.values()):
+        if choice != main:
+            match = tuple(pattern for pattern in patterns if patterns[pattern] == choice)
+            overrides.append(Override(match=match, quantize=choice.over(recipe.quantize)))
+    update = {section: choice.over(recipe.sections[section]) for section, choice in sections.items()}
+    return recipe.model_copy(
+        update={"quantize": main.over(recipe.quantize), "overrides": tuple(overrides), "budget": None, **update}
     )
-    return recipe.model_copy(update={"quantize": _settings(recipe, bits), "overrides": overrides, "budget": None})
-
-
-def _settings(recipe: Recipe, bits: int) -> Quantize:
-    """Where each width is a type of its own, the type changes too."""
-    return Quantize(bits=bits).over(recipe.quantize)
 
 
 def tied_sets(plan: Plan, survey: Survey) -> list[list[str]]:
@@ -230,16 +297,6 @@ def tied_sets(plan: Plan, survey: Survey) -> list[list[str]]:
         if not module.section:
             found.setdefault(key, []).append(name)
     return [names for names in found.values() if stated.isdisjoint(names)]
-
-
-def with_bits(recipe: Recipe, widths: Mapping[int, Sequence[str]], survey: Survey, target: Target) -> Recipe:
-    """`widths` has the layers of each. The commonest becomes the main one, and the others become overrides."""
-    (main, _), *_ = Counter({bits: len(names) for bits, names in widths.items()}).most_common()
-    ordinary, overrides = at_bits(recipe, main), []
-    for bits in sorted(widths.keys() - {main}):
-        patterns = (_pattern(name, survey, target) for name in widths[bits])
-        overrides.append(Override(match=tuple(dict.fromkeys(patterns)), quantize=_settings(recipe, bits)))
-    return ordinary.model_copy(update={"overrides": (*ordinary.overrides, *overrides)})
 
 
 def _pattern(name: str, survey: Survey, target: Target) -> str:

@@ -19,7 +19,16 @@ GROUPS = {
         "ternary-vllm",
     ),
     "vLLM at large batches": ("w8a8-fp8", "w8a8-int8", "fp8-block", "w4a8", "nvfp4-w4a4"),
-    "llama.cpp and Ollama": ("gguf-q4", "gguf-best4", "gguf-q8", "gguf-ternary"),
+    "llama.cpp and Ollama": (
+        "gguf-q4",
+        "gguf-best4",
+        "gguf-q8",
+        "gguf-q3",
+        "gguf-best3",
+        "gguf-q2",
+        "gguf-best2",
+        "gguf-ternary",
+    ),
     "vLLM with lowbit installed": (
         "sparse24-fp8",
         "sparse24-int8",

@@ -15,9 +15,10 @@ from pydantic_core import ErrorDetails
 
 from lowbit.checkpoint.files import read_text
 from lowbit.errors import InputError
+from lowbit.quant.ggml import GGML_GRIDS
 from lowbit.recipe.bundled import bundled_recipes, short_name
 from lowbit.recipe.llm_compressor import TranslatedRecipe, is_llm_compressor, translate
-from lowbit.recipe.schema import Recipe, advice_on_key
+from lowbit.recipe.schema import Quantize, Recipe, advice_on_key
 from lowbit.reporting.wording import suggestion
 
 LARGEST_RECIPE = 256_000
@@ -25,6 +26,9 @@ DEEPEST_NESTING = 16
 MOST_VALUES = 20_000  # after aliases are expanded
 # Web pages and word processors put in no-break spaces, curly quotes and invisible marks.
 _TO_PLAIN_TEXT = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b\ufeff")
+# The nearest type, for those of llama.cpp's names that do not begin with one that lowbit writes.
+_MAIN_TYPES = {"iq3_m": "iq3_s", "iq3_xs": "iq3_s", "iq2_m": "iq2_s", "iq1_m": "iq2_xxs", "iq1_s": "iq2_xxs"}
+_MAIN_TYPES |= {"q5_1": "q5_k", "tq1_0": "tq2_0"}
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
@@ -39,8 +43,6 @@ def find_recipe(name: str | os.PathLike[str]) -> Path:
     if short in bundled:
         return bundled[short]
     advice = suggestion(short, bundled) or " Check the path."
-    if found := re.fullmatch(r"[it]?q(\d)_\w+", short):  # llama.cpp's name for a mix of types
-        advice = f" That is llama.cpp's name; the nearest recipe is {'gguf-q8' if found[1] in '678' else 'gguf-q4'}."
     raise InputError(f"The recipe '{name}' is neither a file nor a bundled recipe ({', '.join(bundled)}).{advice}")
 
 
@@ -50,11 +52,26 @@ def load_recipe(source: RecipeSource) -> tuple[str, Recipe]:
         return "lowbit", source
     if isinstance(source, Mapping):
         return "lowbit", _validate(source, "the recipe")
+    if not os.path.isfile(source) and (named := _by_llama_cpp_name(os.fspath(source))):  # noqa: PTH113 - as above
+        return os.fspath(source).upper(), named
     path = find_recipe(source)
     recipe = _validate(parse_yaml(read_text(path, LARGEST_RECIPE, "replace"), str(source)), str(source))
     if recipe.calibration and recipe.calibration.text and (beside := path.parent / recipe.calibration.text).exists():
         recipe = recipe.model_copy(update={"calibration": recipe.calibration.model_copy(update={"text": str(beside)})})
     return path.stem, recipe
+
+
+def _by_llama_cpp_name(name: str) -> Recipe | None:
+    """For a name such as Q4_K_M: the nearest bundled recipe, with that name's main type in every layer."""
+    name = name.lower()
+    type = _MAIN_TYPES.get(name) or re.sub(r"(?<=_k)_(s|m|l|xl)$", "", name)
+    if type not in GGML_GRIDS:
+        return None
+    if type == "tq2_0":
+        return load_recipe(bundled_recipes()["gguf-ternary"])[1]
+    nearest = {2: "gguf-q2", 3: "gguf-q3", 8: "gguf-q8"}.get(GGML_GRIDS[type].default_bits, "gguf-q4")
+    recipe = load_recipe(bundled_recipes()[nearest])[1]
+    return recipe.model_copy(update={"quantize": Quantize(type=type).over(recipe.quantize), "budget": None})
 
 
 def with_budget(recipe: Recipe, size: int | None, bits: float | None) -> Recipe:

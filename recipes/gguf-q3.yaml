@@ -1,0 +1,11 @@
+# A GGUF for llama.cpp and Ollama at 3.3 bits, by GPTQ.
+format: gguf
+equalize: true
+quantize:
+  method: gptq
+  type: iq3_s
+budget:
+  bits: 2.8    # and half a bit for scales; each matrix gets the type that suits it
+calibration:     # from --calibration FILE, or else the model writes its own text
+  samples: 128
+  length: 512
