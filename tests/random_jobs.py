@@ -128,7 +128,9 @@ def run(job, scratch):
     rounded = " ".join(use.scheme for use in report.schemes if "activations" in use.scheme)
     limit = 0.6 if "fp4" in rounded else 0.3 if rounded or "kv_cache" in job.recipe else 0.1
     if job.is_gguf:
-        assert not shutil.which("llama-perplexity") or llama_cpp.distance(output / "model.gguf", dense.float()) < 0.15
+        assert (
+            not shutil.which("llama-perplexity") or llama_cpp.distance(llama_cpp.gguf_in(output), dense.float()) < 0.15
+        )
         return None
     assert drift(logits(lowbit.load(output, device="cpu")), expected) < limit
     if any(reader.name == "transformers" and reader.loads for reader in report.readers):

@@ -57,14 +57,14 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, out, name):
     kind, settings = MODELS[name]
     source = llama_cpp.save(tmp_path / "source", kind, **settings)
     lowbit.compress(source, EQUALIZED, out)
-    assert llama_cpp.distance(out / "model.gguf", tiny.load(source, dtype=torch.float32)) < CLOSE
+    assert llama_cpp.distance(llama_cpp.gguf_in(out), tiny.load(source, dtype=torch.float32)) < CLOSE
     assert lowbit.verify(out, source=source).ok
 
     # From llama.cpp's keys alone, as for a file that another tool made.
     theirs = tmp_path / "theirs.gguf"
-    theirs.write_bytes((out / "model.gguf").read_bytes().replace(b"lowbit.config", b"nobody.config"))
+    theirs.write_bytes(llama_cpp.gguf_in(out).read_bytes().replace(b"lowbit.config", b"nobody.config"))
     lowbit.decompress(theirs, tmp_path / "dense")
-    assert llama_cpp.distance(out / "model.gguf", tiny.load(tmp_path / "dense", dtype=torch.float32)) < CLOSE
+    assert llama_cpp.distance(llama_cpp.gguf_in(out), tiny.load(tmp_path / "dense", dtype=torch.float32)) < CLOSE
 
 
 @pytest.mark.llama_cpp
@@ -82,7 +82,7 @@ def test_what_the_report_calls_tested(tmp_path, out, family, types):
     report = lowbit.compress(source, {"quantize": {"type": "q8_0"}, "overrides": overrides}, out, verify=False)
     assert {readers.scheme_name(use.format, use.scheme) for use in report.schemes} == set(types)
     lowbit.decompress(out, tmp_path / "dense")
-    assert llama_cpp.distance(out / "model.gguf", tiny.load(tmp_path / "dense", dtype=torch.float32)) < CLOSE
+    assert llama_cpp.distance(llama_cpp.gguf_in(out), tiny.load(tmp_path / "dense", dtype=torch.float32)) < CLOSE
     assert [(r.name, r.evidence) for r in report.readers] == [("llama.cpp", "tested"), ("Ollama", "untested")]
 
 
@@ -90,7 +90,7 @@ def test_what_the_report_calls_tested(tmp_path, out, family, types):
 def test_the_comparison_would_see_rows_that_are_not_permuted(narrow, out, monkeypatch):
     monkeypatch.setattr(Architecture, "rewrite", lambda *_: Rewrite())
     lowbit.compress(narrow, "gguf-q8", out)
-    assert llama_cpp.distance(out / "model.gguf", tiny.load(narrow, dtype=torch.float32)) > 4 * CLOSE
+    assert llama_cpp.distance(llama_cpp.gguf_in(out), tiny.load(narrow, dtype=torch.float32)) > 4 * CLOSE
 
 
 @pytest.mark.llama_cpp
@@ -105,7 +105,7 @@ def test_bitnet_in_ternary(tmp_path, out, width, packed):
         lowbit.compress(source, "ternary", tmp_path / "packed")
     report = lowbit.compress(tmp_path / "packed" if packed else source, "gguf-ternary", out)
     assert not report.damaging and "TQ2_0" in {use.scheme.split(",")[0] for use in report.schemes}
-    assert llama_cpp.distance(out / "model.gguf", tiny.load(source, dtype=torch.float32)) < CLOSE
+    assert llama_cpp.distance(llama_cpp.gguf_in(out), tiny.load(source, dtype=torch.float32)) < CLOSE
 
 
 @pytest.mark.llama_cpp
@@ -117,7 +117,9 @@ def test_gemma3_loses_its_tower(tmp_path, out):
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(source := tmp_path / "source")
     report = lowbit.compress(llama_cpp.add_tokenizer(source), "gguf-q8", out)
     assert "not the vision tower" in " ".join(report.warnings) and lowbit.verify(out, source=source).ok
-    assert llama_cpp.distance(out / "model.gguf", tiny.load(source, transformers.AutoModelForImageTextToText)) < CLOSE
+    assert (
+        llama_cpp.distance(llama_cpp.gguf_in(out), tiny.load(source, transformers.AutoModelForImageTextToText)) < CLOSE
+    )
     assert lowbit.evaluate(out, source, windows=1, context=8).kl < 0.01
 
 
@@ -125,7 +127,7 @@ def test_gemma3_loses_its_tower(tmp_path, out):
 @pytest.mark.parametrize("type", ["Q4_K_M", "Q3_K_M"])
 def test_a_file_that_llama_cpp_made(wide, tmp_path, out, type):
     lowbit.compress(wide, "gguf-q8", out)
-    (ours := tmp_path / "plain.gguf").write_bytes((out / "model.gguf").read_bytes().replace(b"lowbit.c", b"nobody.c"))
+    (ours := tmp_path / "plain.gguf").write_bytes(llama_cpp.gguf_in(out).read_bytes().replace(b"lowbit.c", b"nobody.c"))
     (folder := tmp_path / "theirs").mkdir()
     llama_cpp.run("quantize", "--allow-requantize", ours, theirs := folder / "made.gguf", type, 1)
     assert type[:4] in {use.scheme.split(",")[0] for use in lowbit.inspect(theirs).schemes}
@@ -141,7 +143,7 @@ def test_the_package_reads_the_file_and_decompress_gives_the_model_back(tmp_path
     kind, settings = MODELS[name]
     source = llama_cpp.save(tmp_path / "source", kind, **settings)
     lowbit.compress(source, EQUALIZED, out)
-    reader = gguf.GGUFReader(out / "model.gguf")
+    reader = gguf.GGUFReader(llama_cpp.gguf_in(out))
     architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[
         reader.fields["general.architecture"].contents()
     ]
@@ -173,4 +175,4 @@ def test_what_llama_cpp_would_get_wrong_is_refused(tmp_path, out, kind, settings
 def test_a_window_that_llama_cpp_ignores_limits_the_context(tmp_path, out):
     report = lowbit.compress(llama_cpp.save(tmp_path / "source", "mistral", sliding_window=8), "gguf-q8", out)
     assert "sliding window" in report.warnings[0]
-    assert gguf.GGUFReader(out / "model.gguf").fields["llama.context_length"].contents() == 8
+    assert gguf.GGUFReaderllama_cpp.gguf_in(out).fields["llama.context_length"].contents() == 8

@@ -148,7 +148,7 @@ def test_verify_finds_a_changed_byte(written, out):
     content = bytearray(llama_cpp.gguf_in(shutil.copytree(written, out)).read_bytes())
     content[-9000] ^= 1
     llama_cpp.gguf_in(out).write_bytes(content)
-    assert "model.gguf does not match its checksum" in lowbit.verify(out).files.problems[0]
+    assert "llama-IQ4_NL.gguf does not match its checksum" in lowbit.verify(out).files.problems[0]
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -225,5 +225,5 @@ def test_a_gguf_names_its_base_and_is_pushed_and_fetched(hub, tmp_path, out):
     lowbit.compress("lab/talker", "gguf-q8", out)
     assert b"https://huggingface.co/lab/talker" in llama_cpp.gguf_in(out).read_bytes()
     lowbit.push(out, "me/small")
-    assert b"hf download me/small model.gguf" in hub.repos["me/small"].files()["README.md"]
+    assert b"llama-server -hf me/small:Q8_0" in hub.repos["me/small"].files()["README.md"]
     assert lowbit.verify("me/small", source="lab/talker").ok

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, Spec
-from lowbit.checkpoint.names import GGUF_FILE
 from lowbit.checkpoint.shards import Shard
 from lowbit.errors import InputError
 from lowbit.reporting.wording import size
@@ -184,7 +183,7 @@ class Section(Shard):
 
 
 def lay_out_gguf(
-    metadata: Mapping[str, Any], constants: Mapping[str, Sequence[float]], runs: Sequence[dict[str, Spec]]
+    file: str, metadata: Mapping[str, Any], constants: Mapping[str, Sequence[float]], runs: Sequence[dict[str, Spec]]
 ) -> list[Section]:
     """One section for each run of tensors. `constants`, such as RoPE factors, are written with the header."""
     vectors = {name: np.array(values, "<f4").tobytes() for name, values in constants.items()}
@@ -193,7 +192,7 @@ def lay_out_gguf(
     header = b"".join(part.ljust(_padded(len(part)), b"\0") for part in parts)
     sections, start, total = [], len(header), len(header) + sum(map(_data_bytes, runs))
     for run in runs:
-        sections.append(Section(GGUF_FILE, header if run is runs[-1] else b"", run, start, total))
+        sections.append(Section(file, header if run is runs[-1] else b"", run, start, total))
         start += _data_bytes(run)
     return sections
 
@@ -201,12 +200,12 @@ def lay_out_gguf(
 def _header(metadata: Mapping[str, Any], specs: Mapping[str, Spec]) -> bytes:
     import gguf
 
-    float_types = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+    float_types, kinds = {dtype: name for name, dtype in FLOAT_TYPES.items()}, gguf.GGUFValueType
     with tempfile.TemporaryDirectory() as scratch:
-        writer = gguf.GGUFWriter(path := Path(scratch, GGUF_FILE), metadata["general.architecture"])
+        writer = gguf.GGUFWriter(path := Path(scratch, "header"), metadata["general.architecture"])
         for key, value in metadata.items():
             if key != "general.architecture":
-                kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+                kind = {int: kinds.UINT32, bytes: kinds.ARRAY}.get(type(value)) or kinds.get_type(value)
                 writer.add_key_value(key, value, kind)
         for name, spec in specs.items():
             stored, dtype = (spec.type, np.uint8) if isinstance(spec, Blocks) else (float_types[spec.dtype], None)

@@ -19,7 +19,6 @@ INDEX = "model.safetensors.index.json"
 SINGLE_PICKLE = "pytorch_model.bin"
 INDEXES = (INDEX, f"{SINGLE_PICKLE}.index.json")
 DRAFT_FILES = ("mtp.safetensors", "model_mtp.safetensors", "model-mtp.safetensors")  # multi-token prediction layers
-GGUF_FILE = "model.gguf"
 MODELFILE = "Modelfile"  # from which Ollama imports a GGUF
 CARD = "README.md"
 MANIFEST = "lowbit.json"

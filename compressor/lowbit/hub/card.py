@@ -152,7 +152,7 @@ def model_card(
     metadata["tags"] = ["lowbit", *dict.fromkeys(use.format for use in contents.schemes)]
     library, is_stated = _library(contents), "library_name" in base_card.metadata
     base_card = replace(base_card, metadata={k: v for k, v in base_card.metadata.items() if k != "library_name"})
-    usage = target_of(contents.schemes[0].format).usage(repo or "MODEL")
+    usage = target_of(contents.schemes[0].format).usage(repo, contents)
     if not usage and (is_stated or library != "transformers"):  # the hub tells the others by their files
         metadata["library_name"] = library
     title = repo or (f"{base}, compressed" if base else "A compressed model")
@@ -164,8 +164,7 @@ def model_card(
         "## How to load it",
         *([] if repo else ["`MODEL` stands for this folder, or for its id on the hub."]),
         *(f"{heading}:\n\n{markdown.fenced(commands, 'sh')}" for heading, commands in usage.items()),
-        *([] if usage else _loading(repo or "MODEL", contents, config)),
-        *_serving(repo or "MODEL", contents),
+        *([] if usage else [*_loading(repo or "MODEL", contents, config), *_serving(repo or "MODEL", contents)]),
         "## Recipe",
         markdown.fenced(recipe, "yaml"),
     ]

@@ -21,7 +21,7 @@ from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, TOKEN, Block
 from lowbit.quant.scheme import Layer, Scheme, ternary_scheme
 from lowbit.readers import Contents
 from lowbit.recipe.schema import Quantize, Recipe
-from lowbit.reporting.reports import Reader
+from lowbit.reporting.reports import InspectReport, Reader
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Target(Container, ABC):
     def readers(self, contents: Contents) -> list[Reader]:
         """Which software loads a checkpoint, and on what evidence."""
 
-    def usage(self, repo: str) -> dict[str, str]:
+    def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
         """Shell commands that run the output, by title. With none, the card shows its readers' own."""
         return {}
 

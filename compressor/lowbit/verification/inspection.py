@@ -35,6 +35,7 @@ def describe(
     is_ours = all(layer.format in WRITABLE for layer in layers)
     return InspectReport(
         bytes=nbytes,
+        weight_files=[*contents.weight_files],
         parameters=parameters,
         bits_per_weight=_bits_per_weight(layers) if layers else None,
         bits_per_parameter=round(8 * nbytes / max(parameters, 1), 3),

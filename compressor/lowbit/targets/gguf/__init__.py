@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -15,7 +14,7 @@ from lowbit.checkpoint.files import parse_json
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.gguf import Blocks, lay_out_gguf
 from lowbit.checkpoint.header import Location, Rewrite, Spec
-from lowbit.checkpoint.names import CONFIG, GGUF_FILE, VOCABULARIES
+from lowbit.checkpoint.names import CONFIG, VOCABULARIES
 from lowbit.checkpoint.shards import Layout, Shard, divided
 from lowbit.errors import InputError
 from lowbit.formats.gguf import GGUFBlocks, scheme_of, type_of
@@ -27,16 +26,14 @@ from lowbit.quant.ggml import GGML_GRIDS
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.readers import Contents, with_evidence
 from lowbit.recipe.schema import Quantize, Recipe
-from lowbit.reporting.reports import Reader
+from lowbit.reporting.reports import InspectReport, Reader
 from lowbit.reporting.wording import some
 from lowbit.targets.base import ModelMetadata, Target
 from lowbit.targets.gguf import hyperparameters, schemes, view
 from lowbit.targets.gguf.architectures import Architecture, architecture_of
-from lowbit.targets.gguf.vocabulary import read_vocabulary
+from lowbit.targets.gguf.metadata import Description, describe, server_command, usage
 
 OWN_CONFIG = "lowbit.config"  # the source's config.json, so that `decompress` gives back the same kind of model
-_FILE_TYPES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
-_LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 _LONGEST_ROPE = 4096
 
 
@@ -122,36 +119,34 @@ class GGUF(Target):
             yield f"GGUF holds {some(mixed, 2)} in one type, and these differ ({listed}). Treat them alike."
 
     def readers(self, contents: Contents) -> list[Reader]:
-        return with_evidence(contents, [Reader(name=name, loads=True) for name in ("llama.cpp", "Ollama")])
+        server = Reader(name="llama.cpp", loads=True, command=server_command(contents))
+        return with_evidence(contents, [server, Reader(name="Ollama", loads=True)])
 
     def own_readers(self, contents: Contents) -> list[Reader]:
         readers = self.readers(contents)
-        return readers if OWN_CONFIG in contents.config else [Reader(name=r.name, loads=True) for r in readers]
+        return (
+            readers
+            if OWN_CONFIG in contents.config
+            else [r.model_copy(update={"evidence": "untested"}) for r in readers]
+        )
 
-    def usage(self, repo: str) -> dict[str, str]:
-        folder = repo.rpartition("/")[2]
-        path = f"{folder}/{GGUF_FILE}"
-        return {
-            "From the hub": f"hf download {repo} {GGUF_FILE} --local-dir {folder}",
-            "With llama.cpp": f"llama-server -m {path}",
-            "With Ollama": f"echo 'FROM ./{path}' > Modelfile\nollama create my-model\nollama run my-model",
-        }
+    def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
+        return usage(repo, contents)
 
     def layout(self, model: ModelMetadata, shard_size: int) -> Layout:
         architecture, found = architecture_of(model.config), hyperparameters.from_config(model.config)
-        vocabulary = read_vocabulary(model.files, model.config, found.keys["vocab_size"])
+        description = describe(model, architecture.name, found.keys["vocab_size"])
         metadata = {
-            **{f"general.{key}": value for key, value in _general(model, vocabulary.strips_as_phi3).items()},
             **{f"{architecture.name}.{key}": value for key, value in found.keys.items()},
             OWN_CONFIG: json.dumps(model.config, separators=(",", ":")),
-            **{f"tokenizer.{key}": value for key, value in vocabulary.keys.items()},
         }
-        warnings = found.warnings + vocabulary.warnings
+        warnings = found.warnings + description.warnings
         return _OneFile(
             shard_size,
             lambda name: architecture.stored_as(name) or (name, 0),
             warnings,
             architecture=architecture,
+            description=description,
             metadata=metadata,
             vectors=found.vectors,
         )
@@ -160,6 +155,7 @@ class GGUF(Target):
 @dataclass(frozen=True, kw_only=True)
 class _OneFile(Layout):
     architecture: Architecture
+    description: Description
     metadata: dict[str, Any]
     vectors: Mapping[str, Sequence[float]]
 
@@ -170,41 +166,19 @@ class _OneFile(Layout):
         return spec, _rewrite(self.architecture, self.metadata, stored, spec)
 
     def shards(self, groups: Iterable[Mapping[str, Spec]]) -> Sequence[Shard]:
-        import gguf
-
         stacked = [{name: self._stacked(name, spec) for name, spec in group.items()} for group in groups]
-        bytes_by_type: Counter[str] = Counter()
-        for name, spec in (entry for group in stacked for entry in group.items()):
-            if isinstance(spec, Blocks):
-                bytes_by_type[spec.type] += spec.nbytes * name.startswith("blk.")
-        commonest = bytes_by_type.most_common(1)[0][0]
-        file_type = int(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(commonest, commonest)}"])
-        metadata = self.metadata | {"general.file_type": file_type}
-        return lay_out_gguf(metadata, self.vectors, divided(stacked, self.largest))
+        file, keys = self.description.file({name: spec for group in stacked for name, spec in group.items()})
+        return lay_out_gguf(file, keys | self.metadata, self.vectors, divided(stacked, self.largest))
 
     def files(self, shards: Sequence[Shard], documents: Mapping[str, bytes]) -> dict[str, bytes]:
-        return {name: content for name, content in documents.items() if name != CONFIG}
+        kept = {name: content for name, content in documents.items() if name != CONFIG}
+        return kept | self.description.beside(shards[0].name)
 
     def _stacked(self, name: str, spec: Spec) -> Spec:
         if "_exps." not in name:
             return spec
         experts = self.metadata[f"{self.architecture.name}.expert_count"]
         return replace(spec, shape=(experts, spec.shape[0] // experts, spec.shape[1]))
-
-
-def _general(model: ModelMetadata, strips_as_phi3: bool) -> dict[str, Any]:
-    import gguf
-
-    owner, _, name = (model.hub_id or str(model.config["model_type"])).rpartition("/")
-    # llama.cpp applies Phi-3's rule for spaces if it finds this in the name, and fails if the tokens do not fit.
-    shown = f"{name} (phi3)" if strips_as_phi3 else re.sub(r"(?i)(phi|jina|bert)-?", r"\1 ", name)
-    keys = {"architecture": architecture_of(model.config).name, "type": "model", "name": shown}
-    keys |= {_LICENCE_KEYS[key]: text for key, text in model.licence.items()}
-    if model.hub_id:
-        keys |= {"base_model.0.name": name, "base_model.0.organization": owner}
-        keys["base_model.0.repo_url"] = f"https://huggingface.co/{model.hub_id}"
-    counts = {"quantization_version": gguf.GGML_QUANT_VERSION, "base_model.count": int(bool(model.hub_id))}
-    return {key: value for key, value in (keys | counts).items() if value}
 
 
 def _rewrite(architecture: Architecture, metadata: Mapping[str, Any], stored: str, spec: Spec) -> Rewrite | None:
