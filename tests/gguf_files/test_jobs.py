@@ -141,7 +141,7 @@ def test_the_commands(cli, narrow, written, tmp_path):
         == 0
     )
     assert cli("generate", written, "--prompt", "the", "--max-new-tokens", 2).status == 0
-    assert "not compressed again" in cli("compress", written, "-r", "rtn4", "-o", tmp_path / "again").err
+    assert "Rounded twice" in cli("compress", written, "-r", "rtn8", "-o", tmp_path / "again").err
 
 
 def test_verify_finds_a_changed_byte(written, out):

@@ -63,6 +63,7 @@ def decompress(
     check_apart(destination, [*checkpoint.files.values(), *(adapter or checkpoint).files.values()])
     if source.ternary.input_norm_eps is not None:
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
+    layers, source = len(source.layers), container.as_source(source)
     has_experts = any(EXPERT_NAME.match(name) for name in (*source.layers, *source.matrices))
     steps = dense_steps(source, source.specs(), source.survey().stacks if has_experts else {})
     config, notes = container.decompressed(source)
@@ -97,7 +98,7 @@ def decompress(
         dry_run=dry_run,
         source_bytes=source.checkpoint.shard_bytes,
         bytes=layout.shard_bytes,
-        layers=len(source.layers),
+        layers=layers,
         left_out=[name for name in beside.left_out if name != RECIPE],
         warnings=warnings,
     )

@@ -2,7 +2,7 @@
 
 from lowbit.api.common import adapter_warnings, as_compressed, open_output, open_source_of, resource_failures
 from lowbit.checkpoint.manifest import manifest_in
-from lowbit.checkpoint.names import ADAPTER_CONFIG, PathLike, is_projector
+from lowbit.checkpoint.names import ADAPTER_CONFIG, PathLike, is_projector, is_single_file_model
 from lowbit.errors import InputError
 from lowbit.hub.locate import locate
 from lowbit.models.roles import Survey
@@ -69,7 +69,9 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
     survey, layers = stored.survey(), list(stored.layers.values())
     tensors = {name: location.spec for name, location in stored.checkpoint.tensors.items()}
     files = stored.checkpoint.files
-    projectors = [name for name in files if stored.checkpoint.is_gguf and is_projector(name)][:1]
+    projectors = [name for name in files if is_projector(name) and is_single_file_model(stored.checkpoint.shards[0])][
+        :1
+    ]
     weight_files = [*dict.fromkeys([*stored.checkpoint.shards, *projectors])]
     contents = Contents(stored.checkpoint.config, tensors, layers, survey, files, weight_files)
     readers = container_of(stored.checkpoint).own_readers(contents)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowbit.checkpoint.gguf import Blocks
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, Spec, unpickled
 from lowbit.errors import InputError
 from lowbit.quant.pieces import empty
@@ -25,6 +26,8 @@ _thread = threading.local()
 
 
 def read(location: Location, device: torch.device = CPU) -> Tensor:
+    if location.rewrite:
+        return location.rewrite.undo([_read_as(location.spec, piece, device) for piece in location.stored])
     tensor = empty(location.spec.shape, location.spec.dtype, device)
     if location.key is not None:
         _bytes(tensor).copy_(_bytes(unpickled(location.path)[location.key])[location.offset :][: tensor.nbytes])
@@ -35,13 +38,22 @@ def read(location: Location, device: torch.device = CPU) -> Tensor:
             host = _pinned(len(part)) if part.is_cuda else part
             _fill(file, host.numpy().data)
             part.copy_(host)
-    return location.rewrite.undo(tensor) if location.rewrite else tensor
+    return tensor
+
+
+def _read_as(whole: Spec, piece: Location, device: torch.device) -> Tensor:
+    """A piece of a tensor. It is decoded if it is packed and the whole is not."""
+    if isinstance(piece.spec, Blocks) and not isinstance(whole, Blocks):
+        return piece.spec.decode(read(piece)).to(device, whole.dtype)
+    return read(piece, device).to(whole.dtype)
 
 
 def write(location: Location, tensor: Tensor) -> None:
     """Write into a file that exists. Threads may write different tensors of one file at once."""
     if location.rewrite:
-        tensor = location.rewrite.apply(tensor, location.spec.dtype)
+        for piece, part in zip(location.stored, location.rewrite.apply(tensor, location.spec.dtype), strict=True):
+            write(piece, part)
+        return
     if (tensor.dtype, tensor.shape) != (location.spec.dtype, location.spec.shape):
         raise AssertionError(f"planned {location.spec}, but produced {Spec(tensor.dtype, tuple(tensor.shape))}")
     with location.path.open("r+b") as file:

@@ -54,6 +54,15 @@ class Blocks(Spec):
         weights, nbytes = block_of(self.type)
         return self.shape[-1] // nbytes * weights
 
+    def decode(self, blocks: torch.Tensor) -> torch.Tensor:
+        """To float32, by the `gguf` package."""
+        import gguf
+
+        try:
+            return torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[self.type]))
+        except NotImplementedError:
+            raise InputError(f"The GGUF has the type {self.type}, which 'gguf' cannot decode. Upgrade it.") from None
+
 
 def read_gguf_header(path: Path) -> tuple[dict[str, Any], dict[str, Location]]:
     """The metadata, without its long lists, and the tensors.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lowbit.checkpoint.files import LARGEST_JSON, parse_json
+from lowbit.checkpoint.rewrite import Rewrite
 from lowbit.errors import InputError
 from lowbit.reporting.wording import size
 
@@ -59,26 +60,6 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Rewrite:
-    """The transform from a model's tensor to the one that a GGUF stores, which may also have a wider dtype."""
-
-    offset: int = 0  # added to each value: 1 for Gemma's norms
-    heads: int = 0  # head count for llama.cpp's RoPE permutation of q and k; 0 for none
-
-    def apply(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        tensor = _transposed_rows(tensor, (self.heads, 2, -1)) if self.heads else tensor
-        return tensor.to(dtype) + self.offset if self.offset else tensor.to(dtype)
-
-    def undo(self, tensor: Tensor) -> Tensor:
-        tensor = _transposed_rows(tensor, (self.heads, -1, 2)) if self.heads else tensor
-        return tensor - self.offset if self.offset else tensor
-
-
-def _transposed_rows(tensor: Tensor, sides: tuple[int, int, int]) -> Tensor:
-    return torch.unflatten(tensor, 0, sides).transpose(1, 2).flatten(0, 2).contiguous()
-
-
-@dataclass(frozen=True)
 class Location:
     """Where a tensor's bytes lie."""
 
@@ -87,6 +68,12 @@ class Location:
     offset: int
     key: str | None = None  # for a pickle that cannot be streamed: the entry that `offset` counts from
     rewrite: Rewrite | None = None  # if set, the tensor cannot be read or written in parts
+    pieces: tuple["Location", ...] = ()  # the stored tensors, if the rewrite may change the shape or make two
+
+    @property
+    def stored(self) -> tuple["Location", ...]:
+        """The tensors as they lie in the file."""
+        return self.pieces or (Location(self.spec, self.path, self.offset, self.key),)
 
     def part(self, spec: Spec, start: int = 0) -> "Location":
         """The bytes from `start` on, as another tensor."""

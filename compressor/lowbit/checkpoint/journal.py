@@ -131,7 +131,7 @@ def stored_checksum(places: Iterable[Location]) -> int:
                     checksum = zlib.crc32(file.read(min(_READ_BYTES, length - done)), checksum)
         return checksum
 
-    spans = [(place.path, place.offset, place.spec.nbytes) for place in places]
+    spans = [(place.path, place.offset, place.spec.nbytes) for whole in places for place in whole.stored]
     with ThreadPoolExecutor(_THREADS) as pool:
         return zlib.crc32(str([*pool.map(of_spans, (spans[i::_THREADS] for i in range(_THREADS)))]).encode())
 

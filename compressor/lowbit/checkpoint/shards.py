@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lowbit.checkpoint.files import json_bytes
-from lowbit.checkpoint.header import DTYPE_NAMES, Location, Rewrite, Spec
+from lowbit.checkpoint.header import DTYPE_NAMES, Location, Spec
 from lowbit.checkpoint.names import INDEX, SINGLE_SHARD
+from lowbit.checkpoint.rewrite import Rewrite
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Part:
     offset: int
     spec: Spec
     rewrite: Rewrite | None = None
+    pieces: tuple["Part", ...] = ()  # as for a `Location`
 
     @classmethod
     def appended(cls, group: dict[str, Spec], whole: str, spec: Spec, rewrite: Rewrite | None = None) -> "Part":
@@ -64,7 +66,8 @@ class Part:
         return cls(whole, before.nbytes if before else 0, spec, rewrite)
 
     def within(self, stored: Mapping[str, Location]) -> Location:
-        return replace(stored[self.whole].part(self.spec, self.offset), rewrite=self.rewrite)
+        pieces = tuple(piece.within(stored) for piece in self.pieces)
+        return replace(stored[self.whole].part(self.spec, self.offset), rewrite=self.rewrite, pieces=pieces)
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Layout:
     def shards(self, groups: Iterable[Mapping[str, Spec]]) -> Sequence[Shard]:
         return lay_out(groups, self.largest)
 
-    def files(self, shards: Sequence[Shard], documents: Mapping[str, bytes]) -> dict[str, bytes]:
+    def files(self, shards: Sequence[Shard], documents: Mapping[str, bytes]) -> Mapping[str, bytes | Path]:
         """The files to write beside the shards: the index and `documents`."""
         return {**index_file(shards), **documents}
 

@@ -22,7 +22,7 @@ def survey_skeleton(skeleton: Skeleton, config: Mapping[str, Any], specs: Mappin
     by_name = dict(skeleton.model.named_modules(remove_duplicate=False))
     towers, ties = _towers(skeleton.model), skeleton.model.all_tied_weights_keys
     tied, in_float32 = {*ties, *ties.values()}, skeleton.model._keep_in_fp32_modules_strict or ()
-    modules, misshapen = {}, []
+    modules, misshapen = {}, {}
     filled: dict[str, str] = {}  # parameter -> a stored tensor that loads into it
     stacks: dict[str, Stack] = {}
     for tensor, spec in specs.items():
@@ -38,7 +38,7 @@ def survey_skeleton(skeleton: Skeleton, config: Mapping[str, Any], specs: Mappin
         else:
             filled[parameter] = tensor
             if not converted and spec.shape != (expected := tuple(skeleton.state[parameter].shape)):
-                misshapen.append(f"{tensor} is {list(spec.shape)}, not {list(expected)}")
+                misshapen[tensor] = f"{tensor} is {list(spec.shape)}, not {list(expected)}"
             owner = by_name[parameter.rpartition(".")[0]] if parameter.endswith(".weight") else None
             role = Role.TOWER if parameter.startswith(towers) else _role(name, spec.shape, owner, converted)
             if role.compressible and name == tensor:  # its name has no `.weight` for a format's suffixes to replace
@@ -59,7 +59,9 @@ def survey_skeleton(skeleton: Skeleton, config: Mapping[str, Any], specs: Mappin
     if missing:
         problems.append(f"The checkpoint lacks {some(missing)}, which config.json calls for. Fetch the whole model.")
     if misshapen:
-        problems.append(f"config.json does not describe these weights: {some(misshapen, 2)}. Use their own config.")
+        problems.append(
+            f"config.json does not describe these weights: {some(misshapen.values(), 2)}. Use their own config."
+        )
     if problems and "auto_map" in config:
         raise UnknownModel("The model has code of its own, which lowbit never runs")
     unstored = [n for n, module in by_name.items() if isinstance(module, nn.Linear) and f"{n}.weight" not in filled]
@@ -67,7 +69,14 @@ def survey_skeleton(skeleton: Skeleton, config: Mapping[str, Any], specs: Mappin
     head = next((name for name in unstored if by_name[name] is skeleton.model.get_output_embeddings()), None)
     tied_head = skeleton.saved_name(f"{head}.weight") if head and f"{head}.weight" in ties else None
     return Survey(
-        skeleton.family, modules, twins, unstored=unstored, tied_head=tied_head, problems=problems, stacks=stacks
+        skeleton.family,
+        modules,
+        twins,
+        unstored=unstored,
+        tied_head=tied_head,
+        problems=problems,
+        misfits=[*missing, *misshapen],
+        stacks=stacks,
     )
 
 

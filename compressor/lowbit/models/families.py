@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+# A key in the config of a model whose matrices have their columns as llama.cpp takes them. `Skeleton` builds it so.
+REORIENTED = "lowbit_reoriented"
+
 
 @dataclass(frozen=True)
 class ExpertNames:

@@ -50,7 +50,7 @@ class Matrix:
     def location(self) -> Location | None:
         """Where the matrix lies in its file, or None unless it is one contiguous range of bytes."""
         rows, spec = self.rows or range(0), self.spec
-        if self.transposed or rows.step != 1 or self.repeats > 1:
+        if self.transposed or rows.step != 1 or self.repeats > 1 or self.stored.rewrite:
             return None
         return self.stored.part(spec, rows.start * spec.shape[1] * spec.dtype.itemsize)
 

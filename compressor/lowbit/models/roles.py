@@ -71,6 +71,7 @@ class Survey:
     unstored: list[str] = field(default_factory=list)  # linear modules with no tensor, such as a tied head
     tied_head: str | None = None  # the tensor that the head would be, if it were not tied to the embedding
     problems: list[str] = field(default_factory=list)  # where the tensors disagree with the config
+    misfits: list[str] = field(default_factory=list)  # the tensors there, which are absent or of another shape
     warnings: list[str] = field(default_factory=list)
     stacks: dict[str, Stack] = field(default_factory=dict)  # of experts that transformers loads only stacked
     llama_like: bool = field(default=False, compare=False)  # a layout and config that our tests cover

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +21,10 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.pytorch_utils import Conv1D
 
 from lowbit.errors import InputError
-from lowbit.models.families import family_of
+from lowbit.models.families import REORIENTED, family_of
 from lowbit.models.matrix import EXPERT_NAME, ExpertLayout, spelling_of
 from lowbit.reporting.wording import first_line
 
@@ -70,6 +72,8 @@ class Skeleton:
         try:
             with quietly(), _meta_parameters() if runnable else torch.device("meta"):
                 self.model: Any = model_class(parsed)._from_config(parsed, dtype=runnable or torch.float32)
+                if config.get(REORIENTED):
+                    _reorient(self.model)
         except Exception as error:  # each model's code has its own ways to reject a config
             raise Unbuildable(f"transformers cannot build this '{kind}' model ({first_line(error)})") from error
         self.family = family_of(config)
@@ -124,6 +128,20 @@ class Skeleton:
         """The other parameters that are filled along with `parameters`, where a converter splits one tensor."""
         pairs = {(c.target_patterns[0], other) for c in self._converters for other in c.target_patterns[1:]}
         return {name.replace(first, other) for name in parameters for first, other in pairs if first in name}
+
+
+def _reorient(model: torch.nn.Module) -> None:
+    """Make a Conv1D a linear layer, and give Qwen3.5's `out_proj` its value heads in [copy, key head] order."""
+    module: Any
+    for name, module in list(model.named_modules()):
+        if isinstance(module, Conv1D):
+            model.set_submodule(name, torch.nn.Linear(module.nx, module.nf, dtype=module.weight.dtype))
+        elif name.endswith(".linear_attn"):
+            module.norm.register_forward_hook(partial(_by_copy, module.num_k_heads, module.num_v_heads))
+
+
+def _by_copy(key_heads: int, value_heads: int, norm: object, inputs: object, heads: torch.Tensor) -> torch.Tensor:
+    return heads.reshape(-1, key_heads, value_heads // key_heads, heads.shape[-1]).transpose(1, 2).reshape(heads.shape)
 
 
 def parse_config(config: Mapping[str, Any]) -> Any:

@@ -26,7 +26,7 @@ from lowbit.models.matrix import (
 from lowbit.models.roles import Role
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.wording import some
-from lowbit.sources import open_model
+from lowbit.sources import container_of, open_model
 from lowbit.sources.peft import MERGE_WITH_PEFT, open_adapter, read_lora_config, with_adapter
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def open_source(origin: Origin) -> StoredModel:
             f"Give another copy of it as the model, with --adapter {origin.adapter.hub_id or origin.adapter.folder}."
         )
         raise InputError(*error.problems, f"That model is the adapter's base. {remedy}") from None
-    return merge_adapter(base, origin)
+    return merge_adapter(container_of(base.checkpoint).as_source(base), origin)
 
 
 def merge_adapter(base: StoredModel, origin: Origin) -> StoredModel:

@@ -32,7 +32,7 @@ class ModelMetadata:
     files: Mapping[str, Path]  # the source's, for its tokenizer
     hub_id: str | None
     licence: Mapping[str, str]  # by the keys of a model card
-    whole: StoredModel | None = None  # the source, with the towers that a view leaves out
+    whole: StoredModel  # the source, with the towers that a view leaves out
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,9 @@ class Container:
         """What loads a checkpoint that another tool wrote, if anything is known of that."""
         return []
 
-    def check_as_source(self) -> None:
-        """Raise InputError if such a checkpoint cannot be compressed."""
+    def as_source(self, model: StoredModel) -> StoredModel:
+        """The model that `read` gave, with its tensors as transformers has them."""
+        return model
 
     def part_of(self, source: StoredModel) -> StoredModel:
         """The part of a source that this container holds, under the names that `read` gives."""

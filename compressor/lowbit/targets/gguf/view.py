@@ -1,36 +1,168 @@
-"""The part of a source that a GGUF holds: the language model alone, with an embedding and a head that may be packed."""
+"""The part of a source that a GGUF holds: the language model, under its family's usual names.
 
+Rows can be moved after rounding, so the layout moves them. Blocks run along a row, so a matrix whose columns move is
+changed here, before any rounding, and transformers' model is built to take it so.
+"""
+
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
+import torch
+from torch import Tensor
+
+from lowbit.checkpoint.header import Spec
+from lowbit.checkpoint.rewrite import Swap
 from lowbit.errors import InputError
-from lowbit.models.language_model import is_tower, language_model
-from lowbit.models.roles import Section, Survey
+from lowbit.models.families import EXPERT_SPELLINGS, REORIENTED
+from lowbit.models.language_model import language_model, renamed, with_config
+from lowbit.models.matrix import Merged, Stack
+from lowbit.models.roles import Role, Section, Survey, role_of_linear
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.wording import condensed, some
-from lowbit.targets.gguf import hyperparameters
 from lowbit.targets.gguf.architectures import architecture_of
+from lowbit.targets.gguf.hyperparameters import from_config
+from lowbit.targets.gguf.tensors import Naming, TensorMap
 
-_SECTIONS: dict[str, Section] = {"model.embed_tokens": "embeddings", "lm_head": "head"}
+_OWN_PREFIX = re.compile(r"^(model|transformer|backbone|bert)\.")
+_OLD_LEAVES = {".gamma": ".weight", ".beta": ".bias"}  # of the first BERTs' norms
+_TABLE = re.compile(r"model\.embed_tokens(_per_layer)?|transformer\.wte|(backbone\.|embeddings\.word_)embeddings")
+_DRAFT_STACK = re.compile(r"(mtp\..*\.experts)\.(gate_up|down)_proj")
 
 
-def convertible(source: StoredModel) -> StoredModel:
-    """The part of a model that a GGUF holds. Raises InputError if llama.cpp would not compute the same."""
-    model = language_model(source)
+def convertible(source: StoredModel) -> tuple[StoredModel, list[str]]:
+    """The view, and warnings. Raises InputError if llama.cpp would not compute the same."""
+    model, left_out = _view(source)
     architecture = architecture_of(model.config)
-    hyperparameters.from_config(model.config)
-    if unplaced := [name for name in model.specs() if not architecture.stored_as(name)]:
+    names = TensorMap(architecture.naming, from_config(model.config))
+    if unplaced := [name for name in model.specs() if not names.place(name)]:
         raise InputError(
-            f"llama.cpp's '{architecture.name}' has no place for {some(condensed(unplaced))}. Use another format, or "
-            f"the checkpoint of a {architecture.causal_class}."
+            f"llama.cpp's '{architecture.name}' has no place for {some(condensed(unplaced))}. Use another format."
         )
-    return model
+    if architecture.needs_head and "lm_head.weight" not in model.specs():
+        raise InputError(
+            f"llama.cpp's '{architecture.name}' needs a head, and this model has none. Use another format."
+        )
+    warnings = [f"Left out, since llama.cpp has no place for them: {some(condensed(left_out))}."] if left_out else []
+    if "auto_map" in source.config:
+        warnings.append("llama.cpp computes this family as transformers does, whatever the checkpoint's own code says.")
+    return model, warnings
+
+
+def part_of(source: StoredModel) -> StoredModel:
+    return _view(source)[0]
+
+
+def _view(source: StoredModel) -> tuple[StoredModel, list[str]]:
+    """With the names of the draft blocks and the heads for pretraining that it leaves out."""
+    from lowbit.models.skeleton import checked_parse, class_name
+
+    model = language_model(source)
+    architecture, config = architecture_of(model.config), dict(model.config)
+    naming, blocks = architecture.naming, checked_parse(config).num_hidden_layers
+    model = _with_separate_experts(renamed(model, partial(_usual_name, naming)))
+    if draft := naming.draft:  # a fine-tune often keeps the field and drops the block
+        first = f"{next(iter(draft.parts)).format(blocks=blocks)}.weight"
+        config[draft.count_field] = int(first in model.specs())
+    if architecture.is_encoder:
+        config["architectures"] = [class_name(config["model_type"], with_head=False)]
+    names = TensorMap(naming, from_config(config))
+
+    def is_left_out(name: str) -> bool:
+        return (_is_draft(name, blocks) or name.startswith("cls.")) and not names.place(name)
+
+    left_out = [name for name in model.specs() if is_left_out(name)]
+    model = with_config(renamed(model, lambda name: None if is_left_out(name) else name), config)
+    if "lm_head" in model.matrices and not any(map(_TABLE.fullmatch, [*model.matrices, *model.layers])):
+        table = naming.prefix + next(iter(naming.outside))  # a tied table may be stored under either name
+        model = renamed(model, lambda name: name.replace("lm_head", table))
+    return _reoriented(model.untied() if architecture.needs_head else model, True), left_out
+
+
+def _usual_name(naming: Naming, name: str) -> str | None:
+    """A headless checkpoint has no prefix, and some families have had two."""
+    if naming.unused and re.search(naming.unused, name):
+        return None
+    inner = re.sub(r"\.(gamma|beta)$", lambda leaf: _OLD_LEAVES[leaf[0]], _OWN_PREFIX.sub("", name))
+    is_in_body = inner.startswith((f"{naming.blocks}.", *naming.outside))
+    return naming.prefix + inner if is_in_body else inner
+
+
+def _is_draft(name: str, blocks: int) -> bool:
+    index = re.match(r"\w+\.layers\.(\d+)\.", name)
+    return name.startswith("mtp.") or bool(index and int(index[1]) >= blocks)
+
+
+def _with_separate_experts(model: StoredModel) -> StoredModel:
+    """A draft block's stacks are still whole, since transformers builds no such block."""
+    plain, matrices, leaves = dict(model.plain), dict(model.matrices), EXPERT_SPELLINGS[0]
+    for name, location in model.plain.items():
+        if (found := _DRAFT_STACK.fullmatch(name)) and len(location.spec.shape) == 3:
+            held = (leaves.down,) if found[2] == "down" else (leaves.gate, leaves.up)
+            experts = tuple(tuple(f"{found[1]}.{i}.{leaf}" for leaf in held) for i in range(location.spec.shape[0]))
+            matrices |= Stack(location.spec, experts).split(plain.pop(name))
+    return replace(model, plain=plain, matrices=matrices)
+
+
+def as_transformers_has_it(model: StoredModel) -> StoredModel:
+    return _reoriented(model, False)
+
+
+def _reoriented(model: StoredModel, for_gguf: bool) -> StoredModel:
+    """GPT-2's matrices are transposed, and the columns of Qwen3.5's `out_proj` follow its value heads."""
+    from lowbit.models.skeleton import checked_parse
+
+    pattern = architecture_of(model.config).naming.reoriented
+    if not pattern or bool(model.config.get(REORIENTED)) == for_gguf:
+        return model
+    config, change = checked_parse(model.config), _transposed
+    if heads := getattr(config, "linear_num_key_heads", None):
+        swap = Swap((1, heads, config.linear_num_value_heads // heads, -1))
+        change = partial(_with_moved_columns, swap.apply if for_gguf else swap.undo)
+    changed = {}
+    for name, spec in model.specs().items():
+        if re.fullmatch(pattern, name):
+            module, shape = name.removesuffix(".weight"), spec.shape if heads else spec.shape[::-1]
+            changed[module] = Merged(partial(change, model, module), Spec(spec.dtype, shape))
+    rest = replace(
+        model,
+        layers={name: layer for name, layer in model.layers.items() if name not in changed},
+        plain={name: x for name, x in model.plain.items() if name.removesuffix(".weight") not in changed},
+        matrices={**model.matrices, **changed},
+    )
+    plain_config = {key: value for key, value in model.config.items() if key != REORIENTED}
+    return with_config(rest, plain_config | ({REORIENTED: True} if for_gguf else {}))
+
+
+def _transposed(model: StoredModel, module: str, device: torch.device) -> Tensor:
+    return model.matrix(module, device).t()
+
+
+def _with_moved_columns(
+    move: Callable[[Tensor], Tensor], model: StoredModel, module: str, device: torch.device
+) -> Tensor:
+    return move(model.matrix(module, device).t()).t()
 
 
 def with_sections(survey: Survey) -> Survey:
     """llama.cpp takes any embedding and head packed, even tied ones."""
-    modules = {name: replace(module, section=_SECTIONS.get(module.name)) for name, module in survey.modules.items()}
+
+    def section(name: str) -> Section | None:
+        return "head" if name == "lm_head" else "embeddings" if _TABLE.fullmatch(name) else None
+
+    modules = {name: replace(module, section=section(module.name)) for name, module in survey.modules.items()}
     return replace(survey, modules=modules, stacks={})
 
 
-def has_tower(source: StoredModel) -> bool:
-    return any(map(is_tower, source.specs()))
+def survey_of(model: StoredModel) -> Survey:
+    """A draft block's matrices are compressed like the others, although transformers does not know them."""
+    survey = with_sections(model.survey())
+    if not (draft := architecture_of(model.config).naming.draft) or not model.config[draft.count_field]:
+        return survey
+    modules = dict(survey.modules)
+    for tensor, module in modules.items():
+        if module.role == Role.UNKNOWN:
+            role = role_of_linear(module.name)
+            modules[tensor] = replace(module, role=Role.LINEAR if role == Role.HEAD else role)
+    return replace(survey, modules=modules)
