@@ -4,3 +4,5 @@ equalize: true
 quantize:
   method: auto   # gptq if there is text, and otherwise rtn
   type: q4_k     # or IQ4_NL, where a width is no multiple of 256
+shared:          # in a mixture of experts: attention and the other layers that every token passes through
+  bits: 6

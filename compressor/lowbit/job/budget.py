@@ -274,9 +274,8 @@ def with_choices(
             match = tuple(pattern for pattern in patterns if patterns[pattern] == choice)
             overrides.append(Override(match=match, quantize=choice.over(recipe.quantize)))
     update = {section: choice.over(recipe.sections[section]) for section, choice in sections.items()}
-    return recipe.model_copy(
-        update={"quantize": main.over(recipe.quantize), "overrides": tuple(overrides), "budget": None, **update}
-    )
+    layers = {"quantize": main.over(recipe.quantize), "shared": None, "overrides": tuple(overrides)}
+    return recipe.model_copy(update={**layers, **update, "budget": None})
 
 
 def tied_sets(plan: Plan, survey: Survey) -> list[list[str]]:

@@ -118,6 +118,8 @@ def _apply_patterns(selection: Selection, survey: Survey, kept: Mapping[str, str
     ignored = {module.name for module in _match(selection, "ignore", recipe.ignore, modules)}
     targets = {module.name for module in _match(selection, "targets", recipe.targets, modules)}
     overridden: dict[str, Quantize] = {}
+    if recipe.shared and survey.names(Role.EXPERT):
+        overridden = dict.fromkeys(survey.names(Role.LINEAR), recipe.shared.over(recipe.quantize).resolved())
     for i, override in enumerate(recipe.overrides):
         matched = _match(selection, f"overrides[{i}].match", override.match, modules)
         if matched and not any(module.role.compressible for module in matched):
@@ -222,6 +224,7 @@ def _resolved(selection: Selection, auto_groups: Mapping[str | None, int]) -> Re
     return recipe.model_copy(
         update={
             "quantize": recipe.quantize and resolve(recipe.quantize),
+            "shared": recipe.shared and resolve(recipe.shared.over(recipe.quantize)),
             "format": formats.pop() if len(formats) == 1 else recipe.format,
             "ignore": (*recipe.ignore, *map(glob.escape, skipped)),
             "overrides": tuple(overrides),

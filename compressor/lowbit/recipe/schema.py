@@ -280,6 +280,7 @@ class Recipe(Section):
     format: Annotated[str, Word] = "auto"
     targets: Patterns = ()
     ignore: Patterns = ()
+    shared: Quantize | None = None  # in a mixture of experts, for the blocks' layers that every token passes through
     overrides: tuple[Override, ...] = ()
     embeddings: Quantize | None = None
     head: Quantize | None = None
@@ -299,7 +300,8 @@ class Recipe(Section):
     def quantizers(self) -> dict[str, Quantize]:
         """Every set of quantization settings, by its key. An override's includes what it inherits."""
         overrides = {f"overrides[{i}].quantize": o.quantize.over(self.quantize) for i, o in enumerate(self.overrides)}
-        return ({"quantize": self.quantize} if self.quantize else {}) | overrides | self.sections
+        main = {"quantize": self.quantize, "shared": self.shared and self.shared.over(self.quantize)}
+        return {key: settings for key, settings in main.items() if settings} | overrides | self.sections
 
     @property
     def is_ternary(self) -> bool:
@@ -308,6 +310,7 @@ class Recipe(Section):
     def map_quantizers(self, change: Callable[[Quantize], Quantize]) -> Self:
         overrides = (o.model_copy(update={"quantize": change(o.quantize.over(self.quantize))}) for o in self.overrides)
         update = {"quantize": self.quantize and change(self.quantize), "overrides": tuple(overrides)}
+        update["shared"] = self.shared and change(self.shared.over(self.quantize))
         return self.model_copy(update=update | {key: change(settings) for key, settings in self.sections.items()})
 
     def with_methods(self, has_text: bool) -> Self:
@@ -348,7 +351,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "calibration": Calibration,
     "budget": Budget,
     "distill": Distill,
-    **dict.fromkeys(("embeddings", "head", "towers"), Quantize),
+    **dict.fromkeys(("shared", "embeddings", "head", "towers"), Quantize),
 }
 
 

@@ -153,10 +153,11 @@ class TrainedCodes(StudentLinear):
 
     def _initial_latents(self, codes: Tensor, errors: Tensor) -> Tensor:
         """Each code, moved most of the way toward the source's weight, but never so far that it rounds differently."""
-        moved = torch.zeros_like(codes)
+        moved, run = torch.zeros_like(codes), self.grid.run if self.grid else 1
         for halvings in range(1, 8):
             further = torch.add(moved, errors, alpha=0.5**halvings)
-            moved = torch.where(self._nearest(codes + further) == codes, further, moved)
+            stays = (self._nearest(codes + further) == codes).view(-1, run).all(1, keepdim=True)
+            moved = torch.where(stays, further.view(-1, run), moved.view(-1, run)).view_as(codes)
         return codes + 0.9 * moved
 
 
