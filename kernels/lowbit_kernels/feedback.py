@@ -19,16 +19,17 @@ def runs_on(device: torch.device) -> bool:
     return architecture(device) >= OLDEST_ARCH and architecture(device) in known_architectures()
 
 
-def round_in_turn(values: Tensor, ranges: Tensor, factor: Tensor) -> Tensor:
+def round_in_turn(values: Tensor, ranges: Tensor, factor: Tensor, table: Tensor | None = None) -> Tensor:
     """Round `values` [columns, N] to integer codes in place. After column i, take e_i factor[i] from the later ones.
 
     `ranges` [3, columns, N] has each value's step, and its least and greatest code. All are contiguous float32.
+    Where codes are unevenly spaced, `table` has the nearest one in each interval of 0.5 from the least.
     Returns e, the rounding errors over `factor`'s diagonal.
     """
     if len(values) > _MOST_COLUMNS:
         raise ValueError(f"the kernel takes up to {_MOST_COLUMNS} columns, not {len(values)}")
     errors = torch.empty_like(values)
-    arguments = [*map(pointer, (values, ranges, factor, errors)), *map(ctypes.c_int, values.shape)]
+    arguments = [*map(pointer, (values, ranges, factor, errors, table)), *map(ctypes.c_int, values.shape)]
     launch(KERNEL, values.device, (-(-values.shape[1] // _THREADS), 1), _THREADS, arguments)
     return errors
 
