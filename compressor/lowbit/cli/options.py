@@ -66,7 +66,7 @@ Plot = Annotated[str | None, Option(metavar="FILE", help="Draw each layer's erro
 Save = Annotated[bool, Flag("--save", help="Record the figures in the folder, for its model card.")]
 MaxKl = Annotated[str | None, Option(metavar="X", help="Fail with status 1 if the mean KL is higher.")]
 Reader = Annotated[
-    str | None, Option("--for", metavar="NAME", help="Where it will run: vllm, transformers, llama.cpp or ollama.")
+    str | None, Option("--for", metavar="NAME", help="Where it will run: vllm, transformers, llama.cpp, ollama or mlx.")
 ]
 Include = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Copy a side file that no loader needs. Repeat it for more.")

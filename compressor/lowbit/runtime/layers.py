@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lowbit.formats.microscaled import nibbles
 from lowbit.quant.ggml import GGMLGrid
-from lowbit.quant.grid import TENSOR, FP4Grid, FP8Grid, Grid, IntGrid, MXFP8Grid, TernaryGrid
+from lowbit.quant.grid import TENSOR, AffineGrid, FP4Grid, FP8Grid, Grid, IntGrid, MXFP8Grid, TernaryGrid
 from lowbit.quant.scheme import Scheme
 from lowbit.quant.weights import Weights
 from lowbit_kernels import (
@@ -51,6 +51,10 @@ def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) 
             shared = weights.global_scale
             by_row = None if shared is None else shared.reshape(-1).repeat_interleave(len(codes) // shared.numel())
             return FP4Linear(nibbles(codes), scales, bias, global_scale=by_row, **rounding)
+        case AffineGrid(bits=bits) as grid:
+            assert weights.zeros is not None
+            offsets = grid.offsets(weights.block_scales, weights.zeros)
+            return WeightOnlyLinear(codes, weights.block_scales, None, bias, bits=bits, offsets=offsets)
         case MXFP8Grid():
             return WeightOnlyLinear(codes, weights.block_scales.bfloat16(), None, bias, bits=8, **rounding)
         case IntGrid(bits=bits) | FP8Grid(bits=bits):

@@ -39,7 +39,7 @@ class _Packed(LazyModel):
 
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         has_no_kernel = isinstance(layer, OpaqueLayer) or layer.format in (Reordered.name, "gguf")
-        if has_no_kernel or isinstance(self.module_of(name), torch.nn.Embedding):
+        if has_no_kernel or not isinstance(self.module_of(name), torch.nn.Linear):  # an embedding, or a router
             super()._load_layer(name, layer, weights)
             return
         bias: Any = self.module_of(name).bias

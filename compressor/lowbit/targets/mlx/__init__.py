@@ -1,0 +1,203 @@
+"""MLX, mlx-lm's container: the language model alone, in safetensors, with packed tables and stacked experts."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from lowbit.checkpoint.folder import Checkpoint
+from lowbit.checkpoint.header import Spec
+from lowbit.checkpoint.names import CONFIG
+from lowbit.checkpoint.shards import Layout
+from lowbit.errors import InputError
+from lowbit.formats.mlx import BITS, GROUPS, MLXWords, grid_of
+from lowbit.models.language_model import is_tower, language_config, language_model, renamed
+from lowbit.models.roles import Survey
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel, loaded_dtype
+from lowbit.quant.grid import AffineGrid, Block, Grid
+from lowbit.quant.scheme import Layer, Scheme
+from lowbit.readers import Contents, mlx
+from lowbit.recipe.schema import Quantize, Recipe
+from lowbit.reporting.reports import InspectReport, Reader
+from lowbit.reporting.wording import condensed, count, some
+from lowbit.targets.base import ModelMetadata, Target
+from lowbit.targets.gguf.view import with_sections
+from lowbit.targets.mlx.names import MLXLayout, Names
+from lowbit.targets.rules import stacks_agree
+
+QUANTIZATION = "quantization"  # the config's key
+USUAL_GROUP = 64
+LEAST_TABLE_BITS = 4
+
+
+class MLX(Target):
+    name, formats = "mlx", (MLXWords(),)
+    programs: ClassVar = {"mlx": (mlx.NAME,)}
+    safe_recipe, three_bit_recipe = "mlx4", None
+    joins_layers, packs_tables = False, True
+
+    def recognises(self, checkpoint: Checkpoint) -> bool:
+        is_declared = isinstance(checkpoint.config.get(QUANTIZATION), dict)
+        return is_declared and any(name.endswith(".scales") for name in checkpoint.tensors)
+
+    def read(self, checkpoint: Checkpoint) -> Declared:
+        config = _language_config(checkpoint.config)
+        mlx.model_of(config)  # mlx-lm changes some other families' tensors in ways that no shape shows
+        names, tensors, layers = Names.of(config), {}, []
+        for stored, whole in checkpoint.tensors.items():
+            found = dict(names.tensors_in(stored, whole))
+            tensors |= found
+            if found and stored.endswith(".scales"):
+                layer = _stored_layer(checkpoint, stored.removesuffix(".scales"), config)
+                layers += [replace(layer, name=name.removesuffix(".scales")) for name in found]
+        return Declared(config, tensors, layers)
+
+    def part_of(self, source: StoredModel) -> StoredModel:
+        return renamed(language_model(source), _own_name)
+
+    def checked(self, recipe: Recipe) -> Recipe:
+        if unfit := [key for key in ("prune", "towers", "kv_cache") if getattr(recipe, key)]:
+            raise InputError(f"MLX has no place for '{unfit[0]}'. Remove that key.")
+        for key, settings in recipe.quantizers.items():
+            if conflict := _conflict(settings.resolved()):
+                raise InputError(f"{key}: {conflict}")
+        if budget := recipe.budget:
+            budget = budget.model_copy(update={"choices": tuple(bits for bits in budget.widths if bits in BITS)})
+            if not budget.choices:
+                raise InputError(f"budget.choices: MLX has none of them. Use {', '.join(map(str, BITS))}.")
+        return recipe.map_quantizers(_with_offsets).model_copy(update={"budget": budget})
+
+    def view(self, source: StoredModel, recipe: Recipe) -> tuple[StoredModel, list[str]]:
+        model = self.part_of(source)
+        if reasons := list(mlx.misreadings(model.config)):
+            raise InputError(f"mlx-lm would compute this model wrongly: {'; '.join(reasons)}. Use another format.")
+        if unplaced := _unplaced(model):
+            raise InputError(
+                f"mlx-lm has no place for {some(condensed(unplaced))}. Use another format, or the checkpoint of a "
+                "causal language model."
+            )
+        notes = mlx.approximations(model.config)
+        if any(map(is_tower, source.specs())):
+            notes.append("The output holds the language model, and not the vision tower.")
+        if "auto_map" in source.config:
+            notes.append("mlx-lm computes this family as transformers does, whatever the checkpoint's own code says.")
+        return model, notes
+
+    def survey(self, source: StoredModel) -> Survey:
+        return with_sections(source.survey())
+
+    def completed(self, recipe: Recipe, survey: Survey) -> Recipe:
+        """The embedding and the head are as wide as the layers. A table that is both gets the head's settings."""
+        layers = recipe.quantize.resolved() if recipe.quantize else Quantize(bits=8)
+        usual = _with_offsets(Quantize(bits=max(layers.bits or 0, LEAST_TABLE_BITS), clip=layers.clip))
+        if "lm_head.weight" not in survey.modules:
+            return recipe.model_copy(update={"embeddings": recipe.head or recipe.embeddings or usual, "head": None})
+        return recipe.model_copy(update={"embeddings": recipe.embeddings or usual, "head": recipe.head or usual})
+
+    def scheme_for(self, settings: Quantize, spec: Spec, needs_symmetry: bool) -> Scheme:
+        """A group that does not divide the matrix gives way to the next that does."""
+        if settings.type != "int":
+            return super().scheme_for(settings, spec, needs_symmetry)
+        assert settings.bits and isinstance(settings.group_size, int)
+        group = max(math.gcd(settings.group_size, spec.shape[1]), min(GROUPS))
+        return Scheme(AffineGrid(settings.bits, Block(1, group), spec.dtype, zero_points=True))
+
+    def warnings(self, layers: Mapping[str, Layer], settings: Mapping[str, Quantize]) -> Iterator[str]:
+        if names := [name for name, layer in layers.items() if layer.scheme.group_size != settings[name].group_size]:
+            yield f"Smaller groups, which divide their widths: {count(len(names), 'layer')}, {some(condensed(names))}."
+
+    def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
+        return {x.name: f"its width is no multiple of {min(GROUPS)}" for x in layers if x.columns % min(GROUPS)}
+
+    def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
+        return stacks_agree("MLX", layers, survey)
+
+    def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
+        names = Names.of(source.config)
+        grids = {names.stored_as(f"{x.name}.weight")[0].removesuffix(".weight"): x.grid for x in layers}
+        usual = Counter(grids.values()).most_common(1)[0][0]
+        block = _declaration(usual) | {path: _declaration(grid) for path, grid in grids.items() if grid != usual}
+        return {
+            CONFIG: names.wrapped(mlx.spelled_out(source.config)) | {QUANTIZATION: block, QUANTIZATION_CONFIG: block}
+        }
+
+    def layout(self, model: ModelMetadata, shard_size: int) -> Layout:
+        names = Names.of(_language_config(model.config))
+        return MLXLayout(shard_size, names.stored_as, names=names)
+
+    def readers(self, contents: Contents) -> list[Reader]:
+        return [mlx.verdict(contents, _language_config(contents.config))]
+
+    def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
+        return {"With mlx-lm": f"pip install mlx-lm\nmlx_lm.generate --model {repo or 'MODEL'} --prompt 'Hello'"}
+
+
+def _conflict(settings: Quantize) -> str | None:
+    if settings.method == "ternary":
+        return "MLX has no ternary type. Use another method, or the recipe ternary."
+    if settings.type not in ("int", "mxfp4"):
+        return f"lowbit writes no 'type: {settings.type}' for MLX. Use int or mxfp4."
+    if settings.activations != "none":
+        return "MLX does not round activations. Remove 'activations'."
+    if settings.bits not in BITS:
+        return f"MLX has no type of {settings.bits} bits. Use {', '.join(map(str, BITS))}."
+    if settings.group_size not in ("auto", *GROUPS):
+        return f"MLX has no groups of {settings.group_size}. Use group_size: {', '.join(map(str, GROUPS))} or auto."
+    return None
+
+
+def _with_offsets(settings: Quantize) -> Quantize:
+    """`type: int` stands for the affine type, which stores an offset whether or not it is asked for."""
+    is_affine = settings.type == "int"
+    return settings.with_group(USUAL_GROUP).model_copy(update={"symmetric": False}) if is_affine else settings
+
+
+def _declaration(grid: Grid) -> dict[str, Any]:
+    return {"group_size": grid.block.columns, "bits": grid.bits, "mode": grid.type}
+
+
+def _stored_layer(checkpoint: Checkpoint, path: str, config: Mapping[str, Any]) -> Layer:
+    """The layer at one of mlx-lm's paths. For a stack, each of its experts."""
+    block = checkpoint.config[QUANTIZATION]
+    bits = (own if isinstance(own := block.get(path), dict) else block).get("bits")
+    words, scales = checkpoint.tensors.get(f"{path}.weight"), checkpoint.tensors[f"{path}.scales"].spec
+    if words and type(bits) is int and bits > 0 and scales.size and len(scales.shape) == len(words.spec.shape) >= 2:
+        (rows, groups), columns = scales.shape[-2:], words.spec.shape[-1] * 32 // bits
+        grid = grid_of(bits, columns // groups, scales.dtype)
+        if grid and f"{path}.global_scale" not in checkpoint.tensors:
+            dtype = loaded_dtype(config, scales.dtype if scales.dtype.is_floating_point else torch.float32)
+            return Layer(path, rows, columns, dtype, Scheme(grid), MLXWords.name)
+    raise InputError(
+        f"lowbit reads no MLX layer like {path:.80}, with {bits!r:.20} bits in config.json and scales of {scales}. "
+        "Use the original model."
+    )
+
+
+def _language_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of the dense language model that a folder holds."""
+    blocks = (QUANTIZATION, QUANTIZATION_CONFIG)
+    return {key: value for key, value in language_config(config).items() if key not in blocks}
+
+
+def _own_name(name: str) -> str | None:
+    """mlx-lm runs no draft layers, and knows Granite's router only by its older name."""
+    return None if name.startswith("mtp.") else re.sub(r"(?<=_moe\.router)(?=(\.weight)?$)", ".layer", name)
+
+
+def _unplaced(model: StoredModel) -> list[str]:
+    """Tensors that are no part of the causal language model. mlx-lm raises on any."""
+    from lowbit.models.skeleton import Skeleton, UnknownModel, class_name
+
+    try:
+        skeleton = Skeleton(model.config | {"architectures": [class_name(model.config["model_type"])]})
+    except UnknownModel as reason:
+        raise InputError(f"{reason}. Correct config.json.") from None
+    return [
+        name
+        for name in model.specs()
+        if not (name.startswith(("model.", "lm_head.")) and (skeleton.conversion(name) or skeleton.experts_of(name)))
+    ]
