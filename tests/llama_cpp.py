@@ -1,11 +1,22 @@
 """llama.cpp's programs as outside readers, and tiny models with tokenizers of the kinds that it knows."""
 
+import contextlib
 import functools
 import io
 import json
+import os
 import pydoc_data.topics
+import re
+import shlex
+import socket
+import string
 import subprocess
+import tempfile
+import threading
+import urllib.request
+from collections import Counter
 
+import gguf
 import numpy as np
 import sentencepiece
 import torch
@@ -35,6 +46,46 @@ def gguf_in(folder):
 def token_ids(file, text):
     (prompt := file.parent.parent / "prompt.txt").write_bytes(text.encode())
     return json.loads(run("tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape", "--log-disable"))
+
+
+def keys(folder):
+    """The metadata of an output."""
+    return {name: field.contents() for name, field in gguf.GGUFReader(gguf_in(folder)).fields.items()}
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return "{}:{}".format(*listener.getsockname())
+
+
+@contextlib.contextmanager
+def serving(command, address, health, **options):
+    """Runs a server on loopback, and gives a function that asks it for a path, with a JSON body if there is one."""
+
+    def ask(path, **body):
+        request = urllib.request.Request(f"http://{address}{path}", json.dumps(body).encode() if body else None)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as answer:
+            return json.load(answer)
+
+    def is_up():
+        with contextlib.suppress(OSError):
+            return bool(ask(health))
+
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, **options) as server:
+        try:
+            while not is_up():
+                assert server.poll() is None, log.seek(0) or log.read()[-3000:].decode(errors="replace")
+                threading.Event().wait(0.05)  # the hub's tests replace time.sleep
+            yield ask
+        finally:
+            server.terminate()
+
+
+def server(command, environment=None, **options):
+    """Runs a `llama-server` command."""
+    host, port = (address := free_address()).split(":")
+    arguments = [*shlex.split(command), "--host", host, "--port", port, "--threads", "1"]
+    return serving(arguments, address, "/health", env=os.environ | (environment or {}), **options)
 
 
 def predictions(file):
@@ -79,9 +130,9 @@ def byte_level(expressions=(), whole_words=False, adds_start=False):
     return tokenizer.to_str()
 
 
-def add_tokenizer(folder, serialized=None):
+def add_tokenizer(folder, serialized=None, **settings):
     tokenizer = Tokenizer.from_str(serialized or byte_level())
-    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE} | settings
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     return folder
 
@@ -95,6 +146,25 @@ def add_sentencepiece(folder, **options):
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def add_word_piece(folder, **settings):
+    """BERT's, as a `vocab.txt`."""
+    words = Counter(re.findall(r"[a-z]+", " ".join(CORPUS).lower()))
+    letters = [*string.ascii_lowercase, *string.digits]
+    pieces = [*letters, *string.punctuation, *(f"##{piece}" for piece in [*letters, "ing", "ed", "tion"])]
+    tokens = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *pieces, *(word for word, _ in words.most_common(400))]
+    (folder / "vocab.txt").write_text("\n".join(dict.fromkeys(tokens)))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer", **settings}))
+    return folder
+
+
+def save_saying(folder, token):
+    """A Llama, with no tokenizer, that predicts one token whatever it reads."""
+    model = tiny.build(**SIZES, max_position_embeddings=512).requires_grad_(False)
+    model.model.embed_tokens.weight[:, 0] = model.lm_head.weight[token, 0] = 50
+    model.save_pretrained(folder)
+    return folder
 
 
 def save(folder, kind="llama", **settings):

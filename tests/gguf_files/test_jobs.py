@@ -165,12 +165,12 @@ def test_a_damaged_header_is_read_or_refused_in_words(written, tmp_path, place, 
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
-        ({"quantize": {"bits": 3}}, "no GGUF type of 3 bits"),
+        ({"quantize": {"bits": 7}}, "no GGUF type of 7 bits"),
         ({"quantize": {"type": "fp8"}}, "GGUF has no 'type: fp8'"),
         ({"quantize": {"activations": "token"}}, "Remove 'activations'"),
         ({"quantize": {}, "prune": {}}, "no place for 'prune'"),
         ({"quantize": {"type": "q4_0"}, "format": "pack-quantized"}, "Use format: gguf"),
-        ({"quantize": {}, "budget": {"bits": 3, "choices": [2, 3]}}, "GGUF has none of them"),
+        ({"quantize": {}, "budget": {"bits": 3, "choices": [7]}}, "GGUF has none of them"),
     ],
 )
 def test_a_recipe_that_gguf_cannot_hold(narrow, out, recipe, message):

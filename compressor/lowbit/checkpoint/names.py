@@ -28,7 +28,10 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 QUANTIZER_CONFIGS = (BITBLAS_CONFIG, "quant_config.json", "quantization_config.json")  # of GPTQ, AWQ, auto-round
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"),
+    *("spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+)
 WORK_SUFFIX = ".lowbit-partial"
 GIT_FILES = (".gitattributes", ".gitignore")  # the hub keeps its own
 OWN_FILES = (CONFIG, BITBLAS_CONFIG, INDEX, MODELFILE, RECIPE, CARD, MANIFEST)  # what lowbit writes beside the weights
@@ -100,10 +103,10 @@ def is_projector(name: str) -> bool:
     return is_single_file_model(name) and "mmproj" in name
 
 
-def gguf_type(name: str) -> str | None:
+def type_tag(name: str) -> str | None:
     """The type in a GGUF's name, such as Q4_K_M, by which `llama-server -hf repo:TYPE` finds it."""
     found = re.search(r"(?i)(?:^|[-._/])([it]?q\d_\w+|mxfp4\w*|b?f16|f32)(-\d{5}-of-\d{5})?\.gguf$", name, re.ASCII)
-    return found[1].upper() if found and not is_projector(name) else None
+    return found[1].upper() if found and not re.search("mmproj|imatrix|mtp-", name) else None
 
 
 def is_tokenizer(name: str) -> bool:

@@ -1,14 +1,17 @@
-"""Convert a SentencePiece model to a `tokenizer.json` that gives the same ids.
+"""Load a checkpoint's tokenizer without running its code.
 
-GGUF export needs that, and so does the older BitNet, whose own tokenizer class is transformers 4's for Llama.
+The older BitNet's own class is transformers 4's for Llama. A `tokenizer.json` that gives the same ids replaces it.
 """
 
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lowbit.checkpoint.files import json_bytes, read_json
+from lowbit.checkpoint.files import LARGEST_JSON, json_bytes, read_json, read_text
+from lowbit.checkpoint.names import CONFIG, VOCABULARIES, is_tokenizer
 from lowbit.errors import InputError
+from lowbit.reporting.wording import first_line
 
 SETTINGS, MODEL = "tokenizer_config.json", "tokenizer.model"
 SPACE = "\u2581"  # SentencePiece's mark for a space
@@ -16,6 +19,38 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # SentencePiece's kinds
 _BPE = 2  # its code for the model type
 _DEFAULTS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _PROBES = ("Hello, world.", " Two  spaces, 1234 numbers\nand a new line ", "naïve 日本語 🙂")
+
+
+def load_tokenizer(files: Mapping[str, Path], owner: str) -> Any:
+    """What `AutoTokenizer` makes of these files, which may lie in several folders. Errors name `owner`."""
+    from transformers import AutoTokenizer
+
+    if files.keys().isdisjoint(VOCABULARIES):  # transformers would make an empty one
+        raise InputError(f"{owner} has no tokenizer, so it cannot read text. Add its tokenizer files.")
+    replacement = standard_tokenizer(files)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, path in files.items():
+            if name == CONFIG or is_tokenizer(name) or ("/" not in name and name.endswith((".model", ".spm"))):
+                is_text = name.endswith((".json", ".jinja"))  # transformers stumbles over a byte order mark
+                Path(scratch, name).parent.mkdir(exist_ok=True, parents=True)
+                Path(scratch, name).write_bytes(
+                    read_text(path, LARGEST_JSON).encode() if is_text else path.read_bytes()
+                )
+        for name, content in replacement.items():
+            Path(scratch, name).write_bytes(content)
+        try:
+            return AutoTokenizer.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
+        except Exception as error:  # each tokenizer class fails in its own way
+            reason = first_line(error).replace(scratch, "the folder")
+            if "custom code" in reason:
+                raise InputError(
+                    f"{owner} has a tokenizer in code of its own, which lowbit does not run. If a tokenizer.json gives "
+                    f"the same ids, add that, and remove auto_map and tokenizer_class from {SETTINGS}."
+                ) from error
+            raise InputError(
+                f"{owner} has a tokenizer that transformers cannot load ({reason}). Fetch its files again, or add a "
+                "tokenizer.json."
+            ) from error
 
 
 def standard_tokenizer(files: Mapping[str, Path]) -> dict[str, bytes]:
@@ -26,21 +61,16 @@ def standard_tokenizer(files: Mapping[str, Path]) -> dict[str, bytes]:
     if MODEL not in files:
         raise InputError(f"{files[SETTINGS]} names BitnetTokenizer, but {MODEL} is missing. Download it too.")
     settings = _DEFAULTS | settings
-    tokenizer = from_sentencepiece(files, settings)
-    for key in ("auto_map", "add_prefix_space", "legacy"):  # tokenizer.json settles these
-        settings.pop(key, None)
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    return {"tokenizer.json": tokenizer.to_str().encode(), SETTINGS: json_bytes(settings)}
-
-
-def from_sentencepiece(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
-    """A `tokenizers.Tokenizer` from tokenizer.model and the `settings` of tokenizer_config.json."""
     try:
-        return _convert(files, _DEFAULTS | dict(settings))
+        tokenizer = _convert(files, settings)
     except InputError:
         raise
     except Exception as error:  # protobuf and tokenizers raise classes of their own, and plain Exception
         raise InputError(f"{files[MODEL]} cannot be converted ({error}). Download the tokenizer again.") from error
+    for key in ("auto_map", "add_prefix_space", "legacy"):  # tokenizer.json settles these
+        settings.pop(key, None)
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    return {"tokenizer.json": tokenizer.to_str().encode(), SETTINGS: json_bytes(settings)}
 
 
 def _convert(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:

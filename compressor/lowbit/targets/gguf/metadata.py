@@ -7,15 +7,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.gguf import Blocks
 from lowbit.checkpoint.header import Spec
-from lowbit.checkpoint.names import MODELFILE, gguf_type, is_projector
+from lowbit.checkpoint.names import MODELFILE, is_projector, type_tag
 from lowbit.readers import Contents
 from lowbit.reporting.reports import InspectReport
+from lowbit.reporting.wording import some
 from lowbit.targets.base import ModelMetadata
-from lowbit.targets.gguf.vocabulary import read_vocabulary
+from lowbit.targets.gguf.ollama import modelfile
+from lowbit.targets.gguf.vocabulary import Vocabulary, read_vocabulary
 
 _LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
+_GENERATION = "generation_config.json"
+_SAMPLING = {  # transformers' setting -> the key under general.sampling, and transformers' default
+    **{"temperature": ("temp", 1.0), "top_k": ("top_k", 50), "top_p": ("top_p", 1.0), "min_p": ("min_p", 0.0)},
+    "repetition_penalty": ("penalty_repeat", 1.0),
+}
+_SAMPLERS = "penalties;dry;temperature;top_n_sigma;top_k;typ_p;top_p;min_p;xtc"  # temperature first, as in transformers
+_NO_SETTING = re.compile(r"_.*|(bos|eos|pad)_token_id|transformers_version|.*cache.*|output_.*|return_.*|.*compile.*")
+_NEUTRAL = [
+    *((key, 1) for key in ("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty", "typical_p")),
+    *(("encoder_repetition_penalty", 1), ("max_length", 20)),
+]
 # llama.cpp's names for files of K types and of IQ types, with the mean bits of a weight in the blocks of such a file.
 _K_FILES = {
     **{"Q2_K": 2.63, "Q3_K_S": 3.44, "Q3_K_M": 3.85, "Q4_K_S": 4.5, "Q4_K_M": 4.8},
@@ -34,6 +48,8 @@ class Description:
     name: str  # of the model, fit for a file's name
     keys: dict[str, Any]  # `general.*` and `tokenizer.*`
     warnings: list[str]
+    vocabulary: Vocabulary
+    sampling: dict[str, Any]
 
     def file(self, tensors: Mapping[str, Spec]) -> tuple[str, dict[str, Any]]:
         """The name of the file that holds these tensors, and its keys."""
@@ -49,14 +65,19 @@ class Description:
 
     def beside(self, file: str) -> dict[str, bytes]:
         """The files that programs need beside the GGUF of this name."""
-        return {MODELFILE: f"FROM ./{file}\n".encode()}
+        return {MODELFILE: modelfile(file, self.vocabulary.chat, self.vocabulary.ends, self.sampling)}
 
 
 def describe(model: ModelMetadata, architecture: str, rows: int) -> Description:
     """`rows` are those of the embedding. A local model is named for its family, since its folder's name is private."""
     import gguf
 
-    vocabulary = read_vocabulary(model.files, model.config, rows)
+    generation = read_json(model.files[_GENERATION]) if _GENERATION in model.files else {}
+    vocabulary = read_vocabulary(model.files, [model.config, generation], rows)
+    sampling, lost = _sampling(generation or {key: model.config.get(key) for key in ("do_sample", *_SAMPLING)})
+    if sampling.get("penalty_repeat", 1) != 1:  # transformers counts the whole context, and llama.cpp 64 tokens
+        sampling["penalty_last_n"] = model.config.get("max_position_embeddings") or 2048
+    warnings = [f"llama.cpp will not apply these generation settings: {some(lost, len(lost))}."] if lost else []
     owner, _, name = (model.hub_id or str(model.config["model_type"])).rpartition("/")
     # llama.cpp applies Phi-3's rule for spaces if it finds this in the name, and fails if the tokens do not fit.
     shown = f"{name} (phi3)" if vocabulary.strips_as_phi3 else re.sub(r"(?i)(phi|jina|bert)-?", r"\1 ", name).strip()
@@ -68,9 +89,26 @@ def describe(model: ModelMetadata, architecture: str, rows: int) -> Description:
         keys |= {"base_model.count": 1} | {f"base_model.0.{key}": text for key, text in base.items() if text}
     return Description(
         _file_stem(name),
-        _prefixed("general", keys) | _prefixed("tokenizer", vocabulary.keys),
-        vocabulary.warnings,
+        _prefixed("general", keys | _prefixed("sampling", sampling)) | _prefixed("tokenizer", vocabulary.keys),
+        vocabulary.warnings + warnings,
+        vocabulary,
+        sampling,
     )
+
+
+def _sampling(generation: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The keys under `general.sampling`, and the names of the settings that have none.
+
+    Where the source says nothing of sampling, llama.cpp's own defaults stay.
+    """
+    stated = {key: value for key, value in generation.items() if value is not None and not _NO_SETTING.fullmatch(key)}
+    mode = stated.pop("do_sample", None)
+    given = {key: x for key, x in stated.items() if key in _SAMPLING and type(x) in (int, float) and -1 <= x < 2**31}
+    lost = [key for key, value in stated.items() if key not in given and value and (key, value) not in _NEUTRAL]
+    if mode is None and not given:
+        return {}, lost
+    keys = {name: type(default)(max(given.get(key, default), 0)) for key, (name, default) in _SAMPLING.items()}
+    return keys | ({"temp": 0.0} if mode is False else {"sequence": _SAMPLERS}), lost
 
 
 def _prefixed(prefix: str, keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,7 +144,7 @@ def server_command(contents: Contents) -> str:
 def usage(repo: str | None, contents: InspectReport) -> dict[str, str]:
     """The card's commands, for a repository or else for the folder MODEL."""
     file = next((name for name in contents.weight_files if not is_projector(name)), "")
-    server, type = contents.readers[0].command, gguf_type(file)
+    server, type = contents.readers[0].command, type_tag(file)
     if repo:
         server = re.sub(r"( (-m|--mmproj) \S+)+", f" -hf {repo}:{type}" if type else f" -hf {repo}", server)
     if not type:  # from a release that wrote no Modelfile

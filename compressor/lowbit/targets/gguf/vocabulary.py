@@ -1,251 +1,218 @@
-"""Convert a tokenizer to GGUF metadata. llama.cpp hard-codes its pre-tokenizers, so the model's must match one."""
+"""The tokenizer that transformers loads for a model, as GGUF keys. Both are tried on awkward text."""
 
+import functools
 import json
-from collections.abc import Iterator, Mapping
+import random
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lowbit.checkpoint.files import LARGEST_JSON, read_json, read_text
-from lowbit.checkpoint.tokenizer import MODEL, SETTINGS, SPACE, from_sentencepiece, standard_tokenizer
+from lowbit.checkpoint.files import read_json
+from lowbit.checkpoint.folder import stamps_of
+from lowbit.checkpoint.tokenizer import SETTINGS, load_tokenizer
 from lowbit.errors import InputError
-from lowbit.reporting.wording import first_line, some
+from lowbit.reporting.wording import some
+from lowbit.targets.gguf.ollama import ChatFormat, chat_format
+from lowbit.targets.gguf.tokenizers import (
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    BuiltIn,
+    Tokens,
+    built_in_for,
+    unsupported,
+)
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # GGUF's token types
-_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
-
-_CONTRACTIONS, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-
-
-def _by_letters(digits: str) -> str:
-    return "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
-
-
-def _by_case(digits: str, ending: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
-
-
-# (The pre-tokenizer's regexes in order, BPE's ignore_merges) -> the value of tokenizer.ggml.pre.
-SPLITTING_RULES = {
-    ((_GPT2,), False): "gpt-2",
-    ((r"\p{N}", _GPT2), False): "smollm",
-    ((_by_letters(r"\p{N}"),), False): "qwen2",
-    ((_by_letters(r"\p{N}{1,3}"),), True): "llama-bpe",
-    ((_by_letters(r"\p{N}{1,3}"),), False): "dbrx",
-    ((_by_case(r"\p{N}", ""),), True): "tekken",
-    ((_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),), False): "gpt-4o",
+# llama.cpp stops at these tokens whatever the file says.
+_KNOWN_ENDS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
 }
+_PHI3_KEEPS_SPACES = {"<unk>", "<s>", "<|endoftext|>"}
+_AWKWARD = (
+    "I'M sure it's 12345.678, or 1,000,000!",
+    "Two  spaces,\ta tab\r\n\n\n  and an indent",
+    "def f(x):\n        return {'a/b': [x ** 2]}  # HelloWorld",
+    "naïve Straße ПРИВЕТ, 日本語 हिन्दी 🙂",
+    " a space first",
+    "a space last ",
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell these, and UTF-8 cannot
+_DRAWN_TEXTS = 300  # of a few random tokens each
+_MOST_TRIED = 300  # added tokens, of which some vocabularies have thousands
+_MOST_DIFFERING = 0.1  # of the texts tried; past this share, llama.cpp's is another tokenizer
 
 
 @dataclass
 class Vocabulary:
-    keys: dict[str, Any] = field(default_factory=dict)  # GGUF keys, without the prefix `tokenizer.`
+    keys: dict[str, Any]  # GGUF keys, without the prefix `tokenizer.`
+    warnings: list[str]
     strips_as_phi3: bool = False  # its special tokens strip the spaces after them (rstrip)
-    warnings: list[str] = field(default_factory=list)
+    ends: list[str] = field(default_factory=list)  # the tokens that stop generation
+    chat: ChatFormat | None = None  # for Ollama; without the first token, if llama.cpp adds that
 
 
-def read_vocabulary(files: Mapping[str, Path], config: Mapping[str, Any], rows: int) -> Vocabulary:
-    """The tokenizer's metadata, padded to one token for each of the embedding's `rows`."""
-    settings = read_json(files["special_tokens_map.json"]) if "special_tokens_map.json" in files else {}
-    settings |= read_json(files[SETTINGS]) if SETTINGS in files else {}
-    tokenizer = _load(files, settings)
-    spec, result = json.loads(tokenizer.to_str()), Vocabulary()
-    model = spec["model"]
-    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise _unsupported(f"its model is {model['type']}, and no plain BPE")
-    if len(model["vocab"]) > rows:
-        raise InputError(f"The tokenizer has {len(model['vocab']):,} tokens, and the model {rows:,}. Use its own.")
-    tokens, kinds = [f"[PAD{i}]" for i in range(rows)], [_UNUSED] * rows
-    for token, i in model["vocab"].items():
-        if i < rows:
-            tokens[i], kinds[i] = token, _NORMAL
-    added = [token for token in spec["added_tokens"] if token["id"] < rows]
-    for token in added:
-        tokens[token["id"]], kinds[token["id"]] = token["content"], _CONTROL if token["special"] else _USER_DEFINED
-    if model["byte_fallback"]:
-        _add_sentencepiece(result, spec, files, tokens, kinds)
-    else:
-        _add_byte_level(result, spec)
-    result.keys |= {"ggml.tokens": tokens, "ggml.token_type": kinds}
-    generation = read_json(files["generation_config.json"]) if "generation_config.json" in files else {}
-    _add_special_tokens(result, tokenizer, settings, [config, generation], rows)
-    _note_stripping(result, added, model["byte_fallback"])
-    result.keys |= _chat_templates(files, settings)
+def read_vocabulary(files: Mapping[str, Path], configs: Sequence[Mapping[str, Any]], rows: int) -> Vocabulary:
+    """One token for each of the embedding's `rows`. `configs` are the model's and its generation config."""
+    return _read_once(tuple(files.items()), json.dumps(configs), rows, tuple(stamps_of(files).values()))
+
+
+@functools.lru_cache(1)  # a budget plans one output many times
+def _read_once(named: tuple[tuple[str, Path], ...], configs: str, rows: int, stamps: object) -> Vocabulary:
+    from lowbit.models.skeleton import quietly
+
+    files = dict(named)
+    if "tokenizer.json" in files:  # for tekken.json, transformers prefers Mistral's own library if that is installed
+        files.pop("tekken.json", None)
+    with quietly():
+        return _convert(load_tokenizer(files, "The model"), files, json.loads(configs), rows)
+
+
+def _convert(tokenizer: Any, files: Mapping[str, Path], configs: Sequence[Mapping[str, Any]], rows: int) -> Vocabulary:
+    if not (backend := getattr(tokenizer, "backend_tokenizer", None)):
+        raise unsupported(f"{type(tokenizer).__name__} is written in Python, and has no tokenizer.json")
+    spec = json.loads(backend.to_str())
+    added = [token for token in spec["added_tokens"] if token["id"] < rows]  # the model cannot read the others
+    tokens = _tokens(backend, added, rows)
+    built_in = built_in_for(backend, spec, tokens, str(configs[0].get("model_type")))
+    if twice := [repr(text) for text, times in Counter(tokens.texts).items() if times > 1]:
+        raise unsupported(f"it has two ids for {some(twice)}")
+    keys = built_in.keys | {"tokens": tokens.texts, "token_type": tokens.types}
+    if type(count := configs[0].get("type_vocab_size")) is int:
+        keys["token_type_count"] = count
+    result = Vocabulary({f"ggml.{key}": value for key, value in keys.items()}, built_in.warnings)
+    result.strips_as_phi3 = built_in.keys["model"] == "llama" and _strips_as_phi3(added)
+    result.warnings += _trial(tokenizer, _encoder(built_in, tokens, result.strips_as_phi3), tokens, added)
+    _add_special_tokens(result, tokenizer, configs, "modules.json" in files)
+    _add_chat_templates(result, tokenizer, files)
     return result
 
 
-def _unsupported(fault: str) -> InputError:
-    return InputError(
-        f"lowbit knows no tokenizer of llama.cpp's that gives this model's ids: {fault}. Use another format."
-    )
+def _tokens(backend: Any, added: Sequence[Mapping[str, Any]], rows: int) -> Tokens:
+    ids = backend.get_vocab(with_added_tokens=False)
+    if (count := max(ids.values(), default=0) + 1) > rows:
+        raise InputError(f"The tokenizer has {count:,} tokens, and the model {rows:,}. Use its own.")
+    tokens = Tokens([f"[PAD{i}]" for i in range(rows)], [UNUSED] * rows)
+    for text, i in ids.items():
+        tokens.texts[i], tokens.types[i] = text, NORMAL
+    for token in added:
+        tokens.texts[token["id"]] = token["content"]
+        tokens.types[token["id"]] = CONTROL if token["special"] else USER_DEFINED
+    return tokens
 
 
-def _load(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Any:
-    from tokenizers import Tokenizer
-
-    if converted := standard_tokenizer(files):
-        return Tokenizer.from_buffer(converted["tokenizer.json"])
-    if "tokenizer.json" in files:
-        text = read_text(files["tokenizer.json"], LARGEST_JSON)
-        try:
-            return Tokenizer.from_str(text)
-        except Exception as error:  # it raises no narrower class
-            raise InputError(f"{files['tokenizer.json']} is damaged ({first_line(error)}). Fetch it again.") from error
-    if MODEL in files:
-        return from_sentencepiece(files, settings)
-    raise InputError(f"A GGUF holds its tokenizer, and the model has no tokenizer.json or {MODEL}. Add one.")
+def _strips_as_phi3(added: Sequence[Mapping[str, Any]]) -> bool:
+    """GGUF has no key for the tokens that strip spaces, but llama.cpp has Phi-3's built in."""
+    keeping = {token["content"] for token in added if not token["rstrip"]}
+    return keeping == _PHI3_KEEPS_SPACES and any(token["content"] == "</s>" for token in added)
 
 
-def _steps(part: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:
-    """The steps of a normalizer or pre-tokenizer, with sequences flattened."""
-    if part and part["type"] == "Sequence":
-        for inner in part.get("normalizers") or part.get("pretokenizers") or ():
-            yield from _steps(inner)
-    elif part:
-        yield part
+def _encoder(built_in: BuiltIn, tokens: Tokens, strips_as_phi3: bool) -> Callable[[str], list[int]]:
+    """llama.cpp's ids for a text. It cuts out the added tokens first, from the longest to the shortest."""
+    whole = {tokens.texts[i]: i for i, type in enumerate(tokens.types) if type in (CONTROL, USER_DEFINED, UNKNOWN)}
+    longest_first = sorted(whole, key=lambda text: -len(text.encode()))
+
+    def encode(text: str) -> list[int]:
+        if not (found := next((token for token in longest_first if token in text), None)):
+            return built_in.encode(text) if text else []
+        before, _, after = text.partition(found)
+        after = after.lstrip() if strips_as_phi3 and found not in _PHI3_KEEPS_SPACES else after
+        return [*encode(before), whole[found], *encode(after)]
+
+    return encode
 
 
-def _add_byte_level(result: Vocabulary, spec: Mapping[str, Any]) -> None:
-    if others := [step["type"] for step in _steps(spec["normalizer"]) if step["type"] != "NFC"]:
-        raise _unsupported(f"it normalizes text with {some(others)}")
-    steps, expressions = list(_steps(spec["pre_tokenizer"])), []
-    if not steps or steps[-1]["type"] != "ByteLevel":
-        raise _unsupported("it neither works on bytes nor falls back to them")
-    for step in steps:
-        match step:
-            case {"type": "ByteLevel", "add_prefix_space": False}:
-                expressions += [_GPT2] if step["use_regex"] else []
-            case {"type": "Digits", "individual_digits": True}:
-                expressions.append(r"\p{N}")
-            case {"type": "Split", "behavior": "Isolated"} | {"type": "Split", "behavior": "Removed", "invert": True}:
-                expressions.append(step["pattern"].get("Regex"))
-            case _:
-                raise _unsupported(f"it splits text with {json.dumps(step):.200}")
-    if not (name := SPLITTING_RULES.get((tuple(expressions), spec["model"]["ignore_merges"]))):
-        raise _unsupported(f"its splitting rule is none of {', '.join(SPLITTING_RULES.values())}")
-    if not (merges := [" ".join(pair) for pair in spec["model"]["merges"]]):
-        raise _unsupported("it has no merges")
-    result.keys |= {"ggml.model": "gpt2", "ggml.pre": name, "ggml.merges": merges}
+def _trial(
+    tokenizer: Any, encode: Callable[[str], list[int]], tokens: Tokens, added: Sequence[Mapping[str, Any]]
+) -> list[str]:
+    """Warnings that name the texts and tokens on which `encode` differs from transformers. Too many are refused."""
 
+    def differs(text: str) -> bool:
+        return bool(encode(text) != tokenizer(text, add_special_tokens=False).input_ids)
 
-def _add_sentencepiece(
-    result: Vocabulary, spec: Mapping[str, Any], files: Mapping[str, Path], tokens: list[str], kinds: list[int]
-) -> None:
-    ids, prefixes, marks_spaces = spec["model"]["vocab"], set(), False
-    for step in (*_steps(spec["normalizer"]), *_steps(spec["pre_tokenizer"])):
-        match step:
-            case {"type": "Prepend", "prepend": "\u2581"}:
-                prefixes.add("always")
-            case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:
-                marks_spaces = True
-            case {"type": "Metaspace", "split": False}:
-                prefixes, marks_spaces = prefixes | {step["prepend_scheme"]} - {"never"}, True
-            case {"type": "Split", "pattern": {"String": " "}} if marks_spaces:  # none is left to split at
-                pass
-            case _:
-                raise _unsupported(f"it prepares text with {json.dumps(step):.200}")
-    if not marks_spaces or not all(ids.get(byte, len(tokens)) < len(tokens) for byte in _BYTES):
-        raise _unsupported("it is not SentencePiece's BPE with a token for each byte")
-    if "first" in prefixes:
-        result.warnings.append(
-            "llama.cpp puts a space before the text after each special token, and this tokenizer only before the "
-            "first. Prompts that hold special tokens get slightly other ids."
-        )
-    for i, kind in enumerate(kinds):
-        if kind == _USER_DEFINED:  # these are matched and printed as they stand
-            tokens[i] = tokens[i].replace(SPACE, " ")
-    for byte in _BYTES:
-        kinds[ids[byte]] = _BYTE
-    if (unknown := ids.get(spec["model"]["unk_token"], len(kinds))) < len(kinds):
-        kinds[unknown] = _UNKNOWN
-    scores = _scores(spec["model"], files)
-    result.keys |= {"ggml.model": "llama", "ggml.pre": "default", "ggml.add_space_prefix": bool(prefixes)}
-    result.keys["ggml.scores"] = [scores.get(token, -1e9) for token in tokens]
-
-
-def _scores(model: Mapping[str, Any], files: Mapping[str, Path]) -> dict[str, float]:
-    """A score for each token. llama.cpp's SentencePiece merges the pair whose token has the highest."""
-    made: dict[str, float] = {}
-    for rank, pair in enumerate(model["merges"]):
-        made.setdefault("".join(pair), -float(rank))
-    if MODEL in files:
-        from google.protobuf.message import DecodeError
-        from sentencepiece import sentencepiece_model_pb2
-
-        try:
-            pieces = sentencepiece_model_pb2.ModelProto.FromString(files[MODEL].read_bytes()).pieces
-        except DecodeError:
-            raise InputError(f"{files[MODEL]} is damaged. Fetch it again, or remove it.") from None
-        if made.keys() <= (scores := {piece.piece: piece.score for piece in pieces}).keys():
-            return scores
-    ids, merges = model["vocab"], set(map(tuple, model["merges"]))
-    pairs = ((token[:i], token[i:]) for token in made for i in range(1, len(token)))
-    if any(left in ids and right in ids and (left, right) not in merges for left, right in pairs):
-        raise _unsupported(f"its merges are not those of a SentencePiece model, and there is no {MODEL} that has them")
-    return made
+    draw, special = random.Random(0), {token["id"] for token in added}
+    ordinary = [i for i in range(tokenizer.vocab_size) if i not in special]
+    drawn = (tokenizer.decode(draw.choices(ordinary, k=4)).replace("\ufffd", "").strip() for _ in range(_DRAWN_TEXTS))
+    texts = [*_AWKWARD, *(unicodedata.normalize("NFC", text) for text in drawn)]
+    warnings = []
+    if differing := [repr(text) for text in texts if differs(text)]:
+        if len(differing) > _MOST_DIFFERING * len(texts):
+            raise unsupported(f"the nearest differs on {len(differing)} of {len(texts)} texts, such as {differing[0]}")
+        warnings.append(f"llama.cpp gives other ids than transformers for some texts, such as {differing[0]}.")
+    odd_first = sorted(added, key=lambda token: not (token["lstrip"] or token["rstrip"] or token["single_word"]))
+    contents = [tokens.texts[token["id"]] for token in odd_first[:_MOST_TRIED]]
+    if differing := [repr(token) for token in contents if differs(f"a{token}b {token} c")]:
+        warnings.append(f"llama.cpp gives other ids than transformers for the text beside {some(differing)}.")
+    return warnings
 
 
 def _add_special_tokens(
-    result: Vocabulary, tokenizer: Any, settings: Mapping[str, Any], configs: list[Mapping[str, Any]], rows: int
+    result: Vocabulary, tokenizer: Any, configs: Sequence[Mapping[str, Any]], is_embedder: bool
 ) -> None:
-    def ids(role: str) -> list[int]:
-        """The ids for a role such as `eos`: the tokenizer's own first, and then those in the configs."""
-        token = settings.get(f"{role}_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        found = [tokenizer.token_to_id(token) if isinstance(token, str) else None]
+    texts, model = result.keys["ggml.tokens"], result.keys["ggml.model"]
+
+    def ids(role: str, *first: int) -> list[int]:
+        """The ids for a role such as `eos`: the tokenizer's own, and then those in the configs."""
+        found = [*first, getattr(tokenizer, f"{role}_token_id")]
         for stated in (config.get(f"{role}_token_id") for config in configs):
             found += stated if isinstance(stated, list) else [stated]
-        return list(dict.fromkeys(i for i in found if type(i) is int and 0 <= i < rows))
+        return list(dict.fromkeys(i for i in found if type(i) is int and 0 <= i < len(texts)))
 
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    marked = tokenizer.encode("a")
-    plain = [i for i, sequence in enumerate(marked.sequence_ids) if sequence is not None]
-    before, after = (marked.ids[: plain[0]], marked.ids[plain[-1] + 1 :]) if plain else ([], [])
-    if len(before) > 1 or len(after) > 1:
-        raise _unsupported("it puts several tokens before or after a text")
-    starts, ends = [*before, *ids("bos")], list(dict.fromkeys([*after, *ids("eos")]))
+    marked = tokenizer("a", return_special_tokens_mask=True)
+    mask = marked.special_tokens_mask
+    before, after = marked.input_ids[: mask.index(0)], marked.input_ids[len(mask) - mask[::-1].index(0) :]
+    if len(before) > 1 or len(after) > 1 or (model == "bert" and not (before and after)):
+        raise unsupported(f"it puts {len(before)} tokens before a text and {len(after)} after it")
+    starts, ends = ids("bos", *before), ids("eos", *after)
     if not ends:
         raise InputError(f"llama.cpp needs a token that ends a text, and there is none. Set eos_token in {SETTINGS}.")
-    special = {
-        "bos": starts,
-        "eos": ends,
-        "eot": ends[1:],
-        "eom": ends[2:],
-        "unknown": ids("unk"),
-        "padding": ids("pad"),
-    }
-    result.keys |= {f"ggml.{role}_token_id": found[0] for role, found in special.items() if found}
-    result.keys["ggml.add_bos_token"] = bool(before or (starts and settings.get("add_bos_token") is True))
-    result.keys["ggml.add_eos_token"] = bool(after or settings.get("add_eos_token") is True)
+    others = sorted(ends[1:], key=lambda i: texts[i] in _KNOWN_ENDS)
+    roles = {"bos": starts, "eos": ends, "eot": others, "eom": others[1:], "unknown": ids("unk"), "padding": ids("pad")}
+    roles |= {"seperator": ids("sep", *after), "mask": ids("mask")} if model in ("bert", "t5") else {}  # sic
+    adds_start = bool(before) or (model == "gemma4" and bool(starts))  # llama.cpp insists on Gemma 4's
+    result.keys |= {f"ggml.{role}_token_id": found[0] for role, found in roles.items() if found}
+    result.keys |= {"ggml.add_bos_token": adds_start, "ggml.add_eos_token": bool(after)}
+    result.keys["ggml.eos_token_ids"] = ends  # only Ollama reads this list
+    result.ends = [texts[i] for i in ends]
+    if model == "gemma4" and not starts:
+        raise InputError(f"llama.cpp needs Gemma 4's token that begins a text. Set bos_token in {SETTINGS}.")
+    if adds_start and not before:
+        result.warnings.append(f"llama.cpp begins every text with {texts[starts[0]]!r}, and this tokenizer does not.")
+    if lost := [repr(texts[i]) for i in others[2:] if texts[i] not in _KNOWN_ENDS]:
+        result.warnings.append(
+            f"A GGUF holds three end tokens, so llama.cpp will not stop at {some(lost, len(lost))}. To stop there, "
+            "start llama-server with --special, and list them under 'stop' in each request."
+        )
+    if after and not is_embedder and model not in ("bert", "t5"):
+        result.warnings.append(
+            f"This tokenizer ends every text with {texts[after[0]]!r}, so llama.cpp ends prompts with it too, or "
+            "refuses to generate. If the model is to write text, save its tokenizer with add_eos_token=False."
+        )
 
 
-def _note_stripping(result: Vocabulary, added: list[dict[str, Any]], is_sentencepiece: bool) -> None:
-    """Warn of tokens with lstrip or rstrip, which GGUF cannot express. llama.cpp hard-codes Phi-3's."""
-    contents = {token["content"] for token in added}
-    right, left = ({token["content"] for token in added if token[side]} for side in ("rstrip", "lstrip"))
-    spared = {"<unk>", "<s>", "<|endoftext|>"}
-    result.strips_as_phi3 = is_sentencepiece and spared | {"</s>"} <= contents and right == contents - spared
-    if differing := sorted(left if result.strips_as_phi3 else left | right):
-        result.warnings.append(f"llama.cpp keeps the spaces beside {some(differing)}, which this tokenizer drops.")
-
-
-def _chat_templates(files: Mapping[str, Path], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The chat templates as GGUF keys. Template files win over tokenizer_config.json, as in transformers."""
-    paths = {Path(name).stem: path for name, path in files.items() if name.startswith("additional_chat_templates/")}
-    paths |= {"default": files["chat_template.jinja"]} if "chat_template.jinja" in files else {}
-    templates: dict[Any, Any] = {name: read_text(path, LARGEST_JSON) for name, path in paths.items()}
-    stated = settings.get("chat_template")
-    if not stated and "chat_template.json" in files:
+def _add_chat_templates(result: Vocabulary, tokenizer: Any, files: Mapping[str, Path]) -> None:
+    stated = tokenizer.chat_template
+    if not stated and "chat_template.json" in files:  # a processor's
         stated = read_json(files["chat_template.json"]).get("chat_template")
-    if not templates and isinstance(stated, list):
-        templates = {entry.get("name"): entry.get("template") for entry in stated if isinstance(entry, dict)}
-    elif not templates and stated:
-        templates = stated if isinstance(stated, dict) else {"default": stated}
-    if not all(isinstance(part, str) for entry in templates.items() for part in entry):
+    templates = stated if isinstance(stated, dict) else {"default": stated} if stated else {}
+    if not all(isinstance(part, str) and not _SURROGATE.search(part) for entry in templates.items() for part in entry):
         raise InputError(f"chat_template in {SETTINGS} is neither text nor a list of named templates. Correct it.")
-    keys = {"chat_template" + ("" if name == "default" else f".{name}"): text for name, text in templates.items()}
-    return keys | {"chat_templates": names} if (names := sorted(templates.keys() - {"default"})) else keys
+    for name, text in sorted(templates.items()):
+        result.keys["chat_template" if name == "default" else f"chat_template.{name}"] = text
+    if names := sorted(templates.keys() - {"default"}):
+        result.keys["chat_templates"] = names
+    if "default" not in templates:
+        return
+    start = result.keys["ggml.tokens"][result.keys["ggml.bos_token_id"]] if result.keys["ggml.add_bos_token"] else ""
+    if not (chat := chat_format(tokenizer, templates["default"])):
+        result.warnings.append("The chat template could not be translated for Ollama. Add a TEMPLATE to the Modelfile.")
+        return
+    result.chat = chat.without_prefix(start)
+    if not chat.begins_with(start):
+        result.warnings.append(f"llama.cpp begins every chat with {start!r}, and the chat template does not.")
