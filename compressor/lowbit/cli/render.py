@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 Row = tuple[str, list[Text]]
 Rows = Iterator[Row]
+_SERVE = "Serve"
 _COLOURS = {"passed": "green", "failed": "bold red", "not checked": "yellow"}
 
 
@@ -36,9 +37,16 @@ class Page:
 
     def __rich__(self) -> Group:
         table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+        margin, commands = max((len(label) for label, _ in self.rows), default=0) + 2, []
         for label, lines in self.rows:
-            table.add_row(text(label), Text("\n").join(lines))
-        return Group(self.headline, table)
+            if label == _SERVE:  # outside the table, which would break a command that is to be copied
+                commands = [
+                    Text.assemble((label.ljust(margin), "cyan"), line, overflow="ignore", no_wrap=True)
+                    for line in lines
+                ]
+            else:
+                table.add_row(text(label), Text("\n").join(lines))
+        return Group(self.headline, table, *commands)
 
     def markdown(self) -> str:
         rows = [(label, [line.plain for line in lines]) for label, lines in self.rows]
@@ -61,11 +69,12 @@ def compress(report: reports.CompressReport) -> Page:
         elif not report.dry_run:
             yield "Verified", [text("nothing, and no kernel ran (--no-verify)", "yellow")]
         yield "Quality", _quality(report)
-        yield from _readers(report, _short_path(report.output))
+        yield from _readers(report)
         if report.resumed:
             yield "Resumed", [text(f"reused {report.resumed} of an earlier run")]
         if report.pushed:
             yield from _pushed(report.pushed)
+        yield _commands(report, _short_path(report.output))
 
     return Page(_wrote(report.output, report.dry_run), rows())
 
@@ -82,7 +91,7 @@ def verify(report: reports.VerifyReport) -> Page:
 def inspect(report: reports.InspectReport) -> Page:
     headline = text(f"{count(report.parameters, 'parameter')} in {size(report.bytes)}, {_bits(report)}", "bold")
     quality = [*map(text, report.quality.lines())] if report.quality else []
-    return Page(headline, [*_contents(report), ("Quality", quality), *_readers(report)])
+    return Page(headline, [*_contents(report), ("Quality", quality), *_readers(report), _commands(report, "MODEL")])
 
 
 def decompress(report: reports.DecompressReport) -> Page:
@@ -228,14 +237,17 @@ def _checks(report: reports.VerifyReport) -> Rows:
         yield label, [text(check.status, _COLOURS[check.status]).append(text(f": {check.detail}"))]
 
 
-def _readers(report: reports.InspectReport, model: str = "MODEL") -> Rows:
+def _readers(report: reports.InspectReport) -> Rows:
     for label, loads, style in (("Loads in", True, ""), ("Not in", False, "yellow")):
         readers = (reader for reader in report.readers if reader.loads == loads)
         yield label, [text(str(reader), style) for reader in readers]
-    yield "Serve", [text(reader.command_for(model)) for reader in report.readers if reader.command]
     if report.layers and report.tensor_parallel:
         counts = ", ".join(map(str, report.tensor_parallel))
         yield "GPU splits", [text(f"vLLM's tensor-parallel sizes for the language model: {counts}")]
+
+
+def _commands(report: reports.InspectReport, model: str) -> Row:
+    return _SERVE, [text(reader.command_for(model)) for reader in report.readers if reader.command]
 
 
 class Summary:

@@ -42,7 +42,7 @@ def print_json(document: Any) -> None:
 def print_result(result: RenderableType) -> None:
     console = _console(sys.stdout)
     with console.capture() as captured:
-        console.print(result)
+        console.print(result, crop=False)
     sys.stdout.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
 
