@@ -29,12 +29,14 @@ cuda12: $(VENV)/installed
 	PYTHONPATH=$(CUDA12) LD_PRELOAD=$(CUDA12)/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 EXPECTED_NVRTC=12.6 \
 		$(BIN)/pytest tests/kernels/test_compiler.py
 
-# Runs GGUF outputs in llama.cpp, which micromamba installs from conda-forge.
+# Runs GGUF outputs in llama.cpp and Ollama, which micromamba installs from conda-forge.
 LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
+OLLAMA ?= $(abspath $(VENV))/ollama
+CONDA_CREATE = micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
 test-llama-cpp: $(VENV)/installed
-	test -x $(LLAMA_CPP)/bin/llama-perplexity || \
-		micromamba create --yes --quiet --prefix $(LLAMA_CPP) --override-channels --channel conda-forge "llama.cpp=9222=cpu*"
-	PATH="$(LLAMA_CPP)/bin:$$PATH" $(BIN)/pytest -m llama_cpp tests/gguf_files
+	test -x $(LLAMA_CPP)/bin/llama-perplexity || $(CONDA_CREATE) $(LLAMA_CPP) "llama.cpp=9222=cpu*"
+	test -x $(OLLAMA)/bin/ollama || $(CONDA_CREATE) $(OLLAMA) "ollama=0.24.0=cpu*"
+	PATH="$(LLAMA_CPP)/bin:$(OLLAMA)/bin:$$PATH" $(BIN)/pytest -m llama_cpp tests/gguf_files tests/hub
 
 # Every family that transformers knows. It rewrites docs/families.md.
 sweep: $(VENV)/installed

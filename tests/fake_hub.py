@@ -77,6 +77,7 @@ ROUTES = {
     "POST /api/repos/create": "create",
     "POST /api/validate-yaml": "validate",
     rf"GET /api/models/{NAME}/auth-check/write": "may_write",
+    rf"GET /api/models/{NAME}/refs": "refs",
     rf"GET /api/models/{NAME}/tree/([^/]+)": "tree",
     rf"GET /api/models/{NAME}(?:/revision/([^/]+))?": "info",
     rf"POST /api/models/{NAME}/branch/([^/]+)": "branch",
@@ -168,9 +169,14 @@ class Handler(BaseHTTPRequestHandler):
     def may_write(self, name):
         return self.repo(name, write=True) and {}
 
+    def refs(self, name):
+        return {"branches": [{"name": branch, "targetCommit": sha} for branch, sha in self.repo(name).heads.items()]}
+
     def tree(self, name, revision):
-        files = self.repo(name).files(revision)
-        return [{"type": "file", "path": path, "size": len(content), "oid": "0"} for path, content in files.items()]
+        return [
+            {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha256(content).hexdigest()}
+            for path, content in self.repo(name).files(revision).items()
+        ]
 
     def info(self, name, revision="main"):
         repo = self.repo(name)

@@ -7,7 +7,6 @@ import pytest
 import yaml
 from huggingface_hub import ModelCard, constants
 
-import llama_cpp
 import lowbit
 import tiny
 from fake_hub import READER, WRITER
@@ -220,10 +219,8 @@ def test_a_card_as_people_save_it(hub, source, out, card):
     }
 
 
-def test_a_gguf_names_its_base_and_is_pushed_and_fetched(hub, tmp_path, out):
-    hub.add("lab/talker", tiny.contents(llama_cpp.save(tmp_path / "talker")))
-    lowbit.compress("lab/talker", "gguf-q8", out)
-    assert b"https://huggingface.co/lab/talker" in llama_cpp.gguf_in(out).read_bytes()
-    lowbit.push(out, "me/small")
-    assert b"llama-server -hf me/small:Q8_0" in hub.repos["me/small"].files()["README.md"]
-    assert lowbit.verify("me/small", source="lab/talker").ok
+def test_a_file_past_the_hubs_limit_is_refused_before_anything_is_sent(hub, packed, monkeypatch):
+    monkeypatch.setattr("lowbit.hub.upload.LARGEST_FILE", 30_000)
+    with pytest.raises(lowbit.InputError, match=r"past the hub's limit .* --max-shard-size"):
+        lowbit.push(packed, "me/small")
+    assert "me/small" not in hub.repos

@@ -78,17 +78,22 @@ def push_verified(
     progress.published(f"The model is in {folder}, and was not uploaded.")
     try:
         check_card(card, progress)
-        url, commit, removed = upload(repository, files, progress)
+        commit = upload(repository, files, progress)
     except ResourceError as error:
         raise ResourceError(f"{error} The model is in {folder}. The same command sends only what is missing.") from None
     Receipt(folder).forget()
+    if any(map(is_single_file_model, files)) and (others := [*filter(is_single_file_model, commit.untouched)]):
+        warnings.append(
+            f"{repository.id} still holds {some(others, 10)}, which 'llama-server -hf' may choose if given no type. "
+            "Remove any that is of an older model, with 'hf repos delete-files'."
+        )
     return PushReport(
         repo=repository.id,
         branch=repository.branch or "main",
-        url=url,
-        commit=commit,
+        url=commit.url,
+        commit=commit.id,
         files=sorted(files),
-        removed=removed,
+        removed=commit.removed,
         verification=verification,
         warnings=warnings,
     )

@@ -2,7 +2,7 @@
 
 from lowbit.api.common import adapter_warnings, as_compressed, open_output, open_source_of, resource_failures
 from lowbit.checkpoint.manifest import manifest_in
-from lowbit.checkpoint.names import ADAPTER_CONFIG, PathLike, is_projector, is_single_file_model
+from lowbit.checkpoint.names import ADAPTER_CONFIG, PathLike
 from lowbit.errors import InputError
 from lowbit.hub.locate import locate
 from lowbit.models.roles import Survey
@@ -68,12 +68,8 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
     stored, manifest = open_output(folder)
     survey, layers = stored.survey(), list(stored.layers.values())
     tensors = {name: location.spec for name, location in stored.checkpoint.tensors.items()}
-    files = stored.checkpoint.files
-    projectors = [name for name in files if is_projector(name) and is_single_file_model(stored.checkpoint.shards[0])][
-        :1
-    ]
-    weight_files = [*dict.fromkeys([*stored.checkpoint.shards, *projectors])]
-    contents = Contents(stored.checkpoint.config, tensors, layers, survey, files, weight_files)
+    checkpoint = stored.checkpoint
+    contents = Contents(checkpoint.config, tensors, layers, survey, checkpoint.files, checkpoint.weight_files)
     readers = container_of(stored.checkpoint).own_readers(contents)
     report = describe(
         contents,

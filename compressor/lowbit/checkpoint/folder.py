@@ -65,6 +65,11 @@ class Checkpoint:
     def is_gguf(self) -> bool:
         return is_single_file_model(self.shards[0])
 
+    @property
+    def weight_files(self) -> list[str]:
+        """The shards, and after a GGUF the file of its vision tower."""
+        return self.shards + [name for name in self.files if self.is_gguf and is_projector(name)][:1]
+
     def identity(self) -> list[tuple[str, Stamp | None]]:
         return [(name, _stamp(path)) for name, path in self.files.items()]
 

@@ -14,7 +14,7 @@ import yaml
 from lowbit.checkpoint.files import read_text
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.manifest import Manifest
-from lowbit.checkpoint.names import CARD, RECIPE
+from lowbit.checkpoint.names import CARD, RECIPE, type_tag
 from lowbit.checkpoint.side_files import card_of, text_without_paths
 from lowbit.errors import InputError
 from lowbit.recipe.load import compose_yaml, without_tabs
@@ -162,7 +162,7 @@ def model_card(
         f"{_link(base)}{merged}, compressed with lowbit {markdown.escaped(manifest.lowbit_version)}.",
         markdown.table(_facts(manifest, contents)),
         "## How to load it",
-        *([] if repo else ["`MODEL` stands for this folder, or for its id on the hub."]),
+        *([] if repo else [f"`MODEL` stands for this folder{'' if usage else ', or for its id on the hub'}."]),
         *(f"{heading}:\n\n{markdown.fenced(commands, 'sh')}" for heading, commands in usage.items()),
         *([] if usage else [*_loading(repo or "MODEL", contents, config), *_serving(repo or "MODEL", contents)]),
         "## Recipe",
@@ -194,6 +194,7 @@ def _link(hub_id: str | None) -> str:
 def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[str]]]:
     errors = [record.error for record in manifest.layers.values()]
     return [
+        ("File", [name for name in contents.weight_files if type_tag(name)]),  # the repository may hold other types
         ("Size", [f"{size(contents.bytes)}, {contents.bits_per_parameter:.2f} bits per parameter"]),
         ("Compressed", [str(use) for use in contents.schemes]),
         ("Weight error", [f"{sum(errors) / len(errors):.2%} on average over {count(len(errors), 'layer')}"]),

@@ -27,6 +27,8 @@ from lowbit.checkpoint.names import (
     Wanted,
     is_clutter,
     is_only_adapter,
+    is_projector,
+    is_single_file_model,
     is_weights,
 )
 from lowbit.errors import InputError, LowbitError, ResourceError
@@ -56,6 +58,7 @@ class Snapshot:
             shards = [name for name in ADAPTER_WEIGHTS if name in self.sizes][:1]
         else:
             shards = find_shards(self.folder, {name: self.folder / name for name in self.sizes})[0]
+            shards += filter(is_projector, self.sizes) if is_single_file_model(shards[0]) else ()
         self.absent_shards = [name for name in shards if name in self.sizes and not (self.folder / name).exists()]
 
     def fetch_weights(self) -> None:

@@ -15,12 +15,21 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id  # type: ignore[attr-defined]
 
 from lowbit.checkpoint.manifest import read_manifest
-from lowbit.checkpoint.names import BITBLAS_CONFIG, GIT_FILES, MANIFEST, is_loaded, is_weights
+from lowbit.checkpoint.names import (
+    BITBLAS_CONFIG,
+    GIT_FILES,
+    MANIFEST,
+    is_loaded,
+    is_single_file_model,
+    is_weights,
+    type_tag,
+)
 from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.hub.download import Result, reason_of, retrying, status_of
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.wording import some
+from lowbit.reporting.wording import size, some
 
+LARGEST_FILE = 500 * 10**9
 _STORAGE = re.compile(r"storage|quota", re.IGNORECASE)
 
 
@@ -29,6 +38,14 @@ class Repository:
     id: str  # owner/name
     private: bool
     branch: str | None
+
+
+@dataclass(frozen=True)
+class Commit:
+    url: str  # of the repository
+    id: str
+    removed: list[str]
+    untouched: list[str]
 
 
 def check_repo_id(repo: str, option: str) -> None:
@@ -63,21 +80,24 @@ def check_access(repo: str, private: bool, branch: str | None, progress: Progres
     return _with_retries(check, repo, progress)
 
 
-def upload(repository: Repository, files: Mapping[str, Path | bytes], progress: Progress) -> tuple[str, str, list[str]]:
-    """Upload `files`. Returns the repository's URL, the commit hash, and the stale files that were removed.
-
-    Large files are sent first, unless the hub has them already. Only the final commit makes any visible.
-    """
+def upload(repository: Repository, files: Mapping[str, Path | bytes], progress: Progress) -> Commit:
+    """Large files are sent first, unless the hub has them already. Only the final commit makes any visible."""
     api, repo, branch = HfApi(), repository.id, repository.branch
+    sizes = {name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in files.items()}
+    if large := [name for name in files if sizes[name] > LARGEST_FILE]:
+        remedy = "Compress with a smaller --max-shard-size"
+        if is_single_file_model(large[0]):
+            remedy = "Split it with 'llama-gguf-split', and send the parts with 'hf upload'"
+        raise InputError(f"{large[0]} is past the hub's limit of {size(LARGEST_FILE)} for a file. {remedy}.")
 
-    def prepare() -> tuple[str, list[str]]:
+    def prepare() -> tuple[str, set[str], list[str]]:
         url = api.create_repo(repo, private=repository.private or None, exist_ok=True)
         if branch:
             api.create_branch(repo, branch=branch, exist_ok=True)
-        return str(url), _stale_files(api, repository, set(files))
+        present = set(api.list_repo_files(repo, revision=branch))
+        return str(url), present, _stale_files(api, repository, present, set(files))
 
-    url, stale = _with_retries(prepare, repo, progress)
-    sizes = {name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in files.items()}
+    url, present, stale = _with_retries(prepare, repo, progress)
     progress.start("Uploading", sum(sizes.values()))
     additions = {name: CommitOperationAdd(name, file) for name, file in files.items()}
     batches = [[name for name in files if not is_weights(name)], *([name] for name in files if is_weights(name))]
@@ -95,7 +115,7 @@ def upload(repository: Repository, files: Mapping[str, Path | bytes], progress: 
     progress.published(f"The upload's commit was under way, so {repo} holds either all of the model or none of it.")
     commit_id = _with_retries(commit, repo, progress)
     progress.published(f"The model was uploaded to {repo}.")
-    return url, commit_id, stale
+    return Commit(url, commit_id, stale, sorted(present - {*files, *stale}))
 
 
 def _send(api: HfApi, repository: Repository, additions: list[CommitOperationAdd]) -> None:
@@ -130,15 +150,24 @@ def _may_create(account: Mapping[str, Any], owner: str) -> bool:
     return token.get("role") != "read" and owner.lower() in map(str.lower, owners)
 
 
-def _stale_files(api: HfApi, repository: Repository, new: set[str]) -> list[str]:
-    """The files to delete: weights that a loader could mix with the new ones, and an earlier lowbit upload's files."""
-    present = set(api.list_repo_files(repository.id, revision=repository.branch))
+def _stale_files(api: HfApi, repository: Repository, present: set[str], new: set[str]) -> list[str]:
+    """The files to delete: weights that a loader could take for the new ones, and an earlier lowbit upload's files.
+
+    GGUFs of several types share a repository, so a new one replaces only that of its own type.
+    """
     earlier = {BITBLAS_CONFIG}
     if MANIFEST in present:
         with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(InputError):
             path = api.hf_hub_download(repository.id, MANIFEST, revision=repository.branch, cache_dir=scratch)
             earlier |= read_manifest(Path(str(path))).files.keys()
-    return sorted(name for name in present - new - {*GIT_FILES} if is_loaded(name) or name in earlier)
+    tags = {*filter(None, map(type_tag, new))}
+
+    def is_stale(name: str) -> bool:
+        if tags and (tag := type_tag(name)):
+            return tag in tags and "/" not in name
+        return is_loaded(name) or name in earlier
+
+    return sorted(filter(is_stale, present - new - {*GIT_FILES}))
 
 
 def _denied(repo: str) -> InputError:
