@@ -132,7 +132,8 @@ def _as_base_model(declared: Declared, checkpoint: Checkpoint) -> dict[str, Any]
         *model.all_tied_weights_keys
     }
     has_prefix = any(name.startswith(prefix) for name in names) and "modules.json" not in checkpoint.files
-    if model.base_model is model or has_prefix or not head or any(skeleton.destination(n)[0] in head for n in names):
+    stored = (*names, *(f"{layer.name}.weight" for layer in declared.layers))
+    if model.base_model is model or has_prefix or not head or any(skeleton.destination(n)[0] in head for n in stored):
         return config
     return config | {"architectures": [type(model.base_model).__name__]}
 
