@@ -81,6 +81,7 @@ class Target(Container, ABC):
     }
     safe_recipe: ClassVar[str] = "rtn4-hq"  # advised when a model is refused
     three_bit_recipe: ClassVar[str | None] = "gptq3"  # advised too, if it is nearer to what was asked
+    card_metadata: ClassVar[Mapping[str, str]] = {}  # for the hub, in place of what the source's card has
     joins_layers: ClassVar[bool] = True  # its readers need one scheme for q, k and v, for gate and up, and for experts
     packs_tables: ClassVar[bool] = False  # it compresses the embedding and the head unasked
     ternary_block: ClassVar[Block] = CHANNEL  # a ternary matrix's one scale is repeated for each of these
