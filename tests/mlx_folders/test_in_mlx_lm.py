@@ -1,0 +1,91 @@
+"""mlx-lm judges what lowbit writes, and what lowbit reads. `make test-mlx` installs it and runs these."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import lowbit
+import mlx_models
+import tiny
+from lowbit.readers.mlx import MODELS, spelled_out
+from lowbit.targets.mlx.names import Names
+
+mlx_lm = pytest.importorskip("mlx_lm", reason="needs mlx-lm; 'make test-mlx' installs it and runs these")
+mx = pytest.importorskip("mlx.core")
+
+FP32 = torch.float32
+EACH_ROPE = [(kind, rope) for kind, model in MODELS.items() for rope in (None, *model.ropes)]
+
+
+def in_mlx_lm(folder):
+    """The logits, computed in float32."""
+    model, _ = mlx_lm.utils.load_model(folder)
+    model.set_dtype(mx.float32)
+    return torch.from_numpy(np.array(model(mx.array(tiny.IDS.numpy()))))
+
+
+def in_transformers(folder, **options):
+    return tiny.logits(tiny.load(folder, dtype=FP32, attn_implementation="eager", **options))
+
+
+def assert_read_alike(folder, bound=1e-4):
+    """mlx-lm computes from the packed folder what transformers does from lowbit's decoding of it."""
+    lowbit.decompress(folder, dense := folder.with_name("dense"))
+    assert tiny.distance(in_mlx_lm(folder), in_transformers(dense)) < bound
+    return dense
+
+
+@pytest.mark.parametrize(("kind", "rope"), EACH_ROPE)
+def test_each_family_computes_as_in_transformers(tmp_path, out, kind, rope):
+    source = mlx_models.save(tmp_path / "source", kind, mlx_models.ROPES.get(rope), dtype=FP32)
+    lowbit.compress(source, mlx_models.MIXED | {"equalize": not rope}, out, max_kl="none")
+    dense = assert_read_alike(out)
+    written = in_transformers(dense)
+    shutil.copy(source / "config.json", dense)
+    assert torch.equal(written, in_transformers(dense))
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"])
+def test_the_language_model_of_a_multimodal_one(tmp_path, out, kind):
+    source = tiny.add_tokenizer(mlx_models.save_with_tower(tmp_path / "source", kind))
+    assert any("vision tower" in warning for warning in lowbit.compress(source, "mlx8", out).warnings)
+    found, expected = in_mlx_lm(out), in_transformers(source, auto=transformers.AutoModelForImageTextToText)
+    assert tiny.distance(found, expected) < 0.1
+    assert_read_alike(out, bound=0.05)  # the dense weights are rounded to bf16
+    assert mlx_lm.generate(*mlx_lm.load(out), [5, 6], max_tokens=3)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("ignore", [[], ["*.layers.0.*.experts.*"]])
+def test_experts_that_were_saved_stacked_or_stay_dense(tmp_path, out, kind, ignore):
+    model = tiny.build(kind, FP32, **mlx_models.SETTINGS[kind])
+    model.save_pretrained(tmp_path / "source", save_original_format=False)
+    recipe = {"format": "mlx", "quantize": {"bits": 8}, "ignore": ignore}
+    lowbit.compress(tmp_path / "source", recipe, out, max_shard_size="100kB")
+    assert_read_alike(out)
+    assert tiny.distance(in_mlx_lm(out), tiny.logits(model)) < 0.03
+    assert lowbit.verify(out, source=tmp_path / "source").ok
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *(("llama", {"q_bits": bits, "q_group_size": 32}) for bits in (2, 3, 6)),
+        *(("llama", {"q_mode": mode}) for mode in ("mxfp4", "nvfp4", "mxfp8")),
+        ("llama", {"quant_predicate": "mixed_3_6"}),
+        *((kind, {}) for kind in ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "qwen3_5_text")),
+    ],
+)
+def test_a_folder_that_mlx_lm_quantized(tmp_path, out, kind, options):
+    source = tiny.add_tokenizer(mlx_models.save(tmp_path / "source", kind, dtype=FP32))
+    config = spelled_out(json.loads((source / "config.json").read_text()))
+    (source / "config.json").write_text(json.dumps(Names.of(config).wrapped(config)))
+    mlx_lm.convert(str(source), str(out), quantize=True, **options)
+    assert_read_alike(out)
+    assert tiny.distance(tiny.logits(lowbit.load(out, device="cpu")), in_mlx_lm(out)) < 1e-4
+    report = lowbit.verify(out, source=source, backend="reference")
+    assert report.ok and report.kernels.layers == len(lowbit.inspect(out).layers)
