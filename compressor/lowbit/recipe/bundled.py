@@ -29,6 +29,7 @@ GROUPS = {
         "gguf-best2",
         "gguf-ternary",
     ),
+    "a Mac": ("mlx4", "mlx-best4", "mlx8"),
     "vLLM with lowbit installed": (
         "sparse24-fp8",
         "sparse24-int8",

@@ -1,0 +1,7 @@
+# A folder for mlx-lm at 4 bits, the embedding and head included. Text from --calibration makes it more accurate.
+format: mlx
+equalize: true
+quantize:
+  method: auto   # gptq if there is text, and otherwise rtn
+  bits: 4
+  clip: true
