@@ -29,6 +29,7 @@ _TO_PLAIN_TEXT = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u2
 # The nearest type, for those of llama.cpp's names that do not begin with one that lowbit writes.
 _MAIN_TYPES = {"iq3_m": "iq3_s", "iq3_xs": "iq3_s", "iq2_m": "iq2_s", "iq1_m": "iq2_xxs", "iq1_s": "iq2_xxs"}
 _MAIN_TYPES |= {"q5_1": "q5_k", "tq1_0": "tq2_0"}
+_NEAREST_RECIPES = {"tq2": "gguf-ternary", "q2": "gguf-q2", "q3": "gguf-q3", "q4": "gguf-q4", "q8": "gguf-q8"}
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
@@ -67,10 +68,10 @@ def _by_llama_cpp_name(name: str) -> Recipe | None:
     type = _MAIN_TYPES.get(name) or re.sub(r"(?<=_k)_(s|m|l|xl)$", "", name)
     if type not in GGML_GRIDS:
         return None
-    if type == "tq2_0":
-        return load_recipe(bundled_recipes()["gguf-ternary"])[1]
-    nearest = {2: "gguf-q2", 3: "gguf-q3", 8: "gguf-q8"}.get(GGML_GRIDS[type].default_bits, "gguf-q4")
+    nearest = _NEAREST_RECIPES.get(type.removeprefix("i").partition("_")[0], _NEAREST_RECIPES["q4"])
     recipe = load_recipe(bundled_recipes()[nearest])[1]
+    if recipe.is_ternary:
+        return recipe
     return recipe.model_copy(update={"quantize": Quantize(type=type).over(recipe.quantize), "budget": None})
 
 
