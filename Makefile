@@ -5,7 +5,7 @@ TORCH ?= torch
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 
-.PHONY: run test test-vllm test-llama-cpp sweep lint format sanitize cuda12
+.PHONY: run test test-vllm test-llama-cpp test-mlx sweep lint format sanitize cuda12
 
 run: $(VENV)/installed
 	$(BIN)/lowbit compress $(MODEL) --recipe rtn4.yaml -o out/$(notdir $(MODEL))-rtn4 --overwrite
@@ -37,6 +37,15 @@ test-llama-cpp: $(VENV)/installed
 	test -x $(LLAMA_CPP)/bin/llama-perplexity || $(CONDA_CREATE) $(LLAMA_CPP) "llama.cpp=9222=cpu*"
 	test -x $(OLLAMA)/bin/ollama || $(CONDA_CREATE) $(OLLAMA) "ollama=0.24.0=cpu*"
 	PATH="$(LLAMA_CPP)/bin:$(OLLAMA)/bin:$$PATH" $(BIN)/pytest -m llama_cpp tests/gguf_files tests/hub
+
+# Runs MLX outputs in mlx-lm, on the CPU. It goes into a folder of its own, so that `make test` skips these tests.
+MLX = $(abspath $(VENV))/mlx
+test-mlx: $(VENV)/installed $(MLX)/installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(MLX) $(BIN)/pytest tests/mlx_folders/test_in_mlx_lm.py
+
+$(MLX)/installed: tests/mlx_folders/requirements.txt | $(VENV)/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --target $(MLX) --requirement $<
+	touch $@
 
 # Every family that transformers knows. It rewrites docs/families.md.
 sweep: $(VENV)/installed
