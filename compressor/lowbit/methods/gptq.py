@@ -143,7 +143,8 @@ def _round_columns(
 ) -> Tensor:
     ranges_by_group = torch.stack([scales.t(), *(torch.full_like(scales.t(), limit) for limit in grid.limits)])
     group_size = target.shape[1] // scales.shape[1]
-    has_kernel = grid.evenly_spaced and feedback.runs_on(target.device)
+    table = grid.rounding_table(target.device)
+    has_kernel = (grid.evenly_spaced or table is not None) and feedback.runs_on(target.device)
 
     def round_batch(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
         groups = columns // group_size
@@ -152,7 +153,7 @@ def _round_columns(
             ranges[1:] = ranges[1:].where(mask[:, columns].t(), offsets.t()[groups])
         values = batch.t().contiguous()
         if has_kernel:
-            errors = feedback.round_in_turn(values, ranges, factor.contiguous())
+            errors = feedback.round_in_turn(values, ranges, factor.contiguous(), table)
         else:
             errors = feedback.round_in_turn_twin(values, ranges, factor.contiguous(), grid.nearest_)
         batch.copy_(values.t())
