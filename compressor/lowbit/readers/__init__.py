@@ -58,6 +58,7 @@ LOADS: Table = {
         "bitnet": (TERNARY, BITBLAS),
     },
     "llama.cpp": dict.fromkeys((*_GGUF_FAMILIES, "llama, llama3 rope"), GGUF_TYPES),
+    "Ollama": {"llama": ("Q8_0",)},
 }
 REFUSES: Table = {
     "transformers": {"llama": (SPARSE, BITBLAS), "bitnet": (BITBLAS,)},
