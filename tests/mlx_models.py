@@ -68,7 +68,12 @@ def save(folder, kind, rope=None, **changes):
     if kind == "gemma3_text":
         rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 90.0}}
     settings = {"rope_parameters": rope, "initializer_range": 0.1} | SETTINGS.get(kind, {}) | changes
-    return tiny.save(folder, kind, **settings)
+    model = tiny.build(kind, **settings)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj_bias"):  # of gpt-oss's experts, which start as zeros
+            parameter.data.normal_(0, 0.1)
+    model.save_pretrained(folder)
+    return folder
 
 
 def save_with_tower(folder, kind, **changes):

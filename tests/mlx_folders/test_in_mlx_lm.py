@@ -1,7 +1,10 @@
 """mlx-lm judges what lowbit writes, and what lowbit reads. `make test-mlx` installs it and runs these."""
 
+import importlib
 import json
+import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -59,7 +62,7 @@ def test_the_language_model_of_a_multimodal_one(tmp_path, out, kind):
     assert mlx_lm.generate(*mlx_lm.load(out), [5, 6], max_tokens=3)
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("kind", ["mixtral", "granitemoe", "gpt_oss", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("ignore", [[], ["*.layers.0.*.experts.*"]])
 def test_experts_that_were_saved_stacked_or_stay_dense(tmp_path, out, kind, ignore):
     model = tiny.build(kind, FP32, **mlx_models.SETTINGS[kind])
@@ -89,3 +92,25 @@ def test_a_folder_that_mlx_lm_quantized(tmp_path, out, kind, options):
     assert tiny.distance(tiny.logits(lowbit.load(out, device="cpu")), in_mlx_lm(out)) < 1e-4
     report = lowbit.verify(out, source=source, backend="reference")
     assert report.ok and report.kernels.layers == len(lowbit.inspect(out).layers)
+
+
+def test_gpt_oss_keeps_its_experts_as_in_mlx_lm_s_own_folder(tmp_path, out):
+    dense, source, theirs = (
+        mlx_models.save(tmp_path / "original", "gpt_oss", dtype=FP32),
+        tmp_path / "a",
+        tmp_path / "b",
+    )
+    lowbit.compress(tiny.add_tokenizer(dense), "mxfp4", source)
+    tiny.edit_json(source / "config.json", lambda config: config.update(rope_theta=700.0))
+    lowbit.compress(source, "mlx4", out)
+    mlx_lm.convert(str(source), str(theirs), quantize=True)
+    ours, expected = ({n: t for n, t in tiny.tensors(folder).items() if ".experts." in n} for folder in (out, theirs))
+    assert ours.keys() == expected.keys() and all(torch.equal(ours[name], expected[name]) for name in ours)
+    assert_read_alike(theirs)
+
+
+def test_the_card_s_command_runs(talker, out, capsys, monkeypatch):
+    command = lowbit.compress(talker, "mlx4", out).readers[0].command_for(str(out))
+    monkeypatch.setattr(sys, "argv", [*command.split(), "--max-tokens", "4"])
+    importlib.import_module(sys.argv[0]).main()
+    assert re.search(r"w\d+ w\d+", capsys.readouterr().out)

@@ -1,6 +1,7 @@
 """MLX folders, as far as they can be judged without mlx-lm."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -84,11 +85,15 @@ def test_transformers_raises_on_it(llama, out):
         tiny.load(out)
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5_moe_text"])
 def test_experts_are_stacked_and_read_back(tmp_path, out, kind, device):
     source = mlx_models.save(tmp_path / "source", kind)
     lowbit.compress(source, mlx_models.MIXED, out, max_kl="none", device=device)
-    stacks = {name: tensor.shape for name, tensor in tiny.tensors(out).items() if "switch_mlp.down_proj" in name}
+    stacks = {
+        name: tensor.shape
+        for name, tensor in tiny.tensors(out).items()
+        if re.search(r"(mlp|experts)\.down_proj\.(?!bias$)", name)
+    }
     assert len(stacks) == 6 and {shape[:2] for shape in stacks.values()} == {(4, 64)}
     checked = lowbit.verify(out, source=source, backend="reference" if device == "cpu" else "cuda")
     assert checked.ok and checked.source.mean_error < 0.15

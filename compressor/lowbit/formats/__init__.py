@@ -18,6 +18,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     sparse: ClassVar[bool] = False  # whether pruned weights are left out of the file
+    row_by_row: ClassVar[bool] = False  # layers that are joined by rows have the bytes of each layer, end to end
     multiples: ClassVar[tuple[int, int]] = (1, 1)  # a layer's rows and columns must be multiples of these
 
     def __init_subclass__(cls) -> None:

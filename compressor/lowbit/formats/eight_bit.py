@@ -41,7 +41,7 @@ class EightBit(Format):
 
 
 class IntQuantized(EightBit):
-    name = "int-quantized"
+    name, row_by_row = "int-quantized", True
 
     def holds(self, scheme: Scheme) -> bool:
         is_symmetric = isinstance(scheme.weights, IntGrid) and not scheme.has_zero_points
@@ -49,7 +49,7 @@ class IntQuantized(EightBit):
 
 
 class FloatQuantized(EightBit):
-    name = "float-quantized"
+    name, row_by_row = "float-quantized", True
 
     def holds(self, scheme: Scheme) -> bool:
         return type(scheme.weights) is FP8Grid

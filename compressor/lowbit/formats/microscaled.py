@@ -18,7 +18,7 @@ _GLOBAL_SCALE = Spec(torch.float32, (1,))
 
 
 class NVFP4(Format):
-    name = "nvfp4-pack-quantized"
+    name, row_by_row = "nvfp4-pack-quantized", True
 
     def holds(self, scheme: Scheme) -> bool:
         return isinstance(scheme.weights, NVFP4Grid)
@@ -51,7 +51,7 @@ class NVFP4(Format):
 
 
 class MXFP4(Format):
-    name = "mxfp4-pack-quantized"
+    name, row_by_row = "mxfp4-pack-quantized", True
 
     def holds(self, scheme: Scheme) -> bool:
         return isinstance(scheme.weights, MXFP4Grid)
@@ -70,7 +70,7 @@ class MXFP4(Format):
 class MXFP4Blocks(Format):
     """gpt-oss's own layout. A layer is one expert's slice of a stack, and so has a first dimension of 1."""
 
-    name = "mxfp4"
+    name, row_by_row = "mxfp4", True
 
     def holds(self, scheme: Scheme) -> bool:
         return isinstance(scheme.weights, MXFP4Grid) and scheme.is_weight_only
@@ -89,7 +89,7 @@ class MXFP4Blocks(Format):
 
 
 class MXFP8(Format):
-    name = "mxfp8-quantized"
+    name, row_by_row = "mxfp8-quantized", True
 
     def holds(self, scheme: Scheme) -> bool:
         return isinstance(scheme.weights, MXFP8Grid)

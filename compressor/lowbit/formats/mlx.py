@@ -29,7 +29,7 @@ def grid_of(bits: int, group: int, scale_dtype: torch.dtype) -> Grid | None:
 class MLXWords(Format):
     """The affine type, whose offsets are `biases`, and MXFP4. NVFP4, with no global scale, and MXFP8 are only read."""
 
-    name = "mlx"
+    name, row_by_row = "mlx", True
 
     def holds(self, scheme: Scheme) -> bool:
         return isinstance(scheme.weights, AffineGrid | MXFP4Grid) and scheme.is_weight_only

@@ -16,7 +16,7 @@ from lowbit.quant.weights import Weights
 
 
 class PackQuantized(Format):
-    name = "pack-quantized"
+    name, row_by_row = "pack-quantized", True
 
     def holds(self, scheme: Scheme) -> bool:
         if scheme.weights is None or scheme.weights.block.rows != 1:

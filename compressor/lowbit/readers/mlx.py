@@ -10,6 +10,7 @@ from lowbit.readers import Contents
 from lowbit.reporting.reports import Reader
 
 NAME = "mlx-lm"
+COMMAND = "mlx_lm.generate --model MODEL --prompt Hello"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 # The keys that it reads, for each type of RoPE.
 _ROPE_KEYS = {
@@ -47,6 +48,7 @@ MODELS = {
     "gemma2": Model((_TIES, _BIAS)),
     "gemma3_text": Model((_BIAS, "final_logit_softcapping"), _SCALED, slides=True, period_key="sliding_window_pattern"),
     "glm4": Model((_TIES,), partial_rope=True),
+    "gpt_oss": Model((_TIES, _BIAS, "swiglu_alpha", "swiglu_limit"), ("yarn",), slides=True),
     "helium": Model(("head_dim",)),
     "mixtral": Model(("head_dim",)),
     "olmoe": Model(("clip_qkv",), _SCALED),
@@ -65,7 +67,7 @@ def verdict(contents: Contents, config: Mapping[str, Any]) -> Reader:
     if "rope_theta" not in config:
         return Reader(name=NAME, loads=True, note="config.json has no rope_theta, so it may take one of its own")
     is_tested = all(FORMATS[layer.format].holds(layer.scheme) for layer in contents.layers)
-    return Reader(name=NAME, loads=True, evidence="tested" if is_tested else "untested")
+    return Reader(name=NAME, loads=True, command=COMMAND, evidence="tested" if is_tested else "untested")
 
 
 def model_of(config: Mapping[str, Any]) -> Model:

@@ -57,16 +57,6 @@ def fused_sets(survey: Survey, with_experts: bool = False) -> list[list[str]]:
     return list(sets.values())
 
 
-def stacks_agree(container: str, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
-    """The rule of a container that stores one projection of all a block's experts as one tensor."""
-    by_name, stacks = {layer.name: layer for layer in layers}, dict[str, dict[str, str]]()
-    for name in survey.names(Role.EXPERT):
-        stacks.setdefault(re.sub(r"(?<=\.experts\.)\d+", "*", name), {})[_scheme_of(name, by_name)] = name
-    if mixed := [stack for stack, examples in stacks.items() if len(examples) > 1]:
-        listed = "; ".join(f"{name}: {scheme}" for scheme, name in stacks[mixed[0]].items())
-        yield f"{container} holds {some(mixed, 2)} in one type, and these differ ({listed}). Treat them alike."
-
-
 def _fit_target(target: Target, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
     own, used = [format.name for format in target.formats], {layer.format for layer in layers}
     if foreign := sorted(used.difference(own)):

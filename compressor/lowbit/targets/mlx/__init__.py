@@ -4,13 +4,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
-import torch
-
 from lowbit.checkpoint.folder import Checkpoint
-from lowbit.checkpoint.header import Spec
+from lowbit.checkpoint.header import Location, Spec
 from lowbit.checkpoint.names import CONFIG
 from lowbit.checkpoint.shards import Layout
 from lowbit.errors import InputError
@@ -25,9 +22,8 @@ from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import InspectReport, Reader
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.targets.base import ModelMetadata, Target
-from lowbit.targets.gguf.view import with_sections
-from lowbit.targets.mlx.names import MLXLayout, Names
-from lowbit.targets.rules import stacks_agree
+from lowbit.targets.mlx.names import PREFIX, MLXLayout, Names
+from lowbit.targets.whole import mixed_stacks, survey_whole, with_defaults
 
 QUANTIZATION = "quantization"  # the config's key
 USUAL_GROUP = 64
@@ -38,6 +34,7 @@ class MLX(Target):
     name, formats = "mlx", (MLXWords(),)
     programs: ClassVar = {"mlx": (mlx.NAME,)}
     safe_recipe, three_bit_recipe = "mlx4", None
+    card_metadata: ClassVar = {"library_name": "mlx", "pipeline_tag": "text-generation"}
     joins_layers, packs_tables = False, True
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
@@ -47,13 +44,12 @@ class MLX(Target):
     def read(self, checkpoint: Checkpoint) -> Declared:
         config = _language_config(checkpoint.config)
         mlx.model_of(config)  # mlx-lm changes some other families' tensors in ways that no shape shows
-        names, tensors, layers = Names.of(config), {}, []
-        for stored, whole in checkpoint.tensors.items():
-            found = dict(names.tensors_in(stored, whole))
-            tensors |= found
-            if found and stored.endswith(".scales"):
-                layer = _stored_layer(checkpoint, stored.removesuffix(".scales"), config)
-                layers += [replace(layer, name=name.removesuffix(".scales")) for name in found]
+        names, block = Names.of(config), checkpoint.config[QUANTIZATION]
+        tensors, layers = names.located(checkpoint.tensors), []
+        own = {path.removeprefix(PREFIX): settings for path, settings in block.items() if isinstance(settings, dict)}
+        for name in (name.removesuffix(".scales") for name in tensors if name.endswith(".scales")):
+            bits = own.get(names.stored(name)[0].removeprefix(PREFIX), block).get("bits")
+            layers.append(_stored_layer(name, bits, tensors, config))
         return Declared(config, tensors, layers)
 
     def part_of(self, source: StoredModel) -> StoredModel:
@@ -88,15 +84,13 @@ class MLX(Target):
         return model, notes
 
     def survey(self, source: StoredModel) -> Survey:
-        return with_sections(source.survey())
+        return survey_whole(source)
 
     def completed(self, recipe: Recipe, survey: Survey) -> Recipe:
-        """The embedding and the head are as wide as the layers. A table that is both gets the head's settings."""
+        """The embedding and the head are as wide as the layers."""
         layers = recipe.quantize.resolved() if recipe.quantize else Quantize(bits=8)
         usual = _with_offsets(Quantize(bits=max(layers.bits or 0, LEAST_TABLE_BITS), clip=layers.clip))
-        if "lm_head.weight" not in survey.modules:
-            return recipe.model_copy(update={"embeddings": recipe.head or recipe.embeddings or usual, "head": None})
-        return recipe.model_copy(update={"embeddings": recipe.embeddings or usual, "head": recipe.head or usual})
+        return with_defaults(recipe, survey, usual, usual)
 
     def scheme_for(self, settings: Quantize, spec: Spec, needs_symmetry: bool) -> Scheme:
         """A group that does not divide the matrix gives way to the next that does."""
@@ -114,11 +108,11 @@ class MLX(Target):
         return {x.name: f"its width is no multiple of {min(GROUPS)}" for x in layers if x.columns % min(GROUPS)}
 
     def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
-        return stacks_agree("MLX", layers, survey)
+        return mixed_stacks("MLX", layers, survey)
 
     def documents(self, source: Declared, layers: Sequence[Layer], survey: Survey) -> dict[str, Any]:
         names = Names.of(source.config)
-        grids = {names.stored_as(f"{x.name}.weight")[0].removesuffix(".weight"): x.grid for x in layers}
+        grids = {path: layer.grid for layer in layers for path in names.stored(layer.name)}
         usual = Counter(grids.values()).most_common(1)[0][0]
         block = _declaration(usual) | {path: _declaration(grid) for path, grid in grids.items() if grid != usual}
         return {
@@ -126,14 +120,13 @@ class MLX(Target):
         }
 
     def layout(self, model: ModelMetadata, shard_size: int) -> Layout:
-        names = Names.of(_language_config(model.config))
-        return MLXLayout(shard_size, names.stored_as, names=names)
+        return MLXLayout.of(Names.of(_language_config(model.config)), shard_size)
 
     def readers(self, contents: Contents) -> list[Reader]:
         return [mlx.verdict(contents, _language_config(contents.config))]
 
     def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
-        return {"With mlx-lm": f"pip install mlx-lm\nmlx_lm.generate --model {repo or 'MODEL'} --prompt 'Hello'"}
+        return {"With mlx-lm": f"pip install mlx-lm\n{mlx.COMMAND.replace('MODEL', repo or 'MODEL')}"}
 
 
 def _conflict(settings: Quantize) -> str | None:
@@ -160,19 +153,16 @@ def _declaration(grid: Grid) -> dict[str, Any]:
     return {"group_size": grid.block.columns, "bits": grid.bits, "mode": grid.type}
 
 
-def _stored_layer(checkpoint: Checkpoint, path: str, config: Mapping[str, Any]) -> Layer:
-    """The layer at one of mlx-lm's paths. For a stack, each of its experts."""
-    block = checkpoint.config[QUANTIZATION]
-    bits = (own if isinstance(own := block.get(path), dict) else block).get("bits")
-    words, scales = checkpoint.tensors.get(f"{path}.weight"), checkpoint.tensors[f"{path}.scales"].spec
-    if words and type(bits) is int and bits > 0 and scales.size and len(scales.shape) == len(words.spec.shape) >= 2:
-        (rows, groups), columns = scales.shape[-2:], words.spec.shape[-1] * 32 // bits
-        grid = grid_of(bits, columns // groups, scales.dtype)
-        if grid and f"{path}.global_scale" not in checkpoint.tensors:
-            dtype = loaded_dtype(config, scales.dtype if scales.dtype.is_floating_point else torch.float32)
-            return Layer(path, rows, columns, dtype, Scheme(grid), MLXWords.name)
+def _stored_layer(name: str, bits: Any, tensors: Mapping[str, Location], config: Mapping[str, Any]) -> Layer:
+    """The group size follows from the shapes, and the mode from the scales' dtype."""
+    words, scales = tensors.get(f"{name}.weight"), tensors[f"{name}.scales"].spec
+    if words and type(bits) is int and bits > 0 and scales.size and len(scales.shape) == len(words.spec.shape) == 2:
+        (rows, groups), columns = scales.shape, words.spec.shape[1] * 32 // bits
+        grid = None if columns % groups else grid_of(bits, columns // groups, scales.dtype)
+        if grid:
+            return Layer(name, rows, columns, loaded_dtype(config, grid.scale_dtype), Scheme(grid), MLXWords.name)
     raise InputError(
-        f"lowbit reads no MLX layer like {path:.80}, with {bits!r:.20} bits in config.json and scales of {scales}. "
+        f"lowbit reads no MLX layer like {name:.80}, with {bits!r:.20} bits in config.json and scales of {scales}. "
         "Use the original model."
     )
 
