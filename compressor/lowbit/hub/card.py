@@ -151,8 +151,10 @@ def model_card(
     metadata: dict[str, Any] = {"base_model": base, "base_model_relation": relation} if base else {}
     metadata["tags"] = ["lowbit", *dict.fromkeys(use.format for use in contents.schemes)]
     library, is_stated = _library(contents), "library_name" in base_card.metadata
-    base_card = replace(base_card, metadata={k: v for k, v in base_card.metadata.items() if k != "library_name"})
-    usage = target_of(contents.schemes[0].format).usage(repo, contents)
+    target = target_of(contents.schemes[0].format)
+    metadata |= target.card_metadata
+    inherited = {key: node for key, node in base_card.metadata.items() if key not in ("library_name", *metadata)}
+    base_card, usage = replace(base_card, metadata=inherited), target.usage(repo, contents)
     if not usage and (is_stated or library != "transformers"):  # the hub tells the others by their files
         metadata["library_name"] = library
     title = repo or (f"{base}, compressed" if base else "A compressed model")
