@@ -66,6 +66,27 @@ def test_an_earlier_releases_file_is_pushed_and_then_replaced(hub, tmp_path, out
     assert ggufs(hub, "me/small") == ["llama-Q8_0.gguf"]
 
 
+def test_an_edited_modelfile_is_sent(hub, tmp_path, out):
+    lowbit.compress(llama_cpp.save(tmp_path / "talker"), "gguf-q8", out)
+    with (out / "Modelfile").open("a") as file:
+        file.write("PARAMETER num_ctx 64\n")
+    lowbit.push(out, "me/small")
+    assert hub.repos["me/small"].files()["Modelfile"].endswith(b"num_ctx 64\n")
+
+
+def test_a_vision_tower_travels_with_its_model(hub, tmp_path, out):
+    text = tiny.SIZES | llama_cpp.SIZES | {"head_dim": 32, "query_pre_attn_scalar": 32}
+    vision = tiny.VISION | {"image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(source := tmp_path / "source")
+    transformers.Gemma3ImageProcessorPil(size={"height": 28, "width": 28}).save_pretrained(source)
+    report = lowbit.compress(llama_cpp.add_tokenizer(source), "gguf-q8", out, push_to_hub="me/small")
+    model, tower = ggufs(hub, "me/small")
+    assert report.readers[0].command == f"llama-server -m MODEL/{model} --mmproj MODEL/{tower}"
+    assert commands(card_of(hub, "me/small"), "llama.cpp") == "llama-server -hf me/small:Q8_0"
+    assert lowbit.verify("me/small").ok and lowbit.inspect("me/small").weight_files == [model, tower]
+
+
 def test_a_models_name_cannot_mislead_llama_cpp(hub, tmp_path, out):
     hub.add("lab/MODEL-mtp-Q4_K_M-imatrix-GGUF", tiny.contents(llama_cpp.save(tmp_path / "talker")))
     report = lowbit.compress("lab/MODEL-mtp-Q4_K_M-imatrix-GGUF", "gguf-q8", out, dry_run=True)

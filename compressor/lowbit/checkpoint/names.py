@@ -35,7 +35,7 @@ VOCABULARIES = (
 WORK_SUFFIX = ".lowbit-partial"
 GIT_FILES = (".gitattributes", ".gitignore")  # the hub keeps its own
 OWN_FILES = (CONFIG, BITBLAS_CONFIG, INDEX, MODELFILE, RECIPE, CARD, MANIFEST)  # what lowbit writes beside the weights
-EDITABLE = (CARD, *GIT_FILES)  # people and the hub change these, and no loader reads them
+EDITABLE = (CARD, MODELFILE, *GIT_FILES)  # people and the hub change these, and the weights do not depend on them
 
 _CLUTTER = (".git", ".cache", ".huggingface", ".venv", ".DS_Store", "._*", "Thumbs.db", "__pycache__", ".ipynb_*")
 _SECRETS = (".env", ".env.*", ".envrc", ".netrc", ".git-credentials", ".pypirc", ".ssh", ".aws")
