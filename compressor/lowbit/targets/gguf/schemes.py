@@ -9,6 +9,7 @@ from lowbit.quant.ggml import FALLBACK_TYPES, GGML_GRIDS, TYPE_BY_BITS
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.wording import condensed, count, natural, some
+from lowbit.targets.whole import with_defaults
 
 
 def in_own_types(recipe: Recipe) -> Recipe:
@@ -50,15 +51,12 @@ def _own_type(settings: Quantize) -> Quantize:
 
 
 def with_tables(recipe: Recipe, survey: Survey) -> Recipe:
-    """The recipe with settings for the embedding and the head. A table that is both gets the head's, if it has any."""
+    """The recipe with settings for the embedding and the head."""
     layers = recipe.quantize.resolved() if recipe.quantize else Quantize(bits=8)
     bits = 4 if layers.method == "ternary" else layers.bits or 0
     embeddings = Quantize(type=TYPE_BY_BITS[max(bits, 3)], clip=layers.clip)
     head = Quantize(type=TYPE_BY_BITS[max(bits, min(bits + 2, 6))], clip=layers.clip)
-
-    if "lm_head.weight" not in survey.modules:
-        return recipe.model_copy(update={"embeddings": recipe.head or recipe.embeddings or head, "head": None})
-    return recipe.model_copy(update={"embeddings": recipe.embeddings or embeddings, "head": recipe.head or head})
+    return with_defaults(recipe, survey, embeddings, head)
 
 
 def _wanted(settings: Quantize) -> str:
