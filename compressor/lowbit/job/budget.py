@@ -227,7 +227,7 @@ def _losses(
         kinds: dict[tuple[Layer, bool], list[str]] = {}
         for name in samples:
             kinds.setdefault((replace(layers[name], name="", rows=0), plan.methods[name].clip), []).append(name)
-        found = {}
+        found: dict[str, float] = {}
         for (layer, clip), names in kinds.items():
             matrix, weighing = (torch.cat([samples[name][i] for name in names]) for i in (0, 1))
             rounded = compress_layer(model, layer, LayerMethods(quantize="rtn", clip=clip), matrix)

@@ -77,7 +77,7 @@ def _round_groups(groups: Tensor, supers: Tensor, metrics: Tensor, grid: CodeBoo
 def _typical_scales(groups: Tensor, importance: Tensor, grid: CodeBook) -> Tensor:
     """[G, N, 1]. Columns count by the root of their importance, so that large weights in idle ones are not ignored."""
     shares = importance.sqrt()[..., None]
-    return (groups.square() @ (shares / (shares.sum(1, keepdim=True) * grid.mean_square))).sqrt_()
+    return torch.sqrt(groups.square() @ (shares / (shares.sum(1, keepdim=True) * grid.mean_square)))
 
 
 def _super_scales(groups: Tensor, importance: Tensor, grid: CodeBook) -> Tensor:

@@ -65,7 +65,7 @@ def load_recipe(source: RecipeSource) -> tuple[str, Recipe]:
 def _by_llama_cpp_name(name: str) -> Recipe | None:
     """For a name such as Q4_K_M: the nearest bundled recipe, with that name's main type in every layer."""
     name = name.lower()
-    type = _MAIN_TYPES.get(name) or re.sub(r"(?<=_k)_(s|m|l|xl)$", "", name)
+    type = _MAIN_TYPES.get(name) or re.sub(r"(?<=_k)_(xl|l|m|s)$", "", name)
     if type not in GGML_GRIDS:
         return None
     nearest = _NEAREST_RECIPES.get(type.removeprefix("i").partition("_")[0], _NEAREST_RECIPES["q4"])
