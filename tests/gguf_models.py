@@ -12,6 +12,7 @@ def rope(kind, original=32, **keys):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 128 / original} | scaled | keys}
 
 
+CLOSE = 0.06  # at 8 bits, with llama.cpp's own rounding of activations
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
 BITNET = {"hidden_act": "silu", "tie_word_embeddings": True}
 GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
@@ -30,7 +31,9 @@ DELTA_NET = {
 }
 QWEN35 = DELTA_NET | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 1, 1]}}
 GEMMA4 = WINDOWED | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 3.0}
-DEEPSEEK = GROUPED_EXPERTS | tiny.LATENT | {"v_head_dim": 32, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+DEEPSEEK = (
+    GROUPED_EXPERTS | tiny.LATENT | {"qk_nope_head_dim": 32, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+)
 LFM2 = {"layer_types": ["conv", "full_attention"]}
 MAMBA = {
     "mamba_num_heads": 8,
@@ -124,8 +127,14 @@ def build(kind, **settings):
             tensor.normal_(-1, 1)
         elif name.endswith(("_bias", "layer_scalar", "sinks", "scale")):
             tensor += torch.randn_like(tensor) * 0.2
-        elif kind == "gemma4_text" and name.endswith("q_norm.weight"):  # which scales its attention
-            tensor /= 4
+    return soften(model)
+
+
+def soften(model):
+    """Gemma 4 has no factor on its attention but the queries' norm. At a gain of 1, rounding would move it far."""
+    for module in model.modules():
+        if type(module).__name__ == "Gemma4TextAttention":
+            module.q_norm.weight.data /= 4
     return model
 
 
@@ -133,6 +142,12 @@ def save(folder, name, **changes):
     kind, settings = MODELS[name]
     build(kind, **settings | changes).save_pretrained(folder)
     return llama_cpp.add_tokenizer(folder)
+
+
+def as_theirs(out, path):
+    """An output's file with llama.cpp's keys alone, as another tool would have made it."""
+    path.write_bytes(llama_cpp.gguf_in(out).read_bytes().replace(b"lowbit.config", b"nobody.config"))
+    return path
 
 
 def load(folder, auto=transformers.AutoModelForCausalLM):

@@ -63,16 +63,16 @@ def decompress(
     check_apart(destination, [*checkpoint.files.values(), *(adapter or checkpoint).files.values()])
     if source.ternary.input_norm_eps is not None:
         raise InputError(f"The layers of {origin.folder} each have a norm (use_rms_norm), which no dense model has.")
-    layers, source = len(source.layers), container.as_source(source)
+    layers = len(source.layers)
+    source, notes = container.decompressed(source)
     has_experts = any(EXPERT_NAME.match(name) for name in (*source.layers, *source.matrices))
     steps = dense_steps(source, source.specs(), source.survey().stacks if has_experts else {})
-    config, notes = container.decompressed(source)
-    documents, private = without_local_paths({CONFIG: json_bytes(config)})
+    documents, private = without_local_paths({CONFIG: json_bytes(source.config)})
     earlier = manifest_in(origin.folder)
-    beside = side_files(checkpoint, [glob.escape(name) for name in earlier.included] if earlier else ())
+    beside = side_files(source.checkpoint, [glob.escape(name) for name in earlier.included] if earlier else ())
     layout = arrange(source, steps, documents, Layout(shard_size), beside)
     check_space(destination, layout.nbytes)
-    base_card, warnings = source_card(checkpoint, ())
+    base_card, warnings = source_card(source.checkpoint, ())
     warnings += private + beside.warnings + notes
     if not dry_run:
         with stage(destination, overwrite) as staging, source.checkpoint.blamed_if_changed():

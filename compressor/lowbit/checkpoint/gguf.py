@@ -27,7 +27,7 @@ FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat1
 # GGUF's codes for the types of metadata values.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
-_LONGEST_KEPT = 4096  # items; a longer array belongs to the tokenizer, and is skipped
+_LONGEST_KEPT = 4096  # items of a list
 
 
 def block_of(type: str) -> tuple[int, int]:
@@ -64,8 +64,8 @@ class Blocks(Spec):
             raise InputError(f"The GGUF has the type {self.type}, which 'gguf' cannot decode. Upgrade it.") from None
 
 
-def read_gguf_header(path: Path) -> tuple[dict[str, Any], dict[str, Location]]:
-    """The metadata, without its long lists, and the tensors.
+def read_gguf_header(path: Path, with_vocabulary: bool = False) -> tuple[dict[str, Any], dict[str, Location]]:
+    """The metadata and the tensors. Long lists, which only a vocabulary has, are None unless asked for.
 
     The `gguf` package's own reader makes several arrays for each token, which takes seconds and has no limits.
     """
@@ -76,14 +76,14 @@ def read_gguf_header(path: Path) -> tuple[dict[str, Any], dict[str, Location]]:
             if magic not in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0"):
                 raise InputError(f"{path} is no little-endian GGUF of version 2 or 3. {FETCH_AGAIN}")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+                return _Parser(path, data, MOST_ITEMS if with_vocabulary else _LONGEST_KEPT).header()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.position, self.items = path, data, 8, 0
+    def __init__(self, path: Path, data: mmap.mmap, longest: int) -> None:
+        self.path, self.data, self.longest, self.position, self.items = path, data, longest, 8, 0
 
     def header(self) -> tuple[dict[str, Any], dict[str, Location]]:
         tensors, keys = self._number("Q"), self._number("Q")
@@ -132,7 +132,7 @@ class _Parser:
         self.items += (length := self._number("Q"))
         if self.items > MOST_ITEMS:
             raise self._damaged(f"its lists have more items than the limit of {MOST_ITEMS:,}")
-        if length <= _LONGEST_KEPT:
+        if length <= self.longest:
             return [self._value(kind) for _ in range(length)]
         if kind in _NUMBERS:
             self._skip(length * struct.calcsize(f"<{_NUMBERS[kind]}"))

@@ -146,6 +146,6 @@ def _missing(skeleton: Skeleton, filled: set[str]) -> list[str]:
     ties, filled = model.all_tied_weights_keys, filled | skeleton.split_off(filled)
     tied = {ties[name] for name in filled & ties.keys()} | filled
     tied |= {name for name, source in ties.items() if source in tied}
-    optional = [*(model._keys_to_ignore_on_load_missing or ()), r"(^|\.)pooler\."]
+    optional = model._keys_to_ignore_on_load_missing
     names = (name for name, _ in model.named_parameters() if name not in tied)
     return [name for name in names if not any(re.search(pattern, name) for pattern in optional)]

@@ -28,6 +28,8 @@ from lowbit.models.families import REORIENTED, family_of
 from lowbit.models.matrix import EXPERT_NAME, ExpertLayout, spelling_of
 from lowbit.reporting.wording import first_line
 
+_POOLER = r"(^|\.)pooler\."
+
 
 class UnknownModel(Exception):
     """transformers cannot build this model without running the checkpoint's own code."""
@@ -76,6 +78,8 @@ class Skeleton:
                     _reorient(self.model)
         except Exception as error:  # each model's code has its own ways to reject a config
             raise Unbuildable(f"transformers cannot build this '{kind}' model ({first_line(error)})") from error
+        # An encoder's pooler is often left out, and only a classifier reads it.
+        self.model._keys_to_ignore_on_load_missing = {*(self.model._keys_to_ignore_on_load_missing or ()), _POOLER}
         self.family = family_of(config)
         self.state: dict[str, torch.Tensor] = self.model.state_dict()
         self.experts = {path: found for path, m in self.model.named_modules() if (found := ExpertLayout.of(m))}

@@ -55,16 +55,16 @@ class Container:
         return []
 
     def as_source(self, model: StoredModel) -> StoredModel:
-        """The model that `read` gave, with its tensors as transformers has them."""
+        """The model that `read` gave, with its tensors and its files as transformers has them."""
         return model
 
     def part_of(self, source: StoredModel) -> StoredModel:
         """The part of a source that this container holds, under the names that `read` gives."""
         return source
 
-    def decompressed(self, model: StoredModel) -> tuple[dict[str, Any], list[str]]:
-        """The config of the dense checkpoint, and warnings about it."""
-        return model.config, []
+    def decompressed(self, model: StoredModel) -> tuple[StoredModel, list[str]]:
+        """As `as_source`, with warnings in place of errors that a dense copy can do without."""
+        return self.as_source(model), []
 
 
 class Target(Container, ABC):

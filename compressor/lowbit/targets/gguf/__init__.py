@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Spec
-from lowbit.checkpoint.names import CONFIG, VOCABULARIES
+from lowbit.checkpoint.names import CONFIG
 from lowbit.checkpoint.shards import Layout
+from lowbit.errors import InputError
 from lowbit.formats.gguf import GGUFBlocks, type_of
 from lowbit.models.families import Family
 from lowbit.models.roles import Role, Survey
@@ -25,6 +26,7 @@ from lowbit.targets.gguf import schemes, view
 from lowbit.targets.gguf.layout import lay_out
 from lowbit.targets.gguf.metadata import server_command, usage
 from lowbit.targets.gguf.reading import OWN_CONFIG, read_model
+from lowbit.targets.gguf.unpacking import unpacked
 
 _KEPT_EXPERTS = Override(match=("*.experts.*_proj",), quantize=Quantize(type="mxfp4", method="rtn"))
 
@@ -42,16 +44,17 @@ class GGUF(Target):
         return read_model(checkpoint)
 
     def as_source(self, model: StoredModel) -> StoredModel:
-        return view.as_transformers_has_it(model)
+        return view.as_transformers_has_it(replace(model, checkpoint=unpacked(model.checkpoint)))
 
     def part_of(self, source: StoredModel) -> StoredModel:
         return view.part_of(source)
 
-    def decompressed(self, model: StoredModel) -> tuple[dict[str, Any], list[str]]:
-        config, warnings = model.config, []
-        if model.checkpoint.files.keys().isdisjoint(VOCABULARIES):
-            warnings.append("No tokenizer lies beside the GGUF, so the output has none. Copy the original model's.")
-        return config, warnings
+    def decompressed(self, model: StoredModel) -> tuple[StoredModel, list[str]]:
+        try:
+            return self.as_source(model), []
+        except InputError:
+            warning = "lowbit cannot read the GGUF's tokenizer, so the output has none. Copy the original model's."
+            return view.as_transformers_has_it(model), [warning]
 
     def is_asked(self, recipe: Recipe, family: Family) -> bool:
         return recipe.format == self.name or any(q.type in GGML_GRIDS for q in recipe.quantizers.values())

@@ -18,9 +18,9 @@ from lowbit.targets.base import ModelMetadata
 from lowbit.targets.gguf.ollama import modelfile
 from lowbit.targets.gguf.vocabulary import Vocabulary, read_vocabulary
 
-_LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
-_GENERATION = "generation_config.json"
-_SAMPLING = {  # transformers' setting -> the key under general.sampling, and transformers' default
+LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
+GENERATION = "generation_config.json"
+SAMPLING = {  # transformers' setting -> the key under general.sampling, and transformers' default
     **{"temperature": ("temp", 1.0), "top_k": ("top_k", 50), "top_p": ("top_p", 1.0), "min_p": ("min_p", 0.0)},
     "repetition_penalty": ("penalty_repeat", 1.0),
 }
@@ -72,9 +72,9 @@ def describe(model: ModelMetadata, architecture: str, rows: int) -> Description:
     """`rows` are those of the embedding. A local model is named for its family, since its folder's name is private."""
     import gguf
 
-    generation = read_json(model.files[_GENERATION]) if _GENERATION in model.files else {}
+    generation = read_json(model.files[GENERATION]) if GENERATION in model.files else {}
     vocabulary = read_vocabulary(model.files, [model.config, generation], rows)
-    sampling, lost = _sampling(generation or {key: model.config.get(key) for key in ("do_sample", *_SAMPLING)})
+    sampling, lost = _sampling(generation or {key: model.config.get(key) for key in ("do_sample", *SAMPLING)})
     if sampling.get("penalty_repeat", 1) != 1:  # transformers counts the whole context, and llama.cpp 64 tokens
         sampling["penalty_last_n"] = model.config.get("max_position_embeddings") or 2048
     warnings = [f"llama.cpp will not apply these generation settings: {some(lost, len(lost))}."] if lost else []
@@ -82,7 +82,7 @@ def describe(model: ModelMetadata, architecture: str, rows: int) -> Description:
     # llama.cpp applies Phi-3's rule for spaces if it finds this in the name, and fails if the tokens do not fit.
     shown = f"{name} (phi3)" if vocabulary.strips_as_phi3 else re.sub(r"(?i)(phi|jina|bert)-?", r"\1 ", name).strip()
     general = {"architecture": architecture, "type": "model", "name": shown}
-    general |= {_LICENCE_KEYS[key]: text for key, text in model.licence.items() if text}
+    general |= {LICENCE_KEYS[key]: text for key, text in model.licence.items() if text}
     keys: dict[str, Any] = general | {"quantization_version": gguf.GGML_QUANT_VERSION}
     if model.hub_id:
         base = {"name": name, "organization": owner, "repo_url": f"https://huggingface.co/{model.hub_id}"}
@@ -103,11 +103,11 @@ def _sampling(generation: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
     """
     stated = {key: value for key, value in generation.items() if value is not None and not _NO_SETTING.fullmatch(key)}
     mode = stated.pop("do_sample", None)
-    given = {key: x for key, x in stated.items() if key in _SAMPLING and type(x) in (int, float) and -1 <= x < 2**31}
+    given = {key: x for key, x in stated.items() if key in SAMPLING and type(x) in (int, float) and -1 <= x < 2**31}
     lost = [key for key, value in stated.items() if key not in given and value and (key, value) not in _NEUTRAL]
     if mode is None and not given:
         return {}, lost
-    keys = {name: type(default)(max(given.get(key, default), 0)) for key, (name, default) in _SAMPLING.items()}
+    keys = {name: type(default)(max(given.get(key, default), 0)) for key, (name, default) in SAMPLING.items()}
     return keys | ({"temp": 0.0} if mode is False else {"sequence": _SAMPLERS}), lost
 
 

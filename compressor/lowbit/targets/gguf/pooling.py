@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lowbit.checkpoint.files import read_json
+from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.checkpoint.side_files import sentence_modules
 from lowbit.errors import InputError
 from lowbit.targets.base import ModelMetadata
@@ -27,10 +27,21 @@ def add_pooling(keys: Keys, model: ModelMetadata) -> None:
         pooling = _settings(model.files, f"{modules[1].get('path')}/config.json", required=True)
         keys.values[POOLING] = _pooling_type(pooling)
         keys.warnings += _differences(model.files, pooling, "Normalize" in steps, keys.get(CONTEXT))
-    elif stated := model.whole.checkpoint.config.get(f"{keys.architecture}.{POOLING}"):  # of a GGUF source
-        keys.values[POOLING] = stated
     elif model.config.get("architectures") == [class_name(model.config["model_type"], with_head=False)]:
         keys.warnings.append("This model has no head and states no pooling. Give llama.cpp one with --pooling.")
+
+
+def pooling_files(code: object, width: int) -> dict[str, bytes]:
+    """The files with which sentence-transformers pools as llama.cpp does by this code, if it is one of theirs."""
+    if not (mode := next((mode for mode in _TYPES if _TYPES[mode] == code), None)):
+        return {}
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [
+        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{step}"}
+        for i, (step, path) in enumerate(paths.items())
+    ]
+    pooling = {"word_embedding_dimension": width, "pooling_mode": mode}
+    return {"modules.json": json_bytes(modules), "1_Pooling/config.json": json_bytes(pooling)}
 
 
 def _settings(files: Mapping[str, Path], name: str, required: bool = False) -> dict[str, Any]:

@@ -60,7 +60,8 @@ class Rope(Setting):
 
     def write(self, config: Any, keys: Keys) -> None:
         rope = _parameters(config)
-        if (kind := rope["rope_type"]) not in (known := ("default", "dynamic", *self.types)):
+        kind = "llama3" if "llama3" in self.types and _is_uniform_longrope(config) else rope["rope_type"]
+        if kind not in (known := ("default", "dynamic", *self.types)):
             raise unsupported(keys, f"a rope_type among {', '.join(known)}", kind)
         keys.values[_BASE] = float(rope["rope_theta"])
         keys.values.setdefault(_ROTATED, _rotated(config) if self.partial else head_size(config))
@@ -70,7 +71,7 @@ class Rope(Setting):
             factor = float(rope.get("factor") or config.max_position_embeddings / rope[_ORIGINAL])
             keys.values |= {_TYPE: kind, _FACTOR: factor, _ORIGINAL_CONTEXT: rope[_ORIGINAL]}
             self._write_yarn(rope, rotation(config)[1], keys)
-        elif kind == "llama3" or ("llama3" in self.types and _is_uniform_longrope(config)):
+        elif kind == "llama3":
             keys.vectors[_DIVISORS] = _divisors(config)
         elif kind == "longrope":
             keys.vectors |= {tensor: rope[name] for name, tensor in _LONGROPE.items()}
@@ -116,6 +117,7 @@ class Rope(Setting):
 
 
 def _is_uniform_longrope(config: Any) -> bool:
+    """Whether it only divides each frequency, at any length, as Llama 3's scaling does."""
     rope = _parameters(config)
     return rope["rope_type"] == "longrope" and rope["long_factor"] == rope["short_factor"] and rotation(config)[1] == 1
 
@@ -201,7 +203,8 @@ class Mistral3Rope(Rope):
 
     def _read_yarn(self, keys: Keys) -> dict[str, Any]:
         ramp = {name: keys.get(f"rope.scaling.yarn_{name}", float, usual) for name, usual in self._RAMP.items()}
-        return super()._read_yarn(keys) | ramp
+        multipliers = {"mscale": 1.0, "mscale_all_dim": keys.get(_LOG_MULTIPLIER, float, 0.0)}
+        return ramp | multipliers | {"attention_factor": self._own_gain(keys) * keys.get(_GAIN, float, 1.0)}
 
     def _own_gain(self, keys: Keys) -> float:
         return super()._own_gain(keys) / _yarn_gain(keys.get(_FACTOR, float), keys.get(_LOG_MULTIPLIER, float, 0.0))

@@ -118,7 +118,7 @@ def _merges(spec: Mapping[str, Any]) -> list[str]:
     return [" ".join(pair) for pair in spec["model"]["merges"]]
 
 
-def _splitter(expressions: Sequence[str]) -> Any:
+def splitter(expressions: Sequence[str]) -> Any:
     from tokenizers import Regex, pre_tokenizers
 
     steps = [pre_tokenizers.Split(Regex(expression), "isolated") for expression in expressions]
@@ -133,7 +133,7 @@ def _byte_level(backend: Any, spec: Mapping[str, Any]) -> BuiltIn:
     if all(step["type"] != "ByteLevel" for step in _steps(spec["pre_tokenizer"])):
         raise unsupported("it neither works on bytes nor falls back to them")
     words, skips_merges = _words(backend.pre_tokenizer, _MIXED), spec["model"]["ignore_merges"]
-    alike = [name for name, (regexes, _) in SPLITTING_RULES.items() if _words(_splitter(regexes), _MIXED) == words]
+    alike = [name for name, (regexes, _) in SPLITTING_RULES.items() if _words(splitter(regexes), _MIXED) == words]
     if not alike:
         raise unsupported(f"its splitting rule is none of {', '.join(SPLITTING_RULES)}")
     name = min(alike, key=lambda name: SPLITTING_RULES[name][1] != skips_merges)
@@ -218,7 +218,7 @@ def _word_piece(backend: Any, spec: Mapping[str, Any], tokens: Tokens) -> BuiltI
     """BERT's. llama.cpp marks the pieces that begin a word, where BERT marks the others."""
     from tokenizers import normalizers, pre_tokenizers
 
-    normalizer, splitter = normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()
+    normalizer, by_word = normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()
     if not backend.normalizer or backend.normalizer.normalize_str("Éa") != "ea":
         raise unsupported("it keeps capitals or accents, and llama.cpp's WordPiece drops both")
     for i, (text, type) in enumerate(zip(tokens.texts, tokens.types, strict=True)):
@@ -226,7 +226,7 @@ def _word_piece(backend: Any, spec: Mapping[str, Any], tokens: Tokens) -> BuiltI
             tokens.texts[i] = text[2:] if text.startswith("##") and text[2:] else SPACE + text
 
     def encode(text: str) -> list[int]:
-        return _ids(backend, _words(splitter, normalizer.normalize_str(text)))
+        return _ids(backend, _words(by_word, normalizer.normalize_str(text)))
 
     warning = "llama.cpp's WordPiece gives other ids for Korean, and for combining marks such as Arabic's vowels."
     return BuiltIn({"model": "bert", "pre": "default", "add_sep_token": False}, encode, [warning])

@@ -26,6 +26,11 @@ _PATCHES = "v.patch_embd.weight"
 _IN_FLOAT32 = ("v.patch_embd", "v.position_embd")
 _GEMMA_NORM = "mm.soft_emb_norm.weight"  # its gain is 1 + its weight
 _F16_FILE = 1  # general.file_type
+_IGNORED = (  # settings of an image processor
+    ("do_pan_and_scan", True, "llama.cpp ignores do_pan_and_scan, and scales each image to one tile."),
+    ("do_image_splitting", False, "llama.cpp ignores do_image_splitting, and shows the model each image twice."),
+    ("do_resize", False, "llama.cpp ignores do_resize, and scales each image."),
+)
 
 
 class _Unfit(Exception):
@@ -140,9 +145,7 @@ def lay_out_tower(source: StoredModel, file: str) -> tuple[Sequence[Shard], list
         return [], [f"The GGUF holds the language model, and not the vision tower: {reason}."]
     stored = {name: _stored_spec(name, specs[origin].shape) for name, (origin, _) in origins.items()}
     (section,) = lay_out_gguf(file, metadata, {}, [stored])
-    notes = ["llama.cpp ignores do_pan_and_scan, and scales each image to one tile."] * bool(
-        images.get("do_pan_and_scan")
-    )
+    notes = [note for key, value, note in _IGNORED if images.get(key) is value]
     return [_TowerFile(**vars(section), source=source, origins=origins)], notes
 
 

@@ -34,7 +34,7 @@ _KNOWN_ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>"),
 }
-_PHI3_KEEPS_SPACES = {"<unk>", "<s>", "<|endoftext|>"}
+PHI3_KEEPS_SPACES = {"<unk>", "<s>", "<|endoftext|>"}
 _AWKWARD = (
     "I'M sure it's 12345.678, or 1,000,000!",
     "Two  spaces,\ta tab\r\n\n\n  and an indent",
@@ -110,7 +110,7 @@ def _tokens(backend: Any, added: Sequence[Mapping[str, Any]], rows: int) -> Toke
 def _strips_as_phi3(added: Sequence[Mapping[str, Any]]) -> bool:
     """GGUF has no key for the tokens that strip spaces, but llama.cpp has Phi-3's built in."""
     keeping = {token["content"] for token in added if not token["rstrip"]}
-    return keeping == _PHI3_KEEPS_SPACES and any(token["content"] == "</s>" for token in added)
+    return keeping == PHI3_KEEPS_SPACES and any(token["content"] == "</s>" for token in added)
 
 
 def _encoder(built_in: BuiltIn, tokens: Tokens, strips_as_phi3: bool) -> Callable[[str], list[int]]:
@@ -122,7 +122,7 @@ def _encoder(built_in: BuiltIn, tokens: Tokens, strips_as_phi3: bool) -> Callabl
         if not (found := next((token for token in longest_first if token in text), None)):
             return built_in.encode(text) if text else []
         before, _, after = text.partition(found)
-        after = after.lstrip() if strips_as_phi3 and found not in _PHI3_KEEPS_SPACES else after
+        after = after.lstrip() if strips_as_phi3 and found not in PHI3_KEEPS_SPACES else after
         return [*encode(before), whole[found], *encode(after)]
 
     return encode
