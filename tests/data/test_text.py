@@ -68,7 +68,7 @@ def test_bad_text_is_refused_in_the_plan(cli, talker, tmp_path, out, content, me
 
 def test_too_little_text_is_used_with_a_warning(talker, tmp_path, out):
     (tmp_path / "a.txt").write_text(WORDS)
-    assert "gives 1 x 40 tokens" in lowbit.compress(talker, "sparse24", out, calibration=tmp_path / "a.txt").warnings[1]
+    assert "gives 40 tokens" in lowbit.compress(talker, "sparse24", out, calibration=tmp_path / "a.txt").warnings[1]
 
 
 def write_jsonl(path, records):
@@ -216,7 +216,7 @@ def test_a_recipe_names_its_data_beside_it_and_the_output_does_not(talker, tmp_p
     write_jsonl(tmp_path / "secret/train.jsonl", [{"title": "w5", "body": WORDS}])
     (tmp_path / "r.yaml").write_text("prune: {}\ncalibration: {text: secret, split: train, column: body}")
     report = lowbit.compress(talker, tmp_path / "r.yaml", out, verify=False)
-    assert "gives 1 x 40 tokens" in report.warnings[1]
+    assert "gives 40 tokens" in report.warnings[1]
     assert not any(b"secret" in content for content in tiny.contents(out).values())
 
 
@@ -232,7 +232,7 @@ def test_a_link_is_read_by_its_own_name(tmp_path):
         ("a.parquet", b"PAR1 and no more", "Cannot read"),
         ("a.arrow", b"version https://git-lfs", "git lfs pull"),
         ("a.txt.gz", gzip.compress(WORDS.encode())[:-20], "Cannot read"),
-        ("a.txt.gz", gzip.compress(b"a\n" * 1000), "larger than the limit"),
+        ("a.txt.gz", gzip.compress(b" \n" * 1000), "larger than the limit"),
         ("a.csv", b"id,text\n1,a, b\n", "line 2 is not valid CSV .3 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "not valid CSV"),
         ("a.csv", b"text,text\na,b\n", "two columns"),
@@ -259,12 +259,27 @@ def test_damaged_files(tmp_path, monkeypatch, name, content, message):
         read_documents(tmp_path / name)
 
 
+LINES = [f'Row {i} says \u00e9, "this"\nand that.' for i in range(300)]
+LARGE_FILES = {
+    "a.jsonl": "".join(json.dumps({"text": line}) + "\r\n" for line in LINES),
+    "a.json": json.dumps([{"text": line} for line in LINES], indent=1),
+    "a.csv": "id,text\r\n" + "".join('1,"{}"\r\n'.format(line.replace('"', '""')) for line in LINES),
+    "a.txt": "\r\n".join(LINES),
+}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_start_of_large_json_lines_is_read(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(rows, "LARGEST_TEXT", 1000)
-    monkeypatch.setattr(rows, "_START_OF_LARGE", 101 if encoding == "utf-16" else 50)
-    (tmp_path / "a.jsonl").write_text('{"text": "abcdefg"}\n' * 99, encoding)
-    assert list(read_documents(tmp_path / "a.jsonl")) == ["abcdefg"] * 2
+@pytest.mark.parametrize("name", LARGE_FILES)
+def test_a_file_is_read_only_as_far_as_it_is_needed_and_any_cut_is_safe(tmp_path, monkeypatch, name, encoding):
+    (tmp_path / name).write_bytes(LARGE_FILES[name].encode(encoding))
+    asked, read = [], rows._read_bytes
+    monkeypatch.setattr(rows, "_read_bytes", lambda path, most: asked.append(most) or read(path, most))
+    for first in range(400, 440, 3):
+        monkeypatch.setattr(rows, "_FIRST_BYTES", first)
+        asked.clear()
+        text = read_documents(tmp_path / name)
+        assert max(asked) < 2000
+        assert "".join(text) == "\n".join(LINES) if name == "a.txt" else list(text) == LINES
 
 
 SENTENCES = ["The first of them all", "这是一个普通的中文句子", "And here is a third", "It's the 'last' one"]

@@ -43,7 +43,7 @@ def documents(rows: Rows, column: str | None, left_out: set[str]) -> Iterator[Do
     """The documents in one file's rows. Empty rows are skipped; other skipped content is noted in `left_out`."""
     rows, column = ((where, _lowercase_keys(row)) for where, row in rows), column and column.strip().lower()
     first = [*itertools.islice(rows, 1)]
-    if not all(_has_known_column(row, column) for _, row in first):
+    if not all(_has_known_column(row, column) or (row and isinstance(row, str)) for _, row in first):
         first += itertools.islice(rows, ROWS_JUDGED - 1)
     records = [(where, row) for where, row in first if isinstance(row, dict)]
     if column and first and not records:

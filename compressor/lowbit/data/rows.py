@@ -23,8 +23,8 @@ from lowbit.checkpoint.names import PathLike, absolute
 from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.reporting.wording import count, first_line, natural, size, some, without_tokens
 
-LARGEST_TEXT = 500_000_000  # once decompressed
-_START_OF_LARGE = 100_000_000  # the bytes that are read of a JSON Lines file past that limit
+LARGEST_TEXT = 500_000_000  # the most that is read of one file, once decompressed
+_FIRST_BYTES = 4_000_000  # that are read of a file; most jobs need no more
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _JSON, _CSV, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow", ".feather")
@@ -140,15 +140,47 @@ def _suffix(name: str) -> str:
 
 
 def _file_rows(path: Path) -> Rows:
-    suffix = _suffix(path.name)
+    """Parse ever longer starts of a file, until the caller has enough rows."""
+    suffix, done, most = _suffix(path.name), 0, min(_FIRST_BYTES, LARGEST_TEXT)
     if suffix in _ARROW:
-        return _arrow_rows(path)
-    content = _read_text(path)
-    if suffix in _CSV:
-        return _csv_rows(content, path)
-    if suffix in _JSON or _starts_with_record(content) or re.match(r'\s*\[\s*\{\s*"', content):
-        return _json_rows(content, path)
-    return iter([(str(path), content)])
+        yield from _arrow_rows(path)
+        return
+    while True:
+        content, is_whole = _read_text(path, most)
+        is_json = suffix in _JSON or _starts_with_record(content) or re.match(r'\s*\[\s*\{\s*"', content)
+        if parse := _csv_rows if suffix in _CSV else _json_rows if is_json else None:
+            rows = parse(content, path) if is_whole else _sure_rows(parse(_closed(content), path))
+            for row in itertools.islice(rows, done, None):
+                done += 1
+                yield row
+        else:
+            yield str(path), content[done:]
+            done = len(content)
+        if is_whole:
+            return
+        if most == LARGEST_TEXT:
+            raise InputError(f"{path} is larger than the limit of {size(LARGEST_TEXT)}. Give the start of it.")
+        most = min(4 * most, LARGEST_TEXT)
+
+
+def _sure_rows(rows: Rows) -> Rows:
+    """The first half of the rows in a file's start. Those near the cut may be incomplete, or may not parse."""
+    found = []
+    with contextlib.suppress(InputError):
+        for row in rows:
+            found.append(row)  # noqa: PERF402 - the rows before an error are kept
+    return iter(found[: len(found) // 2])
+
+
+def _closed(start: str) -> str:
+    """The start of a JSON array as a whole one, without its incomplete record. Any other text is unchanged."""
+    if not (opening := re.match(r"\s*\[\s*(?=[{[\"])", start)):
+        return start
+    decoder, comma, end = json.JSONDecoder(), re.compile(r"\s*,?\s*"), opening.end()
+    with contextlib.suppress(ValueError, RecursionError):
+        while gap := comma.match(start, end):
+            end = decoder.raw_decode(start, gap.end())[1]
+    return f"{start[:end]}]"
 
 
 def _read_bytes(path: Path, most: int) -> bytes:
@@ -163,18 +195,15 @@ def _read_bytes(path: Path, most: int) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path and the file.") from error
 
 
-def _read_text(path: Path) -> str:
-    data = _read_bytes(path, LARGEST_TEXT + 1)
+def _read_text(path: Path, most: int) -> tuple[str, bool]:
+    """The text of at most `most` bytes, and whether that is the whole file."""
+    data = _read_bytes(path, most + 1)
     if data.startswith(b"version https://git-lfs"):
         raise _lfs_pointer(path)
     if _suffix(path.name) not in (*_TABLES, *_PROSE) and b"\0" in data[:8000] and mimetypes.guess_type(path)[0]:
         raise InputError(f"{path} is an image, audio or other binary file. lowbit takes only text, so give some.")
-    if len(data) <= LARGEST_TEXT:
-        return decode(data, str(path))
-    start = decode(data[:_START_OF_LARGE], str(path)).rpartition("\n")[0]
-    if not _starts_with_record(start):
-        raise InputError(f"{path} is larger than the limit of {size(LARGEST_TEXT)}. Give the start of it.")
-    return start
+    text, is_whole = decode(data, str(path)), len(data) <= most
+    return text if is_whole else text.rstrip("\n"), is_whole  # the cut may have split a Windows line end
 
 
 def _lfs_pointer(path: Path) -> InputError:
