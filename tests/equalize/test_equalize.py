@@ -95,7 +95,23 @@ def test_rtn4_hq_beats_rtn4_in_stock_transformers(tmp_path, kind):
         report = lowbit.compress(source, recipe, tmp_path / recipe)
         distances.append(tiny.distance(tiny.logits(tiny.load(tmp_path / recipe)), expected))
     assert distances[1] < distances[0]
-    assert any("Not equalized" in warning for warning in report.warnings) == (kind in ("mixtral", "deepseek_v3"))
+    assert not any("Not equalized" in warning for warning in report.warnings)
+
+
+def test_a_large_column_with_a_large_gain_is_not_shrunk(tmp_path):
+    def amplify(tensors):
+        for name in [
+            name for name in tensors if name.endswith(("layernorm.weight", "v_proj.weight", "up_proj.weight"))
+        ]:
+            tensors[name][..., ::16] *= 6
+
+    source = tiny.save(tmp_path / "source")
+    tiny.edit_tensors(source, amplify)
+    expected, distances = tiny.logits(tiny.load(source)), []
+    for name, equalize in (("plain", False), ("equalized", True)):
+        lowbit.compress(source, {"quantize": {}, "equalize": equalize}, tmp_path / name)
+        distances.append(tiny.distance(tiny.logits(tiny.load(tmp_path / name)), expected))
+    assert distances[1] < distances[0]
 
 
 def test_verify_compares_with_the_balanced_source(tmp_path, out, device):
@@ -170,6 +186,7 @@ def test_measured_inputs_make_a_better_model(loud, tmp_path, monkeypatch, quanti
 
     measured = distance("measured")
     monkeypatch.setattr(CalibratedRun, "input_levels", lambda *_: {})
+    monkeypatch.setattr(balance, "_UNEVEN_GAINS", torch.inf)  # the gains would give these inputs away too
     assert measured < 0.92 * distance("unmeasured")
 
 

@@ -3,14 +3,15 @@
 A level is the log2 of a channel's size. Sums are float64 and factors are rounded coarsely, so all machines agree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from lowbit.checkpoint.header import Location
+from lowbit.models.roles import Role
 from lowbit.models.stored import StoredModel, loaded_dtype
 from lowbit.quant.pieces import copied_pieces, in_float32, require_finite
 from lowbit.quant.scheme import Fold
@@ -22,6 +23,8 @@ ROUNDS = 4  # of Sinkhorn's alternating normalisation of rows and columns
 # Training gives small weights to large inputs, so the columns are corrected a little beyond equal size.
 STRENGTH = 1.2
 FEEDER_WEIGHT = 0.4  # how much the size of the rows that feed a column counts in its factor
+_UNEVEN_GAINS = 0.5  # octaves from a norm's median gain to its largest, past which the gains tell of its outputs' sizes
+_MOST_CONSUMERS = 32  # of a mixture's many, these show the columns' sizes
 # Where inputs are measured, a column and its inputs are brought toward one size, as in AWQ and SmoothQuant.
 MEASURED_STRENGTH, INPUT_WEIGHT = 0.8, 0.35
 STEPS_PER_OCTAVE = 16  # a factor's log2 is rounded to 1/16
@@ -35,6 +38,7 @@ class EqualizedModel(StoredModel):
 
     original: StoredModel
     folds: dict[str, Fold]  # by producer
+    routers: Collection[str] = ()  # which stay dense, and so are rounded to their own type
     input_levels: dict[str, bytes] = field(default_factory=dict)  # by producer, where calibration measured them
     rows: dict[str, Tensor] = field(default_factory=dict)  # module -> what its rows are multiplied by
     columns: dict[str, Tensor] = field(default_factory=dict)  # module -> what its columns are divided by
@@ -42,21 +46,32 @@ class EqualizedModel(StoredModel):
 
     @classmethod
     def of(cls, source: StoredModel, folds: list[Fold]) -> "EqualizedModel":
+        has_experts = any(".experts." in fold.consumers[-1] for fold in folds)
         return cls(
             **{f.name: getattr(source, f.name) for f in fields(StoredModel) if f.init},
             original=source,
             folds={fold.producer: fold for fold in folds},
+            routers=source.survey().names(Role.ROUTER) if has_experts else (),
         )
 
     def balance(self, device: torch.device, progress: Progress) -> None:
         specs = self.specs()
-        sizes = {p: sum(specs[f"{name}.weight"].nbytes for name in fold.consumers) for p, fold in self.folds.items()}
+        sizes = {
+            p: sum(specs[f"{name}.weight"].nbytes for name in _sampled(fold.consumers))
+            for p, fold in self.folds.items()
+        }
         tasks = [Task(partial(self._fold, self.folds[p], device), size, 2 * size) for p, size in sizes.items()]
         progress.start("Balancing", sum(sizes.values()))
         run_tasks(tasks, device, progress)
 
     def is_verbatim(self, name: str) -> bool:
-        return name.rpartition(".")[0] not in self.folds and super().is_verbatim(name)
+        module = name.rpartition(".")[0]
+        is_changed = module in self.folds or (name.endswith(".weight") and module in self._consumers)
+        return not is_changed and super().is_verbatim(name)
+
+    @cached_property
+    def _consumers(self) -> set[str]:
+        return {name for fold in self.folds.values() for name in fold.consumers}
 
     def weights(self, name: str, device: torch.device) -> Weights:
         is_changed = name in self.rows or name in self.columns
@@ -78,7 +93,10 @@ class EqualizedModel(StoredModel):
             return self.vectors[name].to(device, copy=True)
         module = name.removesuffix(".weight")
         changed = module in self.rows or module in self.columns
-        return self.matrix(module, device) if changed else self.original.tensor(name, device)
+        if not changed:
+            return self.original.tensor(name, device)
+        matrix = self.matrix(module, device)
+        return matrix.to(self.matrices[module].spec.dtype) if module in self.routers else matrix
 
     def _fold(self, fold: Fold, device: torch.device) -> None:
         def read(module: str) -> Tensor:
@@ -87,7 +105,7 @@ class EqualizedModel(StoredModel):
             require_finite(name, tensor)
             return tensor
 
-        levels = column_levels([*map(read, fold.consumers)], fold.head, fold.repeats)
+        levels = column_levels([*map(read, _sampled(fold.consumers))], fold.head, fold.repeats)
         producer, rows, feeders = read(fold.producer), fold.rows(len(levels)), []
         inputs = self.input_levels.get(fold.producer)
         if producer.ndim == 2 and inputs is None:
@@ -98,6 +116,8 @@ class EqualizedModel(StoredModel):
                 feeders.append(row_levels(producer[others], gain))
             elif fold.gate:
                 feeders.append(row_levels(read(fold.gate), gain))
+        if producer.ndim == 1 and fold.heeds_gains and inputs is None:
+            levels, feeders = _by_gains(levels, producer.double() + fold.offset)
         half = torch.float16 in (producer.dtype, loaded_dtype(self.config, producer.dtype))
         factors = balancing_factors(levels, feeders, narrow_range=half, inputs=inputs).cpu()
 
@@ -111,6 +131,21 @@ class EqualizedModel(StoredModel):
             bias = self.original.tensor(name, scales.device)
             self.vectors[name] = (bias.float() * scales).to(bias.dtype)
         self.columns.update(dict.fromkeys(fold.consumers, fold.spread(factors)))
+
+
+def _sampled(consumers: Sequence[str]) -> Sequence[str]:
+    return consumers[:: -(-len(consumers) // _MOST_CONSUMERS) | 1]  # an odd step meets both gates and up projections
+
+
+def _by_gains(columns: Tensor, gains: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Levels that raise small columns and those with large gains, and shrink none, where a norm's gains are uneven.
+
+    After such a norm a large column often has large inputs too, as in Granite, and shrinking it would cost much.
+    """
+    levels = _without_zeros(gains.square()).log2() / 2
+    if (excess := (levels - levels.median()).clamp(min=0)).max() < _UNEVEN_GAINS:
+        return columns, []
+    return (columns - columns.median()).clamp(max=0), [excess]
 
 
 def _take(matrix: Tensor, rows: Tensor) -> Tensor:

@@ -66,10 +66,18 @@ def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Sp
 
 
 def usable_folds(
-    folds: Iterable[Fold], layers: Iterable[Layer], specs: Mapping[str, Spec], calibrated: bool = False
+    folds: Iterable[Fold],
+    layers: Iterable[Layer],
+    specs: Mapping[str, Spec],
+    calibrated: bool = False,
+    routers: Iterable[str] = (),
 ) -> list[Fold]:
-    """The folds whose matrices all belong to `layers` and have schemes that allow equalizing."""
+    """The folds whose matrices all belong to `layers` and have schemes that allow equalizing.
+
+    Dense `routers` are rescaled too, for the sake of the layers that read the same input.
+    """
     eligible = {layer.name for layer in layers if layer.scheme.takes_folds(calibrated)}
+    scalable = eligible | {name for name in routers if specs[f"{name}.weight"].dtype in FLOATS}
 
     def is_norm(module: str) -> bool:
         spec = specs[f"{module}.weight"]
@@ -78,7 +86,7 @@ def usable_folds(
     return [
         fold
         for fold in folds
-        if eligible.issuperset(fold.consumers) and fits(fold, specs)
+        if scalable.issuperset(fold.consumers) and not eligible.isdisjoint(fold.consumers) and fits(fold, specs)
         if fold.producer in eligible or is_norm(fold.producer)
     ]
 

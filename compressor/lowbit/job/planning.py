@@ -121,13 +121,13 @@ class PlannedOutput:
 
     def most_bytes(self) -> int:
         """An upper bound on the size of the folder, since the card and the manifest hold figures that come later."""
-        plan = self.plan
+        plan, specs = self.plan, self.model.specs()
         records = {
             name: LayerRecord(format=layer.format, scheme=str(layer.scheme), error=1.23456e-5, fingerprint="0" * 16)
             for name, layer in plan.layers.items()
         }
         names = [*self.output.files, *(shard.name for shard in self.output.shards), CARD]
-        levels = {fold.producer: bytes(plan.layers[fold.consumers[0]].columns) for fold in plan.measured_folds}
+        levels = {fold.producer: bytes(specs[f"{fold.consumers[0]}.weight"].shape[1]) for fold in plan.measured_folds}
         manifest = self.manifest(records).with_files(dict.fromkeys(names, "0" * 64))
         manifest = manifest.model_copy(update={"input_levels": levels})
         norms = sum(len(name) + 10 for name in plan.plain) if plan.distill else 0

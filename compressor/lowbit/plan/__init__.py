@@ -64,8 +64,8 @@ class Plan:
 
     @property
     def measured_folds(self) -> list[Fold]:
-        """Those whose inputs calibration measures. An expert sees too few tokens."""
-        return [fold for fold in self.folds if self.calibrates_layers and ".experts." not in fold.consumers[0]]
+        """Those whose inputs calibration measures. An expert alone sees too few tokens."""
+        return [fold for fold in self.folds if self.calibrates_layers and fold.shared_consumer]
 
 
 def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recipe, measured: Measurements) -> Plan:
@@ -97,8 +97,9 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
     rounded = {name: layer for name, layer in layers.items() if name not in repacked}
     calibrates_layers = _calibrates_layers(recipe, layers, methods)
     calibration = recipe.calibration or Calibration() if calibrates_layers or recipe.distill else None
-    folds = usable_folds(measured.found.folds, rounded.values(), specs, calibrated=calibrates_layers)
-    if calibrates_layers:  # calibration never reaches the embedding, the head or a tower
+    usable = usable_folds(measured.found.folds, rounded.values(), specs, calibrates_layers, survey.names(Role.ROUTER))
+    folds = [replace(fold, heeds_gains=True) for fold in usable]
+    if calibrates_layers:  # the embedding, the head and the towers have methods of their own
         clipped = (name for name in rounded if methods[name].clip and not survey.module(name).section)
         methods |= {name: replace(methods[name], weighted=True) for name in clipped}
 

@@ -135,6 +135,12 @@ class Fold:
     gate: str | None = None  # the layer whose outputs gate the producer's; may be its own other rows
     norm: str | None = None  # the norm before the producer
     offset: int = 0  # a norm's gain is offset + weight
+    heeds_gains: bool = False  # a norm's gains guide the factors; in outputs up to 0.3.0 they did not
+
+    @property
+    def shared_consumer(self) -> str | None:
+        """The first consumer that every token passes through, if any does."""
+        return next((name for name in self.consumers if ".experts." not in name), None)
 
     def rows(self, channels: int) -> Tensor:
         """The producer's row for each channel."""
