@@ -2,10 +2,10 @@
 prune:
   method: sparsegpt
   pattern: "2:4"
-  refine: 3
+  refine: 1
 format: sparse-24-bitmask   # `dense` stores the zeros instead, so that anything loads it
 distill:
-  steps: 256
-calibration:        # from --calibration FILE, or else the model writes its own text
+  steps: 1024
+calibration:        # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

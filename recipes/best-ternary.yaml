@@ -5,5 +5,5 @@ quantize:
 distill:
   steps: 1024
   rate: 8           # far more must change than at 4 bits
-calibration:        # from --calibration FILE, or else the model writes its own text
+calibration:        # the model's own text, mixed with any from --calibration
   length: 512

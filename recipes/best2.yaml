@@ -6,9 +6,11 @@ quantize:
   group_size: auto
   symmetric: auto   # zero points, except in experts, where transformers cannot load them
   clip: true
+shared:             # in a mixture of experts: attention and the other layers that every token passes through
+  bits: 4
 distill:
-  steps: 256
+  steps: 1024
   rate: 2.5
-calibration:        # from --calibration FILE, or else the model writes its own text
+calibration:        # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

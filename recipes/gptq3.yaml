@@ -6,6 +6,8 @@ quantize:
   group_size: auto
   symmetric: auto   # zero points, except in experts, where transformers cannot load them
   clip: true
-calibration:        # from --calibration FILE, or else the model writes its own text
+shared:             # in a mixture of experts: attention and the other layers that every token passes through
+  bits: 4
+calibration:        # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

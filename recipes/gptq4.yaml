@@ -6,6 +6,8 @@ quantize:
   group_size: auto
   symmetric: true   # auto adds zero points: a little larger, and a little more accurate
   clip: true
-calibration:        # from --calibration FILE, or else the model writes its own text
+shared:             # in a mixture of experts: attention and the other layers that every token passes through
+  bits: 8
+calibration:        # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

@@ -6,3 +6,5 @@ quantize:
   group_size: auto
   symmetric: auto    # zero points, except in experts, where transformers cannot load them
   clip: true         # narrow a group's range by up to 8% where that rounds it better
+shared:             # in a mixture of experts: attention and the other layers that every token passes through
+  bits: 8

@@ -4,6 +4,6 @@ prune:
   pattern: "2:4"
   refine: 3      # epochs that train each block's kept weights toward the dense block
 format: sparse-24-bitmask   # `dense` stores the zeros instead, so that anything loads it
-calibration:     # from --calibration FILE, or else the model writes its own text
+calibration:     # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

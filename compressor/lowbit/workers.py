@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from lowbit.checkpoint.data import CPU
@@ -46,6 +47,14 @@ def choose_devices(name: str) -> list[torch.device]:
     if choose_device(name) == CPU:
         return [CPU]
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that a job can still take. On a GPU that includes what torch has reserved and does not use."""
+    if device == CPU:
+        return int(psutil.virtual_memory().available)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def usable_cores() -> int:

@@ -5,8 +5,9 @@ import torch
 
 import lowbit
 import tiny
-from lowbit.calibration import sampling
+from lowbit.calibration import sampling, walks
 from lowbit.calibration.calibrator import Calibrator
+from lowbit.calibration.importance import Importance
 from lowbit.calibration.walks import record_calls
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.folder import open_checkpoint
@@ -32,7 +33,7 @@ def test_a_block_at_a_time_equals_the_whole_model(tmp_path, kind, monkeypatch):
     with torch.no_grad():
         expected = model(input_ids=tiny.IDS[:1], output_hidden_states=True)
     lazy = assemble(source)
-    (hidden,), calls = record_calls(lazy, tiny.IDS[:1])
+    (hidden,), calls = record_calls(lazy, tiny.IDS, [slice(1)])
     lazy.load(lazy.contents[0])
     torch.testing.assert_close(calls[0][0](hidden), expected.hidden_states[1])
     lazy.unload(lazy.contents[0])
@@ -109,10 +110,10 @@ def test_an_encoder_needs_a_text_file(text, tmp_path, out):
 
 def test_refinement_that_does_harm_is_undone(talker, tmp_path, monkeypatch):
     monkeypatch.setattr("lowbit.calibration.calibrator.RATE", 50.0)
+    monkeypatch.setitem(walks._BATCH_VALUES, "cpu", 1)  # refinement takes windows singly, which rounds differently
     for epochs in (0, 1):
-        lowbit.compress(
-            talker, {"prune": {"refine": epochs}, "calibration": SMALL}, tmp_path / str(epochs), verify=False
-        )
+        recipe = {"prune": {"refine": epochs}, "calibration": SMALL}
+        lowbit.compress(talker, recipe, tmp_path / str(epochs), verify=False, device="cpu")
     assert tiny.contents(tmp_path / "0")["model.safetensors"] == tiny.contents(tmp_path / "1")["model.safetensors"]
 
 
@@ -123,7 +124,7 @@ def test_the_dense_stream_goes_through_each_block_once_when_two_methods_need_it(
         "model.layers.0.mlp.up_proj": LayerMethods("magnitude", 1, "rtn"),
     }
     layers = {name: Layer(name, *lazy.specs[f"{name}.weight"].shape, torch.float32, scheme, "") for name in methods}
-    calibrator = Calibrator(lazy, tiny.IDS, layers, methods, seed=0)
+    calibrator = Calibrator(lazy, tiny.IDS, layers, methods, 0, Importance())
     calibrator.compress_block(*next(blocks := calibrator.walk.blocks(0)))
     blocks.close()
     with torch.no_grad():
@@ -147,4 +148,4 @@ def test_a_short_text_is_filled_up_so_that_gptq_still_beats_rounding(talker, tex
             talker, recipe, out, calibration=tmp_path / "short.txt", eval_data=text, overwrite=True
         )
         kls.append(report.quality.kl)
-    assert kls[1] < 0.8 * kls[0] and "so the source writes 63 more" in report.warnings[0]
+    assert kls[1] < 0.8 * kls[0] and "short.txt gives 40 tokens" in report.warnings[0]

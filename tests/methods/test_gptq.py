@@ -100,6 +100,7 @@ def test_caching_finished_parts_saves_their_work_and_changes_nothing(talker, tex
         lowbit.compress(talker, recipe, tmp_path / name, calibration=text)
         return len(runs)
 
+    monkeypatch.setattr("lowbit.calibration.walks._BATCH_VALUES", {"cpu": 1, "cuda": 1})
     runs, forward = [], LlamaAttention.forward
     monkeypatch.setattr(LlamaAttention, "forward", lambda *args, **kwargs: runs.append(1) or forward(*args, **kwargs))
     cached = attention_runs("cached")
@@ -117,13 +118,3 @@ def test_a_failing_kernel_is_not_hidden(monkeypatch):
     x, matrix, grid = problem(IntGrid(4, Block(1, 32)))
     with pytest.raises(KernelError, match="does not compile"):
         gptq(matrix, grid, statistics(x), None, False)
-
-
-def test_an_expert_that_no_token_reaches_is_rounded_to_nearest(tmp_path, out):
-    source = tiny.save(tmp_path / "source", "mixtral", num_local_experts=16, num_experts_per_tok=1)
-    report = lowbit.compress(source, {"quantize": {"method": "gptq"}, "calibration": {"samples": 2, "length": 4}}, out)
-    lowbit.compress(source, {"quantize": {"clip": True}}, tmp_path / "rtn")
-    found, nearest = tiny.decoded(out), tiny.decoded(tmp_path / "rtn")
-    same = [name for name in found if torch.equal(found[name], nearest[name])]
-    assert len(same) >= 2 * 8 * 3 and all(".experts." in name for name in same)  # 8 tokens reach 8 experts at most
-    assert f"No calibration token reached {len(same)} layers" in report.warnings[-1]

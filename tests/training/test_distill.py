@@ -11,7 +11,7 @@ import lowbit
 import tiny
 from lowbit.checkpoint.data import CPU
 
-SHORT = {"calibration": {"samples": 4, "length": 32}}
+SHORT = {"calibration": {"samples": 4, "length": 32, "own": 0}}
 INT3 = {"quantize": {"bits": 3, "group_size": 32}}
 
 
@@ -179,8 +179,8 @@ def test_a_model_too_large_to_train_whole_trains_its_scales_block_by_block(talke
     lowbit.compress(
         talker, recipe(steps=3, rate=20, train="scales"), tmp_path / "roomy", calibration=text, device="cpu"
     )
-    for module in ("lowbit.training.student", "lowbit.job.distilled"):
-        monkeypatch.setattr(f"{module}.total_memory", lambda device: 1 << 20)
+    for module in ("lowbit.training.distill", "lowbit.job.distilled"):
+        monkeypatch.setattr(f"{module}.free_memory", lambda device: 1 << 20)
     outcome = lowbit.compress(
         talker, recipe(steps=3, rate=20), tmp_path / "tight", calibration=text, device="cpu"
     ).distillation

@@ -5,8 +5,9 @@ Drift is the difference between a layer's input in the partly compressed model a
 
 import contextlib
 import copy
+import inspect
 from collections import Counter, UserDict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,20 +15,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 from transformers import Cache
 
 from lowbit.methods.gptq import Statistics
+from lowbit.runtime.experts import SeparateExperts
 from lowbit.runtime.layers import intercept
+from lowbit.runtime.lazy_model import LazyModel
 
 
 @dataclass(frozen=True)
 class Call:
-    """One block, bound to one sample's masks and positions."""
+    """One block, bound to the masks and positions of one batch of windows."""
 
     block: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    windows: slice  # the rows of the text that make up the batch
     isolated: bool = False  # the block gets copies, since it may change its input or add to state that blocks share
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -59,6 +64,32 @@ def fast_products() -> Iterator[None]:
             matmul.fp32_precision = "bf16" if kind == "cpu" else "tf32"
             stack.enter_context(torch.autocast(kind, torch.bfloat16, cache_enabled=False))
         yield
+
+
+def repeatable_attention(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """A GPU's fused attention adds its gradients in no fixed order."""
+    return sdpa_kernel([SDPBackend.MATH] if device.type == "cuda" else [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A block's routed experts."""
+
+    name: str
+    module: SeparateExperts
+    layers: list[tuple[list[str], str]]  # for each expert, the names of the layers that read its input, and of its last
+
+
+def mixtures_of(lazy: LazyModel, layers: Iterable[str]) -> list[Mixture]:
+    """The mixtures that hold any of these layers, except those whose experts are not told the router's choices."""
+    found: dict[str, Mixture] = {}
+    for name in layers:
+        prefix, path = name.rsplit(".", 2)[0], lazy.parameter_of[f"{name}.weight"].rsplit(".", 3)[0]
+        if prefix not in found and type(module := lazy.model.get_submodule(path)) is SeparateExperts:
+            experts = (f"{prefix}.{index}" for index in range(module.num_experts))
+            names = [([f"{one}.{leaf}" for leaf in module.inputs], f"{one}.{module.output}") for one in experts]
+            found[prefix] = Mixture(prefix, module, names)
+    return list(found.values())
 
 
 class OutputCache(ExitStack):
@@ -97,15 +128,22 @@ class OutputCache(ExitStack):
 
 
 @contextlib.contextmanager
-def collecting(linears: Mapping[str, nn.Module], hessians: Collection[str]) -> Iterator[dict[str, Statistics]]:
-    """Gather input statistics by layer. Layers with one input (q, k, v) share them; a layer never run has none."""
+def collecting(
+    linears: Mapping[str, nn.Module],
+    hessians: Collection[str],
+    weights_of: Callable[[str], Tensor | None] | None = None,
+) -> Iterator[dict[str, Statistics]]:
+    """Gather input statistics by layer. Layers with one input (q, k, v) share them; a layer never run has none.
+
+    `weights_of` gives a layer's weights for the tokens that are running.
+    """
     statistics: dict[str, Statistics] = {}
     followers: set[str] = set()
     latest: tuple[Tensor, str] | None = None
 
-    def observe(name: str, module: nn.Module, arguments: tuple[Tensor]) -> None:
+    def observe(name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         nonlocal latest
-        (x,) = arguments
+        x = arguments[0]
         if name not in statistics:
             if latest and latest[0] is x and (name in hessians) == (latest[1] in hessians):
                 statistics[name] = statistics[latest[1]]
@@ -113,7 +151,7 @@ def collecting(linears: Mapping[str, nn.Module], hessians: Collection[str]) -> I
             else:
                 statistics[name] = Statistics.empty(x.shape[-1], x.device, name in hessians)
         if name not in followers:
-            statistics[name].add(x)
+            statistics[name].add(x, weights=weights_of and weights_of(name))
             latest = x, name
 
     with contextlib.ExitStack() as hooks:
@@ -145,52 +183,58 @@ class _Reached(Exception):
 
 @dataclass
 class Stage:
-    """Layers that share an input (such as q, k and v), and that input in the dense model for each sample."""
+    """Modules that share an input (such as q, k and v), and that input in the dense model for each batch."""
 
     names: list[str]
     dense_inputs: list[Tensor]
 
 
 @fast_products()
-def advance_dense(linears: Mapping[str, nn.Module], calls: Sequence[Call], stream: list[Tensor]) -> list[Stage]:
-    """Run the hidden states `stream` through the dense block, in place. Returns the stages in the order they ran."""
+def find_stages(modules: Mapping[str, nn.Module], call: Call, hidden: Tensor) -> list[Stage]:
+    """The stages of a block, in the order in which they run. A mixture is a stage of its own."""
     inputs: dict[str, Tensor] = {}
-    stages: dict[int, Stage] = {}
-
-    def observe(name: str, module: nn.Module, arguments: tuple[Tensor]) -> None:
-        inputs.setdefault(name, arguments[0])
-
-    with contextlib.ExitStack() as hooks:
-        for name, module in linears.items():
-            hooks.enter_context(module.register_forward_pre_hook(partial(observe, name)))
-        for i, call in enumerate(calls):
-            inputs.clear()
-            stream[i] = call(stream[i])
-            if i == 0:
-                for name, x in inputs.items():
-                    stages.setdefault(id(x), Stage([], [])).names.append(name)
-            for stage in stages.values():
-                stage.dense_inputs.append(inputs[stage.names[0]].bfloat16())
+    stages: dict[object, Stage] = {}
+    with _keeping_inputs(modules, inputs):
+        call(hidden)
+    for name, x in inputs.items():
+        key = name if isinstance(modules[name], SeparateExperts) else id(x)
+        stages.setdefault(key, Stage([], [])).names.append(name)
     return list(stages.values())
 
 
 @fast_products()
-def compare_inputs(linear: Any, stage: Stage, calls: Sequence[Call], compressed: Sequence[Tensor]) -> Statistics:
-    """Statistics of a stage's input in the partly compressed block, including its drift from the dense model's."""
-    statistics = Statistics.empty(linear.weight.shape[1], linear.weight.device, with_hessian=True)
-    for call, hidden in zip(calls, compressed, strict=True):
-        statistics.add(_input_of(linear, call, hidden), stage.dense_inputs.pop(0))
-    return statistics
+def advance_dense(
+    modules: Mapping[str, nn.Module], stages: Sequence[Stage], calls: Sequence[Call], stream: list[Tensor]
+) -> None:
+    """Run the hidden states `stream` through the dense block, in place, and keep the inputs of `stages`."""
+    inputs: dict[str, Tensor] = {}
+    with _keeping_inputs({stage.names[0]: modules[stage.names[0]] for stage in stages}, inputs):
+        for i, call in enumerate(calls):
+            stream[i] = call(stream[i])
+            for stage in stages:
+                stage.dense_inputs.append(inputs.pop(stage.names[0]).bfloat16())
 
 
-def _input_of(linear: nn.Module, call: Call, hidden: Tensor) -> Tensor:
-    def stop(module: nn.Module, arguments: tuple[Tensor]) -> None:
-        raise _Reached(arguments[0])
+@contextlib.contextmanager
+def _keeping_inputs(modules: Mapping[str, nn.Module], inputs: dict[str, Tensor]) -> Iterator[None]:
+    def observe(name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        inputs.setdefault(name, arguments[0])
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_pre_hook(partial(observe, name)))
+        yield
+
+
+def arguments_of(module: nn.Module, call: Call, hidden: Tensor) -> tuple[Tensor, ...]:
+    """Run a block as far as one of its modules, and return what that is given."""
+
+    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise _Reached(*inspect.signature(module.forward).bind(*args, **kwargs).args)
 
     try:
-        with linear.register_forward_pre_hook(stop):
+        with module.register_forward_pre_hook(stop, with_kwargs=True):
             call(hidden)
     except _Reached as reached:
-        x: Tensor = reached.args[0]
-        return x
+        return reached.args
     raise AssertionError("a layer that ran for one sample did not run for another")

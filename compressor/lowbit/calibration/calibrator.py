@@ -3,28 +3,31 @@
 A block is pruned, refined (its kept weights are trained toward the dense block's output), and then quantized.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lowbit.calibration.blocks import (
     Call,
     OutputCache,
-    Stage,
     advance_dense,
     cache_ranges,
     collecting,
-    compare_inputs,
     fast_products,
+    mixtures_of,
+    repeatable_attention,
 )
+from lowbit.calibration.importance import Importance
+from lowbit.calibration.inputs import BlockInputs
 from lowbit.calibration.walks import start_walk
 from lowbit.errors import InputError
 from lowbit.methods import LayerMethods, Needs, compress_layer
 from lowbit.methods.gptq import Statistics
+from lowbit.methods.two_sided import with_row_feedback
+from lowbit.models.roles import Role
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights, masked
 from lowbit.runtime.lazy_model import LazyModel
@@ -48,13 +51,16 @@ class Calibrator:
         layers: Mapping[str, Layer],
         methods: Mapping[str, LayerMethods],
         seed: int,
+        importance: Importance,
         attentions: Mapping[str, Any] | None = None,
     ) -> None:
         """`attentions` are the modules whose keys and values get scales."""
-        self.attentions = attentions or {}
+        self.importance, self.attentions = importance, attentions or {}
         self.lazy, self.layers, self.methods, self.seed = lazy, layers, methods, seed
         self.epochs = max(methods[name].refine for name in layers)
-        self.walk = start_walk(lazy, tokens, follow_dense=bool(self.epochs) or any(map(self._corrects_drift, layers)))
+        in_blocks = {name for index in range(len(lazy.blocks)) for name in self.linears(index)}
+        follow_dense = bool(self.epochs) or any(map(self._corrects_drift, in_blocks))
+        self.walk = start_walk(lazy, tokens, follow_dense, singly=bool(self.epochs))
 
     def linears(self, block: int) -> dict[str, Any]:
         return self.lazy.linears(block, self.layers)
@@ -71,12 +77,19 @@ class Calibrator:
         """Run a block that is compressed already: the model calls it again, or a resumed run catches up."""
         self.lazy.load(self.lazy.contents[index])
         if self.walk.streams.dense:
-            advance_dense({}, calls, self.walk.streams.dense)
+            advance_dense({}, [], calls, self.walk.streams.dense)
         linears = self.linears(index)
         for name, weights in compressed:
             linears[name].weight.data = weights.dense()
         self.walk.advance(calls)
         self.lazy.unload(self.lazy.contents[index])
+
+    def compress_head(self, name: str) -> BlockResult:
+        """Compress the head, or the table that it is tied to, on the dense model's inputs."""
+        source, inputs = self.lazy.stored, self.importance.head
+        matrix = source.matrix(name, self.lazy.device)
+        weights = compress_layer(source, self.layers[name], self.methods[name], matrix, None, inputs)
+        return BlockResult({name: weights}, [] if inputs else [name])
 
     def compress_unreached(self, name: str) -> BlockResult:
         """Compress without statistics: for a layer that no text reaches, or that transformers does not run as one."""
@@ -85,27 +98,31 @@ class Calibrator:
             raise _no_input_scale(name)
         data_free = replace(methods, prune="magnitude" if methods.prune else None)
         weights = compress_layer(source, layer, data_free, source.matrix(name, self.lazy.device))
-        return BlockResult({name: weights}, [name] if methods.pruner_needs or methods.quantizer_needs else [])
+        is_table = self.lazy.survey.module(name).role == Role.EMBEDDING  # whose rows are only looked up
+        return BlockResult(
+            {name: weights}, [name] if (methods.pruner_needs or methods.quantizer_needs) and not is_table else []
+        )
 
     @torch.no_grad()
     def _compress(self, index: int, linears: Mapping[str, Any], calls: list[Call]) -> BlockResult:
         streams = self.walk.streams
-        stages = []
+        block = BlockInputs(
+            linears, {m.name: m for m in mixtures_of(self.lazy, linears)}, calls, streams.compressed, self.importance
+        )
+        stages = block.stages([*filter(self._corrects_drift, linears)])
         if streams.dense:
-            stages = advance_dense({n: linears[n] for n in linears if self._corrects_drift(n)}, calls, streams.dense)
-        masks, unreached = self._prune(linears, calls, index)
+            advance_dense(block.modules, stages, calls, streams.dense)
+        masks, unreached = self._prune(block, index)
 
         static = {name: linears[name] for name in linears if self.layers[name].scheme.has_input_scale}
         results = {}
         with OutputCache(self.lazy.blocks[index]) as cache:
             # Static scales, and state that blocks share, need every part to run once more.
             remembering = cache if self.walk.is_chain and not (static or self.attentions) else None
-            for name, inputs in self._inputs_in_turn(linears, calls, stages, remembering):
+            needs = {name: self.methods[name].quantizer_needs for name in linears}
+            for name, inputs in block.in_turn(needs, stages, remembering):
                 weight = linears[name].weight
-                matrix = masked(weight.data, masks[name]) if name in masks else weight.data
-                results[name] = compress_layer(
-                    self.lazy.stored, self.layers[name], self.methods[name], matrix, masks.get(name), inputs
-                )
+                results[name] = self._quantized(name, weight.data, masks.get(name), inputs)
                 weight.data = results[name].dense()
                 if inputs is None and self.methods[name].quantizer_needs:
                     unreached.append(name)
@@ -118,58 +135,54 @@ class Calibrator:
             results[name] = replace(results[name], input_scale=scale)
         return BlockResult(results, sorted({*unreached, *(static.keys() - seen.keys())}), ranges)
 
-    def _prune(
-        self, linears: Mapping[str, Any], calls: Sequence[Call], index: int
-    ) -> tuple[dict[str, Tensor], list[str]]:
-        """Prune and refine in place. A layer that no token reaches is pruned by magnitude."""
-        needs = {name: self.methods[name].pruner_needs for name in linears if self.methods[name].pruner_needs}
-        inputs = self._collect(linears, needs, calls)
-        masks, unreached = {}, [name for name in needs if name not in inputs]
-        for name, linear in linears.items():
-            methods = LayerMethods(prune="magnitude") if name in unreached else self.methods[name]
-            linear.weight.data, mask = methods.prune_matrix(linear.weight.data, inputs.pop(name, None))
+    def _quantized(self, name: str, matrix: Tensor, mask: Tensor | None, inputs: Statistics | None) -> Weights:
+        source, layer, methods = self.lazy.stored, self.layers[name], self.methods[name]
+        matrix = matrix if mask is None else masked(matrix, mask)
+        hessians = self.importance.outputs.pop(name, None)
+        if hessians is None or inputs is None or methods.quantizer_needs != Needs.HESSIAN:
+            return compress_layer(source, layer, methods, matrix, mask, inputs)
+        settled = replace(inputs, drift=None)  # the target has made up for it
+
+        def compress_rows(rows: Tensor, indices: Tensor) -> Weights:
+            kept = None if mask is None else mask[indices]
+            return compress_layer(source, layer, methods, rows if kept is None else masked(rows, kept), kept, settled)
+
+        return with_row_feedback(inputs.target(matrix), hessians, compress_rows)
+
+    def _pruned(self, name: str, matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor | None]:
+        """A layer that no token reaches is pruned by magnitude."""
+        methods, hessians = self.methods[name], self.importance.outputs.get(name)
+        if inputs is None and methods.pruner_needs:
+            methods = LayerMethods(prune="magnitude")
+        if hessians is None or methods.pruner_needs != Needs.HESSIAN:
+            return methods.prune_matrix(matrix, inputs)
+
+        def prune_rows(rows: Tensor, indices: Tensor) -> Weights:
+            values, mask = methods.prune_matrix(rows, inputs)
+            return Weights(values, mask=mask)
+
+        pruned = with_row_feedback(matrix, hessians, prune_rows)
+        return pruned.codes, pruned.mask
+
+    def _prune(self, block: BlockInputs, index: int) -> tuple[dict[str, Tensor], list[str]]:
+        """Prune and refine in place. Returns the masks, and the layers that no token reached."""
+        linears, calls, masks, unreached = block.linears, block.calls, {}, []
+        for name, inputs in block.in_turn({name: self.methods[name].pruner_needs for name in linears}):
+            weight = linears[name].weight
+            weight.data, mask = self._pruned(name, weight.data, inputs)
             if mask is not None:
                 masks[name] = mask
+            if inputs is None and self.methods[name].pruner_needs:
+                unreached.append(name)
         if trained := [(linears[name].weight, masks[name]) for name in masks if self.methods[name].refine]:
             samples = list(zip(calls, self.walk.streams.compressed, self.walk.streams.dense, strict=True))
             refine_(trained, samples, self.epochs, torch.Generator().manual_seed(self.seed + index))
         return masks, unreached
 
     def _corrects_drift(self, name: str) -> bool:
-        """Whether a layer's quantizer compares its inputs with the dense model's.
-
-        A pruned layer is too far from the dense one, and the two models send different tokens to an expert.
-        """
+        """Whether a layer's quantizer compares its inputs with the dense model's. A pruned layer is too far from it."""
         methods = self.methods[name]
-        return methods.quantizer_needs == Needs.HESSIAN and not methods.prune and ".experts." not in name
-
-    def _inputs_in_turn(
-        self, linears: Mapping[str, Any], calls: Sequence[Call], stages: Sequence[Stage], cache: OutputCache | None
-    ) -> Iterator[tuple[str, Statistics | None]]:
-        """Yield each layer with its quantizer's statistics, gathered after the previous stage has been quantized."""
-        needs = {name: self.methods[name].quantizer_needs for name in linears}
-        yield from ((name, None) for name in needs if not needs[name])
-        waiting = {name: need for name, need in needs.items() if need}
-        for stage in stages:
-            shared = compare_inputs(linears[stage.names[0]], stage, calls, self.walk.streams.compressed)
-            yield from ((name, shared) for name in stage.names)
-            waiting = {name: need for name, need in waiting.items() if name not in stage.names}
-            if cache:
-                cache.cache_finished([linears[name] for name in stage.names], [linears[name] for name in waiting])
-        inputs = self._collect(linears, waiting, calls)
-        yield from ((name, inputs.pop(name, None)) for name in waiting)
-
-    @fast_products()
-    def _collect(
-        self, linears: Mapping[str, Any], needs: Mapping[str, Needs], calls: Sequence[Call]
-    ) -> dict[str, Statistics]:
-        if not needs:
-            return {}
-        hessians = {name for name in needs if needs[name] == Needs.HESSIAN}
-        with collecting({name: linears[name] for name in needs}, hessians) as inputs:
-            for call, hidden in zip(calls, self.walk.streams.compressed, strict=True):
-                call(hidden)
-        return inputs
+        return methods.quantizer_needs == Needs.HESSIAN and not methods.prune
 
 
 def _largest_input(name: str, seen: Mapping[str, Statistics]) -> Tensor:
@@ -202,12 +215,10 @@ def refine_(
     rates = [RATE * float(weight.square().mean().mul(2).sqrt()) for weight in weights]
     optimizer = torch.optim.Adam([{"params": [weight]} for weight in weights], eps=1e-12, fused=True)
     order = torch.cat([torch.randperm(len(samples), generator=generator) for _ in range(epochs)]).tolist()
-    # A GPU's fused attention adds its gradients in no fixed order.
-    backends = [SDPBackend.MATH] if weights[0].is_cuda else [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
     for weight in weights:
         weight.requires_grad_(True)
     for step, index in enumerate(order):
-        with torch.enable_grad(), sdpa_kernel(backends):
+        with torch.enable_grad(), repeatable_attention(weights[0].device):
             loss = _loss(*samples[index])
         if loss.requires_grad:  # not if the sample reaches none of these experts
             loss.backward()

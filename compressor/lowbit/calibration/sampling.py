@@ -1,6 +1,8 @@
 """Windows of tokens to run a model on: from a data set, or else written by the model itself."""
 
 import inspect
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -8,18 +10,27 @@ from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
 from lowbit.data.text import Text, start_tokens, windows
+from lowbit.data.varied import chat_openings, document_openings
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line
 from lowbit.runtime.language import has_tokenizer, load_tokenizer, plain_generation
-from lowbit.runtime.lazy_model import LazyModel, streamed
+from lowbit.runtime.lazy_model import LazyModel, quickest, resident_bytes, streamed
+from lowbit.workers import free_memory
 
-CACHE_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # fixed, since the batch size changes the rounding
+CACHE_BYTES = {"cpu": 512 << 20, "cuda": 16 << 30}  # the most that a batch of windows takes while it is written
+_BYTES_PER_LOGIT = 32
+_WRITER_SHARE = 0.7  # of a GPU's free memory, for the weights
+_FREE = -1  # in place of a token that the model chooses
 
 
 def longest_context(lazy: LazyModel) -> int | None:
     return getattr(lazy.model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def vocabulary_size(lazy: LazyModel) -> int:
+    return int(lazy.model.config.get_text_config().vocab_size)
 
 
 def hidden_size(lazy: LazyModel) -> int:
@@ -47,48 +58,81 @@ def check_own_code(lazy: LazyModel) -> list[str]:
 
 
 def sample_windows(
-    lazy: LazyModel, text: Text | None, number: int, length: int, seed: int, progress: Progress, cache_bytes: int = 0
+    lazy: LazyModel, text: Text | None, number: int, length: int, seed: int, progress: Progress
 ) -> Tensor:
     """Token ids [windows, length] on the CPU, from `text` or else sampled from the model. Short text gives fewer."""
-    checkpoint, vocabulary = lazy.stored.checkpoint, lazy.model.config.get_text_config().vocab_size
     if text is not None:
-        return windows(text, load_tokenizer(checkpoint), number, length, vocabulary)
-    tokenizer = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
+        return windows(text, load_tokenizer(lazy.stored.checkpoint), number, length, vocabulary_size(lazy))
     generator = torch.Generator().manual_seed(seed)
-    # Each window opens with a random token, so that the windows are about different things.
-    openings = torch.randint(min(vocabulary, len(tokenizer or range(vocabulary))), (number, 1), generator=generator)
-    start = torch.tensor(start_tokens(tokenizer) if tokenizer else [], dtype=torch.long).expand(number, -1)
-    prompts = torch.cat([start, openings], 1)
-    draws = torch.rand(number, length - prompts.shape[1], generator=generator, dtype=torch.float64)
-    batch = max(1, (cache_bytes or CACHE_BYTES[lazy.device.type]) // (_cache_bytes_per_token(lazy) * length))
-    progress.start("Writing text", draws.numel(), "tokens")
-    with streamed(lazy) as model:
-        parts = zip(prompts.to(lazy.device).split(batch), draws.to(lazy.device).split(batch), strict=True)
-        return torch.cat([_continue(model, *part, progress) for part in parts]).cpu()
+    return _write(lazy, _random_openings(lazy, number, generator), length, generator, progress)
 
 
 def pad_with_own_text(
     lazy: LazyModel, given: Tensor | None, number: int, length: int, seed: int, progress: Progress
 ) -> Tensor:
-    """At least `number` windows: the `given` ones, and then as many as needed sampled from the model."""
-    if given is None:
-        return sample_windows(lazy, None, number, length, seed, progress)
-    if len(given) >= number:
-        return given
-    return torch.cat([given, sample_windows(lazy, None, number - len(given), given.shape[1], seed, progress)])
+    given = torch.empty(0, length, dtype=torch.long) if given is None else given
+    return torch.cat([given, write_varied(lazy, max(number - len(given), 0), given.shape[1], seed, progress)])
 
 
-def _continue(model: Any, prompts: Tensor, draws: Tensor, progress: Progress) -> Tensor:
-    """Sample at temperature 1, with one uniform draw for each token."""
-    remaining = iter(draws.t().contiguous())
+def write_varied(lazy: LazyModel, number: int, length: int, seed: int, progress: Progress) -> Tensor:
+    """The model continues bundled documents, answers bundled prompts, and writes freely, each in turn."""
+    if not number:
+        return torch.empty(0, length, dtype=torch.long)
+    generator, kinds = torch.Generator().manual_seed(seed), []
+    if has_tokenizer(lazy.stored.checkpoint):
+        tokenizer = load_tokenizer(lazy.stored.checkpoint)
+        for rows in (document_openings(tokenizer), chat_openings(tokenizer)):
+            fitting = [row for row in rows if 2 * len(row) <= length and max(row) < vocabulary_size(lazy)]
+            kinds.append([fitting[i] for i in torch.randperm(len(fitting), generator=generator)])
+    kinds.append(_random_openings(lazy, number, generator))
+    turns = itertools.cycle([itertools.cycle(kind) for kind in kinds if kind])
+    openings = [next(kind) for kind in itertools.islice(turns, number)]
+    return _write(quickest(lazy.stored, lazy.device), openings, length, generator, progress)
+
+
+def writes_quickly(lazy: LazyModel) -> bool:
+    """Whether the model stays loaded. One that does not is read anew for each token."""
+    weights = sum(lazy.specs[name].size for name in lazy.parameter_of)
+    return weights * (4 if lazy.device.type == "cpu" else 2) <= resident_bytes(lazy.device, _WRITER_SHARE)
+
+
+def _random_openings(lazy: LazyModel, number: int, generator: torch.Generator) -> list[list[int]]:
+    """Each is a random token, so that the windows are about different things."""
+    checkpoint, vocabulary = lazy.stored.checkpoint, vocabulary_size(lazy)
+    tokenizer = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
+    drawn = torch.randint(min(vocabulary, len(tokenizer or range(vocabulary))), (number, 1), generator=generator)
+    start = start_tokens(tokenizer) if tokenizer else []
+    return [start + token for token in drawn.tolist()]
+
+
+def _write(
+    lazy: LazyModel, openings: list[list[int]], length: int, generator: torch.Generator, progress: Progress
+) -> Tensor:
+    forced = torch.tensor([opening + [_FREE] * (length - len(opening)) for opening in openings])
+    draws = torch.rand(len(forced), length - min(map(len, openings)), generator=generator, dtype=torch.float64)
+    progress.start("Writing text", draws.numel(), "tokens")
+    with streamed(lazy, _WRITER_SHARE) as model:
+        room = min(CACHE_BYTES[lazy.device.type], free_memory(lazy.device) // 2)
+        most = max(1, room // (_cache_bytes_per_token(lazy) * length + _BYTES_PER_LOGIT * vocabulary_size(lazy)))
+        batches = math.ceil(len(forced) / most)
+        parts = zip(
+            forced.to(lazy.device).tensor_split(batches), draws.to(lazy.device).tensor_split(batches), strict=True
+        )
+        return torch.cat([_continue(model, *part, progress) for part in parts]).cpu()
+
+
+def _continue(model: Any, forced: Tensor, draws: Tensor, progress: Progress) -> Tensor:
+    """Fill the free places of `forced` by sampling at temperature 1, with one uniform draw for each token."""
+    prompts = forced[:, : -draws.shape[1]]
+    remaining = zip(draws.t().contiguous(), forced[:, prompts.shape[1] :].t(), strict=True)
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        cumulative = logits.softmax(-1).double().cumsum(-1)
+        (draw, given), cumulative = next(remaining), logits.softmax(-1).cumsum(-1, dtype=torch.float64)
         if not cumulative[:, -1].isfinite().all():
             raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
-        chosen = torch.searchsorted(cumulative, next(remaining)[:, None] * cumulative[:, -1:])
+        sampled = torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
         progress.advance(len(logits))
-        return torch.zeros_like(logits).scatter_(1, chosen.clamp(max=logits.shape[1] - 1), 1)
+        return torch.zeros_like(logits).scatter_(1, sampled.where(given[:, None] == _FREE, given[:, None]), 1)
 
     model.generation_config = plain_generation(model)
     try:

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,15 +19,18 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache
 
 from lowbit.calibration.blocks import Call, collecting, fast_products, hidden_of
+from lowbit.calibration.sampling import hidden_size
 from lowbit.methods.gptq import Statistics
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel
 
+_BATCH_VALUES = {"cpu": 1 << 18, "cuda": 1 << 23}  # in a batch's hidden state
+
 
 @dataclass
 class Streams:
-    """Each sample's hidden state before the next block: in the compressed model and, if needed, in the dense one."""
+    """Each batch's hidden state before the next block: in the compressed model and, if needed, in the dense one."""
 
     compressed: list[Tensor]
     dense: list[Tensor] = field(default_factory=list)
@@ -46,10 +49,13 @@ class Walk(ABC):
         """Take the compressed stream through the block, whose weights must be loaded."""
 
 
-def start_walk(lazy: LazyModel, tokens: Tensor, follow_dense: bool) -> Walk:
-    if not lazy.model.config.is_encoder_decoder and (recorded := record_calls(lazy, tokens)):
+def start_walk(lazy: LazyModel, tokens: Tensor, follow_dense: bool, singly: bool = False) -> Walk:
+    """Windows go in batches, unless `singly`. A batch is small beside the streams, and the same in every run."""
+    batch = 1 if singly else max(1, _BATCH_VALUES[lazy.device.type] // (tokens.shape[1] * hidden_size(lazy)))
+    batches = [slice(first, first + batch) for first in range(0, len(tokens), batch)]
+    if not lazy.model.config.is_encoder_decoder and (recorded := record_calls(lazy, tokens, batches)):
         return Chain(*recorded, follow_dense)
-    return PausedPasses(lazy, tokens, follow_dense)
+    return PausedPasses(lazy, tokens, batches, follow_dense)
 
 
 def dense_inputs(
@@ -89,8 +95,8 @@ class _NoChain(Exception):
 
 
 @torch.no_grad()
-def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[list[Call]]] | None:
-    """The first block's input for each sample, and each block's call for each sample. None if it is no `Chain`.
+def record_calls(lazy: LazyModel, tokens: Tensor, batches: list[slice]) -> tuple[list[Tensor], list[list[Call]]] | None:
+    """The first block's input for each batch, and each block's call for each batch. None if it is no `Chain`.
 
     The blocks are replaced by recorders that return NaN, which shows in any argument that is made from their output.
     """
@@ -102,7 +108,7 @@ def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[li
 
     def record(index: int, *args: Any, **kwargs: Any) -> Any:
         nonlocal placeholder
-        hidden, call = _split_call(lazy.blocks[index], args, kwargs)
+        hidden, call = _split_call(lazy.blocks[index], args, kwargs, windows)
         if index == 0:
             inputs.append(hidden)
             placeholder = torch.full_like(hidden, torch.nan)
@@ -120,22 +126,22 @@ def record_calls(lazy: LazyModel, tokens: Tensor) -> tuple[list[Tensor], list[li
     for index, block in enumerate(lazy.blocks):
         block.forward = partial(record, index)
     try:
-        for sample in tokens.to(lazy.device).split(1):
-            lazy.model.base_model(input_ids=sample, use_cache=False)
+        for windows in batches:
+            lazy.model.base_model(input_ids=tokens[windows].to(lazy.device), use_cache=False)
     except Exception:  # the model's code may reject the recorders; a real fault shows in `PausedPasses`
         return None
     finally:
         for block in lazy.blocks:
             del block.forward
         lazy.unload(needed)
-    return (inputs, calls) if all(len(made) == len(tokens) for made in calls) else None
+    return (inputs, calls) if all(len(made) == len(batches) for made in calls) else None
 
 
-def _split_call(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Call]:
+def _split_call(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], windows: slice) -> tuple[Tensor, Call]:
     if args:
-        return args[0], Call(block, args[1:], kwargs)
+        return args[0], Call(block, args[1:], kwargs, windows)
     first = [*inspect.signature(type(block).forward).parameters][1]
-    return kwargs[first], Call(block, (), {key: value for key, value in kwargs.items() if key != first})
+    return kwargs[first], Call(block, (), {key: value for key, value in kwargs.items() if key != first}, windows)
 
 
 def _carries_state(call: Call) -> bool:
@@ -155,9 +161,10 @@ def _extras_of(forward: Any, hidden: Tensor, call: Call) -> tuple[None, ...] | N
 
 @dataclass
 class _Pass:
-    """One sample's forward pass, paused before block `index`. `index` is None once the pass has ended."""
+    """One batch's forward pass, paused before block `index`. `index` is None once the pass has ended."""
 
     runner: Any
+    windows: slice
     index: int | None = None
     call: Call | None = None
     hidden: Any = None
@@ -169,9 +176,9 @@ class PausedPasses(Walk):
 
     is_chain = False
 
-    def __init__(self, lazy: LazyModel, tokens: Tensor, follow_dense: bool) -> None:
+    def __init__(self, lazy: LazyModel, tokens: Tensor, batches: list[slice], follow_dense: bool) -> None:
         self.lazy, self.follow_dense, self.streams = lazy, follow_dense, Streams([])
-        self.passes = [_Pass(greenlet(partial(self._forward, sample))) for sample in tokens.to(lazy.device).split(1)]
+        self.passes = [_Pass(greenlet(partial(self._forward, tokens[rows].to(lazy.device))), rows) for rows in batches]
         self.main_greenlet = getcurrent()
         self.waiting: list[_Pass] = []
         self.latest_output: Tensor | None = None
@@ -209,8 +216,9 @@ class PausedPasses(Walk):
 
     def _pause(self, index: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if getcurrent() is not self.main_greenlet:  # a method's own calls of the block do not pause
-            hidden, call = _split_call(block, args, kwargs)
-            self.main_greenlet.switch(index, hidden, Call(block, call.args, call.kwargs, isolated=True))
+            windows = next(one.windows for one in self.waiting if one.runner is getcurrent())
+            hidden, call = _split_call(block, args, kwargs, windows)
+            self.main_greenlet.switch(index, hidden, replace(call, isolated=True))
 
     def _note_output(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self.latest_output = hidden_of(output)

@@ -107,10 +107,15 @@ class Job:
         """A digest of all that decides the bytes, and of `more`. A run resumes another only if this is the same."""
         facts: list[object] = []
         if self.calibrated:
-            tokens = self.calibrated.tokens
-            facts += [self.settings.device.type, torch.__version__, None if tokens is None else tokens.tolist()]
+            mix = self.calibrated.mix
+            facts += [self.settings.device.type, torch.__version__, mix.given.tolist(), mix.to_write]
         if self.distilled:
-            facts += [self.settings.device.type, self.distilled.settings, self.distilled.given.tolist()]
+            facts += [
+                self.settings.device.type,
+                self.distilled.settings,
+                self.distilled.lessons.mix.given.tolist(),
+                self.distilled.lessons.uses.tolist(),
+            ]
         return self.planned.identity(*facts, *more)
 
     def scored_identity(self) -> str:

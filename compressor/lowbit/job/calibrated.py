@@ -1,5 +1,6 @@
 """Write an output that needs calibration: a block at a time, in order and on one device."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -7,7 +8,10 @@ import torch
 from torch import Tensor
 
 from lowbit.calibration.calibrator import BlockResult, Calibrator
-from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context, pad_with_own_text, sample_windows
+from lowbit.calibration.gradients import differentiable
+from lowbit.calibration.importance import Importance, measure_importance, output_shapes
+from lowbit.calibration.mix import plan_mix
+from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
 from lowbit.checkpoint.header import Location
@@ -18,10 +22,12 @@ from lowbit.equalize.balance import input_levels
 from lowbit.errors import InputError
 from lowbit.job.output import Output, Records, records_from_json, records_to_json, run_steps
 from lowbit.job.steps import CacheScale, Compress, read_back, store
+from lowbit.methods import Needs
+from lowbit.models.roles import Role
 from lowbit.models.stored import StoredModel
 from lowbit.quant.grid import TENSOR, FP8Grid
 from lowbit.quant.pieces import require_finite
-from lowbit.quant.scheme import Fold
+from lowbit.quant.scheme import Fold, Layer
 from lowbit.recipe.schema import Calibration
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import condensed, count, some
@@ -29,8 +35,7 @@ from lowbit.runtime.language import reads_text, writes_text
 from lowbit.runtime.lazy_model import LazyModel, return_free_memory
 
 CACHE_HEADROOM = 2  # other text has larger keys, and a float type loses next to nothing by leaving room
-FEWEST_TOKENS = 8192  # GPTQ on a few hundred fits them so closely that it does worse than plain rounding
-_STATE = "calibration.safetensors"
+_STATE, _IMPORTANCE = "calibration.safetensors", "importance.safetensors"
 _WINDOWS_FOR_LEVELS = 32  # a channel's size needs far less text than a Hessian does
 
 
@@ -90,39 +95,23 @@ class CalibratedRun:
             name = type(self.lazy.model).__name__
             raise InputError(f"{name} does not run on text alone. Use a recipe with no calibration, such as rtn4-hq.")
         self.attentions = {name: self.lazy.attention(name) for name in {s.rpartition(".")[0] for s in cache_scales}}
-        self.length = min(settings.length, longest_context(self.lazy) or settings.length)
+        length = min(settings.length, longest_context(self.lazy) or settings.length)
         self.warnings = check_own_code(self.lazy)
-        self.tokens = None
-        if text:
-            self.tokens = sample_windows(self.lazy, text, settings.samples, self.length, settings.seed, Progress())
-        self.warnings += text.warnings if text else []
-        if text is None and not writes_text(self.lazy.model):
-            name = type(self.lazy.model).__name__
-            raise InputError(f"{name} cannot write its own calibration text. Give a file with --calibration.")
-        self.windows = settings.samples if self.tokens is None else len(self.tokens)
-        if text and self.tokens is not None and self.tokens.numel() < settings.samples * self.length:
-            if writes_text(self.lazy.model):
-                self.windows = max(
-                    self.windows, min(settings.samples * self.length, FEWEST_TOKENS) // self.tokens.shape[1]
-                )
-            more = f", so the source writes {self.windows - len(self.tokens)} more" * (self.windows > len(self.tokens))
-            self.warnings.append(
-                f"{text.name} gives {len(self.tokens)} x {self.tokens.shape[1]} tokens, and the recipe asks for "
-                f"{settings.samples} x {self.length}{more}. More text gives a better model."
-            )
+        self.mix = plan_mix(self.lazy, text, settings.samples, length, settings.own)
+        self.warnings += [*(text.warnings if text else []), *self.mix.warnings]
 
     @property
     def scratch_bytes(self) -> int:
         """Two saved states, each with two streams."""
         width = hidden_size(self.lazy)
-        return 4 * self.settings.samples * self.length * width * self.lazy.dtype.itemsize
+        return 4 * math.prod(self.mix.shape) * width * self.lazy.dtype.itemsize
 
     def input_levels(self, folds: Iterable[Fold], staging: Staging, progress: Progress) -> dict[str, bytes]:
         """For `equalize`, by each fold's producer."""
         if (saved := staging.journal.get("input-levels")) is not None:
             return {producer: bytes.fromhex(levels) for producer, levels in saved.items()}
-        by_consumer = {fold.consumers[0]: fold for fold in folds}
-        if self.tokens is None:  # a NaN would spoil the text, and not be traced to its tensor
+        by_consumer = {fold.shared_consumer: fold for fold in folds if fold.shared_consumer}
+        if self.mix.to_write:  # a NaN would spoil the text, and not be traced to its tensor
             for name in (name for name in self.lazy.parameter_of if name.endswith(".weight")):
                 require_finite(name, self.lazy.stored.tensor(name, self.lazy.device))
         tokens, found = self._windows(staging, progress)[:_WINDOWS_FOR_LEVELS], {}
@@ -137,9 +126,14 @@ class CalibratedRun:
         steps = {step.name: step for step in output.steps if isinstance(step, Compress)}
         state = self._resume(output, staging) or self._begin(output, staging, progress)
         places, reused, device = output.places(staging.folder), state.blocks_done, self.lazy.device
-        progress.start("Calibrating", sum(steps[name].dense_spec().nbytes for name in steps.keys() - state.records))
         layers, methods = {n: s.layer for n, s in steps.items()}, {n: s.methods for n, s in steps.items()}
-        calibrator = Calibrator(self.lazy, state.tokens, layers, methods, self.settings.seed, self.attentions)
+        heads = self.lazy.names_of(self.lazy.model.get_output_embeddings())
+        head = next((name for name in heads if name in layers and methods[name].quantizer_needs), None)
+        importance = self._importance(state.tokens, steps, head, staging.journal, progress)
+        progress.start("Calibrating", sum(steps[name].dense_spec().nbytes for name in steps.keys() - state.records))
+        calibrator = Calibrator(
+            self.lazy, state.tokens, layers, methods, self.settings.seed, importance, self.attentions
+        )
         if calibrator.walk.is_chain:  # any other walk catches up by running the finished blocks again
             state.streams = calibrator.walk.streams = state.streams or calibrator.walk.streams
         pacer = SavePacer()
@@ -167,7 +161,7 @@ class CalibratedRun:
             else:
                 calibrator.repeat_block(index, calls, ((n, read_back(layers[n], places, device)) for n in linears))
         for name in [name for name in layers if name not in state.records]:
-            keep(calibrator.compress_unreached(name))
+            keep(calibrator.compress_head(name) if name == head else calibrator.compress_unreached(name))
         output.seal(staging.folder)
         if state.unreached:
             names = f"{count(len(state.unreached), 'layer')} ({some(condensed(state.unreached), 2)})"
@@ -203,8 +197,27 @@ class CalibratedRun:
     def _windows(self, staging: Staging, progress: Progress) -> Tensor:
         """The user's text and the model's own, which is written once."""
         if (saved := staging.journal.get("windows")) is None:
-            saved = pad_with_own_text(
-                self.lazy, self.tokens, self.windows, self.length, self.settings.seed, progress
-            ).tolist()
+            saved = self.mix.windows(self.lazy, self.settings.seed, progress).tolist()
             staging.journal.put("windows", saved)
         return torch.tensor(saved)
+
+    def _importance(
+        self, tokens: Tensor, steps: Mapping[str, Compress], head: str | None, journal: Journal, progress: Progress
+    ) -> Importance:
+        needs = {name: max(step.methods.pruner_needs, step.methods.quantizer_needs) for name, step in steps.items()}
+        if not (any(needs.values()) and writes_text(self.lazy.model)):
+            return Importance()
+        if saved := journal.get_tensors(_IMPORTANCE):
+            return Importance.from_tensors(saved[0], self.lazy.device)
+        layers = [name for name in steps if needs[name]]
+        two_sided = (steps[name].layer for name in layers if needs[name] == Needs.HESSIAN)
+        shapes = output_shapes({x.name: x.rows for x in two_sided if self._takes_row_feedback(x)}, self.lazy.device)
+        lazy = differentiable(self.lazy.stored, self.lazy.device)
+        found = measure_importance(lazy, tokens, layers, shapes, head, self.settings.seed, progress)
+        journal.put_tensors(_IMPORTANCE, found.tensors())
+        return found
+
+    def _takes_row_feedback(self, layer: Layer) -> bool:
+        """Rows must have scales of their own. Experts are too many for their outputs' Hessians to be kept."""
+        is_by_row = layer.scheme.weights is None or layer.grid.block.rows == 1
+        return is_by_row and self.lazy.survey.module(layer.name).role == Role.LINEAR

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowbit.calibration.blocks import fast_products
-from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context, sample_windows
+from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context
 from lowbit.checkpoint import data
 from lowbit.checkpoint.journal import Journal
 from lowbit.checkpoint.staging import Staging
@@ -23,15 +21,16 @@ from lowbit.plan import Plan
 from lowbit.recipe.schema import Calibration, Distill
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Distillation
-from lowbit.reporting.wording import count
 from lowbit.runtime.language import require_language_model
-from lowbit.training.distill import CHECKS, PREDICTIONS, STATE, DistillTask, lazy_teacher, record_predictions
+from lowbit.runtime.lazy_model import quickest
+from lowbit.training.distill import PREDICTIONS, STATE, DistillTask, record_predictions
+from lowbit.training.lessons import plan_lessons
 from lowbit.training.ranks import trainer_on
-from lowbit.training.student import Student, total_memory
+from lowbit.training.student import Student
+from lowbit.workers import free_memory
 
-HELD_OUT = 16  # windows, or a quarter of a text that has fewer than four times as many
-PASSES = 4  # over the user's text, at most; the source writes whatever more text the steps need
 _BYTES_PER_CODE = 20  # the value behind it, its gradient, Adam's two moments, and the best value so far
+_CODES_SHARE = 0.6  # of the free memory
 _TOKENS = "tokens.safetensors"
 
 
@@ -47,38 +46,22 @@ class DistilledRun:
         text: Text | None,
         devices: Sequence[torch.device],
     ) -> None:
-        self.teacher, self.plan, self.devices = lazy_teacher(source, devices[0]), plan, devices[: settings.batch]
+        self.teacher, self.plan, self.devices = quickest(source, devices[0]), plan, devices[: settings.batch]
         require_language_model(self.teacher.model, "So it cannot be distilled. Use a recipe such as gptq4 or rtn4-hq.")
         self.teacher.check_blocks()
         self.warnings = check_own_code(self.teacher)
         self.codes = sum(layer.size for layer in plan.layers.values())
-        if settings.train == "auto":
-            fits = self.codes * _BYTES_PER_CODE <= min(map(total_memory, self.devices)) / 2
-            settings = settings.model_copy(update={"train": "all" if fits else "scales"})
+        fits = self.codes * _BYTES_PER_CODE <= min(map(free_memory, self.devices)) * _CODES_SHARE
+        self.trains = settings.train if settings.train != "auto" else "all" if fits else "scales"
         self.settings, self.seed = settings, calibration.seed
         self.length = min(calibration.length, longest_context(self.teacher) or calibration.length)
-        self.given = torch.empty(0, self.length, dtype=torch.long)
-        wanted, self.held_out = settings.steps * settings.batch, HELD_OUT
-        if text:
-            found = sample_windows(self.teacher, text, wanted + HELD_OUT, self.length, self.seed, Progress())
-            if len(found) >= 4:
-                self.held_out = min(HELD_OUT, len(found) // 4)
-                self.given = found.roll(self.held_out, 0)  # its end is held out, since calibration takes its start
-        passes = PASSES if len(self.given) else 1  # its own text never runs out, and new windows teach more
-        self.to_write = max(0, math.ceil(wanted / passes) + self.held_out - len(self.given))
-        self.warnings += text.warnings if text else []
-        if text and self.to_write:
-            self.warnings.append(
-                f"{text.name} is too short for {count(settings.steps, 'step')} of distillation, so the source writes "
-                f"{self.to_write:,} x {self.length} more tokens. More text is quicker."
-            )
-        if self.devices[0] == data.CPU:
-            self.warnings.append(f"Distilling on this CPU takes about {self._duration()}. A GPU is far quicker.")
+        self.lessons = plan_lessons(self.teacher, text, settings.steps * settings.batch, self.length, calibration.own)
+        self.warnings += [*(text.warnings if text else []), *self.lessons.mix.warnings]
 
     def scratch_bytes(self, output: Output) -> int:
         """The predictions, two saved states, and a second copy of the shards."""
-        predictions = 2 * (len(self.given) + self.to_write) * self.length * hidden_size(self.teacher)
-        state = 16 * (self.codes if self.settings.train == "all" else self.codes // 16)
+        predictions = 2 * math.prod(self.lessons.mix.shape) * hidden_size(self.teacher)
+        state = 16 * (self.codes if self.trains == "all" else self.codes // 16)
         return predictions + 2 * state + output.shard_bytes
 
     def finished(self, output: Output, staging: Staging) -> tuple[Records, Distillation] | None:
@@ -110,14 +93,18 @@ class DistilledRun:
         """
         journal, drafts = staging.journal, staging.journal.folder / "distilled"
         records = records_from_json(journal.get("compressed")[1])
+        if journal.get_tensors(STATE):  # the free memory may have changed since
+            self.trains = journal.get("trains") or self.trains
+        journal.put("trains", self.trains)
         task = DistillTask(
             written=written,
             original=self.teacher.stored,
             source=output.source,
             methods=self.plan.methods,
-            settings=self.settings,
+            settings=self.settings.model_copy(update={"train": self.trains}),
             tokens=self._tokens(journal, progress),
-            held_out=self.held_out,
+            held_out=self.lessons.held_out,
+            uses=self.lessons.uses,
             seed=self.seed,
             journal=journal,
         )
@@ -136,22 +123,10 @@ class DistilledRun:
         if saved := journal.get_tensors(_TOKENS):
             return saved[0]["tokens"].clone()
         journal.discard(STATE, PREDICTIONS.format("*"))
-        parts = [self.given]
-        if self.to_write:
-            seed = self.seed + 2**31 + 1  # neither a calibration's nor the one that quality is measured with
-            room = total_memory(self.teacher.device) // 5
-            parts.append(sample_windows(self.teacher, None, self.to_write, self.length, seed, progress, room))
-        tokens = torch.cat([part for part in parts if len(part)])
+        seed = self.seed + 2**31 + 1  # neither a calibration's nor the one that quality is measured with
+        tokens = self.lessons.windows(self.teacher, seed, progress)
         journal.put_tensors(_TOKENS, {"tokens": tokens})
         return tokens
-
-    def _duration(self) -> str:
-        """From the speed of one large product. A forward pass takes 2 operations a weight, and a step 6."""
-        trained, checked = self.settings.steps * self.settings.batch, CHECKS * self.held_out
-        windows = 6 * trained + 2 * (checked + len(self.given) + 3 * self.to_write)
-        operations = windows * self.length * sum(spec.size for spec in self.teacher.specs.values())
-        minutes = math.ceil(operations / (0.5 * _operations_per_second()) / 60)
-        return count(minutes, "minute") if minutes < 120 else count(round(minutes / 60), "hour")
 
 
 def _is_intact(entry: Any, output: Output, staging: Staging) -> bool:
@@ -165,16 +140,6 @@ def _is_intact(entry: Any, output: Output, staging: Staging) -> bool:
 def _move_files(drafts: Path, folder: Path) -> None:
     for draft in drafts.glob("*"):
         draft.replace(folder / draft.name)
-
-
-def _operations_per_second(side: int = 1024) -> float:
-    matrix, times = torch.ones(side, side), []
-    with fast_products():
-        for _ in range(3):
-            start = time.perf_counter()
-            matrix @ matrix
-            times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
 
 
 def _write_student(student: Student, output: Output, folder: Path, drafts: Path, progress: Progress) -> Records:

@@ -5,8 +5,7 @@ input energy (act-order). Groups and scales are fixed beforehand, so no loader n
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -27,24 +26,29 @@ BatchUpdate = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 @dataclass
 class Statistics:
-    """Running sums over a linear layer's calibration inputs X [tokens, K]."""
+    """Running sums over a linear layer's calibration inputs X [tokens, K], each scaled by the root of its weight."""
 
     tokens: int
     largest: Tensor  # max |X|
     squares: Tensor  # [K], each column's sum of squares
     hessian: Tensor | None  # [K, K], X^T X
     drift: Tensor | None = None  # [K, K], (D - X)^T X, where D are the dense model's inputs
+    solvers: dict[int, "Solver"] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, columns: int, device: torch.device, with_hessian: bool) -> "Statistics":
         hessian = torch.zeros(columns, columns, device=device) if with_hessian else None
         return cls(0, torch.zeros((), device=device), torch.zeros(columns, device=device), hessian)
 
-    def add(self, inputs: Tensor, dense: Tensor | None = None) -> None:
+    def add(self, inputs: Tensor, dense: Tensor | None = None, weights: Tensor | None = None) -> None:
+        """`weights` say how much each token counts. They are ignored unless there is one for each."""
         x = inputs.reshape(-1, inputs.shape[-1]).float()
         if len(x):
             self.tokens += len(x)
             self.largest = torch.maximum(self.largest, torch.maximum(x.amax(), -x.amin()))
+            if weights is not None and len(weights) == len(x):
+                roots = weights.sqrt()[:, None]
+                x, dense = x * roots, None if dense is None else dense.reshape(x.shape) * roots
             self.squares += x.square().sum(0)
             if self.hessian is not None and dense is None:
                 self.hessian.addmm_(x.t(), x)
@@ -58,11 +62,21 @@ class Statistics:
         assert self.hessian is not None
         return max(float((matrix @ self.hessian * matrix).sum()), 0)
 
-    @cached_property
-    def solver(self) -> "Solver":
-        """The solver for columns in order of falling energy. Layers with the same input share it."""
+    def target(self, matrix: Tensor, run: int = 1) -> Tensor:
+        """What to round in place of `matrix`, in float32: it makes up for part of the drift."""
+        target = matrix.float()
+        if self.drift is None:
+            return target
+        return target + DRIFT_CORRECTION * self.solver(run).solve(target @ self.drift)
+
+    def solver(self, run: int = 1) -> "Solver":
+        """The solver for runs of adjacent columns, in order of falling energy. Layers with the same input share it."""
         assert self.hessian is not None
-        return Solver(self.hessian, self.squares.argsort(descending=True, stable=True))
+        if run not in self.solvers:
+            order = self.squares.view(-1, run).sum(1).argsort(descending=True, stable=True)
+            columns = order[:, None] * run + torch.arange(run, device=order.device)
+            self.solvers[run] = Solver(self.hessian, columns.flatten())
+        return self.solvers[run]
 
 
 def _add_product_(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -124,16 +138,14 @@ def _inverted_(upper: Tensor) -> Tensor:
 def gptq(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
     if inputs is None:  # no token reached the layer
         return round_to_nearest(matrix, grid, clip)
-    target = matrix.float()
-    if inputs.drift is not None:
-        target = target + DRIFT_CORRECTION * inputs.solver.solve(target @ inputs.drift)
+    target = inputs.target(matrix)
     stored_scales, zeros = fit_scales(target, grid, clip, inputs.squares)
     scales = grid.block.by_row(stored_scales.float(), matrix.shape)
     offsets = torch.zeros_like(scales) if zeros is None else zeros.float()
     if zeros is not None:  # shifted by its zero point, a weight is a code times its scale
         target = (target.reshape(*scales.shape, -1) + (offsets * scales)[..., None]).flatten(1)
 
-    rounded = _round_columns(target, grid, inputs.solver, scales, offsets, mask)
+    rounded = _round_columns(target, grid, inputs.solver(), scales, offsets, mask)
     grid.nearest_(rounded.view(*scales.shape, -1).div_(scales[..., None]).clamp_(*grid.limits))
     return Weights(rounded.add_(0).to(grid.code_dtype), grid, stored_scales, zeros)  # adding turns -0 into +0
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from lowbit.methods.gptq import Solver, Statistics
+from lowbit.methods.gptq import Statistics
 from lowbit.quant.weights import keep_largest, masked
 
 _DROPPED = [[i in pair for i in range(4)] for pair in itertools.combinations(range(4), 2)][::-1]
@@ -31,9 +31,7 @@ def sparsegpt(matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor
     Groups go in order of falling input energy, so that the most important have the most columns left to correct them.
     All six pairs of a group are costed exactly, where the paper scores its columns one by one.
     """
-    assert inputs is not None and inputs.hessian is not None
-    groups = inputs.squares.view(-1, 4).sum(1).argsort(descending=True, stable=True)
-    order = (groups[:, None] * 4 + torch.arange(4, device=matrix.device)).flatten()
+    assert inputs is not None
     dropped, mask = torch.tensor(_DROPPED, device=matrix.device), torch.empty_like(matrix, dtype=torch.bool)
     every_row = torch.arange(len(matrix), device=matrix.device)
 
@@ -47,7 +45,7 @@ def sparsegpt(matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor
         mask[:, columns] = ~dropped[torch.stack(choices, 1)].flatten(1)
         return torch.cat(errors, 1)
 
-    return masked(Solver(inputs.hessian, order).sweep(matrix, prune_batch), mask), mask
+    return masked(inputs.solver(4).sweep(matrix, prune_batch), mask), mask
 
 
 def _error_maps(factor: Tensor, dropped: Tensor) -> Tensor:

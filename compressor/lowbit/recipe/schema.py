@@ -94,6 +94,7 @@ Patterns = Annotated[
 
 _TERNARY = {"type": "int", "bits": 2, "group_size": "tensor", "symmetric": True, "activations": "token"}
 _TERNARY_IN_GROUPS = {"type": "int", "bits": 2, "symmetric": True, "activations": "none"}
+_CALIBRATED = ("imatrix", "gptq", "auto")
 
 
 class Section(BaseModel):
@@ -239,6 +240,7 @@ class Calibration(Section):
     samples: Annotated[int, Field(ge=1, le=100_000)] = 128
     length: Annotated[int, Field(ge=4, le=1_000_000)] = 512
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    own: Annotated[float, Field(ge=0, lt=1)] = 0.75  # the share of the text that the source writes, beside a data set
     text: str | None = None
     subset: str | None = None
     split: str | None = None
@@ -294,7 +296,13 @@ class Recipe(Section):
     def sections(self) -> dict[str, Quantize]:
         """The settings for what stays dense unless it is asked for."""
         stated = {"embeddings": self.embeddings, "head": self.head, "towers": self.towers}
-        return {key: settings for key, settings in stated.items() if settings}
+        return {key: self._like_layers(q) if key != "towers" else q for key, q in stated.items() if q}
+
+    def _like_layers(self, table: Quantize) -> Quantize:
+        """A table that states no method is calibrated if the layers are."""
+        if "method" in table.model_fields_set or not self.quantize or self.quantize.method not in _CALIBRATED:
+            return table
+        return table.model_copy(update={"method": self.quantize.method})
 
     @property
     def quantizers(self) -> dict[str, Quantize]:
@@ -338,8 +346,9 @@ class Recipe(Section):
             )
         for key, section in self.sections.items():
             calibrated = section.activations == "tensor" or (section.type, section.activations) == ("nvfp4", "group")
-            if section.method != "rtn" or calibrated:
-                raise ValueError(f"{key}: calibration does not reach it. Use method: rtn, and no calibrated scales.")
+            methods = ("rtn",) if key == "towers" else ("rtn", *_CALIBRATED)
+            if section.method not in methods or calibrated:
+                raise ValueError(f"{key}: use the method {' or '.join(methods)}, and no calibrated activation scales.")
         return self
 
 

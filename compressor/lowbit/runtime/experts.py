@@ -35,20 +35,25 @@ class SeparateExperts(nn.Module):
         self.normalise = stacked._apply_post_expert_norm if getattr(stacked, "has_post_expert_norm", False) else None
 
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        output = torch.zeros_like(hidden)
-        for index in top_k_index[top_k_index < self.num_experts].unique().tolist():
-            tokens, ranks = torch.where(top_k_index == index)
-            y = self.run_expert(index, hidden[tokens])
-            if self.normalise:
-                y = self.normalise(y, top_k_index[tokens, ranks])
-            output.index_add_(0, tokens, (y * top_k_weights[tokens, ranks, None]).to(output.dtype))
-        return output
+        """The choices are sorted by expert, so that a GPU is waited for only once. An index past the last is none."""
+        experts, order = top_k_index.flatten().sort(stable=True)
+        counts = experts.bincount(minlength=self.num_experts).tolist()[: self.num_experts]
+        experts, order = experts[: sum(counts)], order[: sum(counts)]
+        inputs = hidden[order // top_k_index.shape[1]].split(counts)
+        y = torch.cat([self.run_expert(index, x) for index, x in enumerate(inputs) if len(x)] or [hidden[:0]])
+        if self.normalise:
+            y = self.normalise(y, experts)
+        by_choice = y.new_zeros(top_k_index.numel(), hidden.shape[1]).index_copy_(0, order, y)
+        return (by_choice.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(1).to(hidden.dtype)
 
     def run_expert(self, index: int, x: Tensor) -> Tensor:
-        expert = self.get_submodule(str(index))
-        parts = [expert.get_submodule(name)(x) for name in self.inputs]
-        inner = self.activation(self._biased(self.join(parts, -1), self.first, index))
-        return self._biased(expert.get_submodule(self.output)(inner), "down_proj", index)
+        return self._biased(self.get_submodule(f"{index}.{self.output}")(self.inner(index, x)), "down_proj", index)
+
+    def inner(self, index: int, x: Tensor) -> Tensor:
+        """The input of an expert's down projection."""
+        parts = [self.get_submodule(f"{index}.{name}")(x) for name in self.inputs]
+        inner: Tensor = self.activation(self._biased(self.join(parts, -1), self.first, index))
+        return inner
 
     def layers(self, names: tuple[str, ...]) -> list[Any]:
         """The projections with these `names`, of each expert in turn."""

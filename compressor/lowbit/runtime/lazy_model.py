@@ -5,12 +5,13 @@ import copy
 import ctypes
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lowbit.errors import InputError
 from lowbit.methods.ternary import ternarize
@@ -24,12 +25,15 @@ from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.experts import SeparateExperts, separate
 from lowbit.runtime.layers import RoundingLinear, cache_argument
+from lowbit.workers import free_memory
 
 HOST_RESIDENT_BYTES = 1 << 30  # of weights that `streamed` keeps loaded on a CPU
 
 
 class LazyModel:
     """A model whose weights are loaded on demand. `contents[i]` names block i's tensors, and `outside` the rest."""
+
+    rounds_activations = True  # where a layer's scheme does
 
     def __init__(self, stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.stored, self.device, self.dtype = stored, device, dtype
@@ -75,6 +79,12 @@ class LazyModel:
     @property
     def outside(self) -> list[str]:
         return [name for name, parameter in self.parameter_of.items() if self._block_of(parameter) is None]
+
+    def names_of(self, wanted: nn.Module | None) -> list[str]:
+        """The checkpoint's names for a module's matrix: its own, or that of one that it is tied to."""
+        weights = {f"{path}.weight" for path, module in self.model.named_modules() if module is wanted}
+        weights |= {name for pair in self.model.all_tied_weights_keys.items() if weights & {*pair} for name in pair}
+        return [name.removesuffix(".weight") for name, parameter in self.parameter_of.items() if parameter in weights]
 
     def check_blocks(self) -> None:
         """Raise now if the model cannot be run a block at a time."""
@@ -153,7 +163,7 @@ class LazyModel:
         return layer, ternarize(matrix, layer.grid)
 
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        if layer.scheme.activations is None:
+        if layer.scheme.activations is None or not self.rounds_activations:
             self._set(self.parameter_of[name], weights.dense(self.dtype))
         else:
             bias: Any = self.module_of(name).bias
@@ -233,6 +243,11 @@ class LazyModel:
         )
 
 
+def quickest(stored: StoredModel, device: torch.device) -> LazyModel:
+    """The model in the type that runs fastest on a device."""
+    return LazyModel(stored, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+
+
 def return_free_memory() -> None:
     """Trim glibc's heap, which would otherwise keep each unloaded block's memory and grow with the model."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
@@ -249,22 +264,56 @@ def _listed_modules(module: nn.Module, path: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
+def wrapping(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile the module's forward pass is `wrapper(forward, *args, **kwargs)`."""
+    earlier = vars(module).get("forward")
+    module.forward = partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier:
+            module.forward = earlier
+
+
+@contextlib.contextmanager
 def streamed(lazy: LazyModel, gpu_share: float = 0.5, host_bytes: int | None = None) -> Iterator[Any]:
     """Yield the runnable model. Blocks that fit the budget stay loaded, and the others are read anew at each call."""
-    budget = HOST_RESIDENT_BYTES if host_bytes is None else host_bytes
-    if lazy.device.type == "cuda":
-        budget = int(torch.cuda.mem_get_info(lazy.device)[0] * gpu_share)
-    resident, hooks = list(lazy.outside), []
-    for block, names in zip(lazy.blocks, lazy.contents, strict=True):
-        if lazy.nbytes(resident + names) <= budget:
-            resident += names
-        else:
-            hooks.append(block.register_forward_pre_hook(partial(lambda names, *_: lazy.load(names), names)))
-            hooks.append(block.register_forward_hook(partial(lambda names, *_: lazy.unload(names), names)))
-    lazy.load(resident)
-    try:
+
+    def run_loaded(names: list[str], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        lazy.load(names)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            lazy.unload(names)
+
+    budget, resident = resident_bytes(lazy.device, gpu_share, host_bytes), list(lazy.outside)
+    with contextlib.ExitStack() as stack:
+        for block, names in zip(lazy.blocks, lazy.contents, strict=True):
+            if lazy.nbytes(resident + names) <= budget:
+                resident += names
+            else:
+                stack.enter_context(wrapping(block, partial(run_loaded, names)))
+        lazy.load(resident)
+        stack.callback(lazy.unload, resident)
         yield lazy.model
-    finally:
-        lazy.unload(resident)
-        for hook in hooks:
-            hook.remove()
+
+
+def resident_bytes(device: torch.device, gpu_share: float = 0.5, host_bytes: int | None = None) -> int:
+    """Of weights that `streamed` keeps loaded."""
+    if device.type == "cuda":
+        return int(free_memory(device) * gpu_share)
+    return HOST_RESIDENT_BYTES if host_bytes is None else host_bytes
+
+
+@contextlib.contextmanager
+def recomputed(lazy: LazyModel) -> Iterator[None]:
+    """Gradient checkpointing: only each block's input is kept, and the backward pass computes the block again."""
+
+    def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+    with contextlib.ExitStack() as stack:
+        for block in lazy.blocks:
+            stack.enter_context(wrapping(block, run))
+        yield

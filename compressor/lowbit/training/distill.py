@@ -5,6 +5,7 @@ The teacher runs once, beforehand. Only its head's input is saved, which gives t
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,11 +25,13 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Distillation
 from lowbit.runtime.graphs import ReplayedStep
 from lowbit.runtime.language import text_inputs
-from lowbit.runtime.lazy_model import LazyModel, streamed
-from lowbit.training.student import Student, checkpoint_if_large, windows_per_pass
+from lowbit.runtime.lazy_model import LazyModel, quickest, recomputed, streamed
+from lowbit.training.student import Student, fit_to_memory
+from lowbit.workers import free_memory
 
 PREDICTIONS = "predictions-{}.safetensors"
 _TOKENS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 15}  # many, since a large model is read anew for each batch
+_ROOM = {"cpu": 0.3, "cuda": 0.6}  # the share of the free memory that one pass may take
 WARM_UP = 10  # steps
 CHECKS = 16  # times that the held-out KL is measured
 STATE = "training.safetensors"
@@ -45,12 +48,9 @@ class DistillTask:
     settings: Distill
     tokens: Tensor
     held_out: int  # how many of the first windows are never trained on
+    uses: Tensor  # the index of a window for each place in the batches, in any order
     seed: int
     journal: Journal
-
-
-def lazy_teacher(source: StoredModel, device: torch.device) -> LazyModel:
-    return LazyModel(source, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
 
 
 def record_predictions(lazy: LazyModel, tokens: Tensor, journal: Journal, progress: Progress) -> None:
@@ -88,6 +88,25 @@ def _batch_size(tokens: Tensor, device: torch.device) -> int:
     return max(1, _TOKENS_AT_ONCE[device.type] // tokens.shape[1])
 
 
+class _Divergence(torch.autograd.Function):
+    """The sum of the tokens' KL. It takes a window at a time, and keeps only the gradient, in the logits' own type."""
+
+    @staticmethod
+    def forward(context: Any, student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
+        total, gradient = student_logits.new_zeros((), dtype=torch.float32), torch.empty_like(student_logits)
+        for student, teacher, out in zip(student_logits, teacher_logits, gradient, strict=True):
+            p = teacher.softmax(-1, dtype=torch.float32)
+            log_q = student.log_softmax(-1, dtype=torch.float32).clamp_(min=-1e4)
+            total -= torch.special.entr(p).sum() + (p * log_q).sum()
+            out.copy_(log_q.exp_().sub_(p))
+        context.save_for_backward(gradient)
+        return total
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor, None]:
+        return context.saved_tensors[0] * scale, None
+
+
 class Teacher:
     """The source's predictions, computed from the recorded head inputs. The source's blocks are never loaded."""
 
@@ -110,10 +129,8 @@ class Teacher:
 
         with student.get_output_embeddings().register_forward_hook(append_teacher_logits):
             student_logits, teacher_logits = student(**text_inputs(student, tokens)).logits.chunk(2)
-        p = teacher_logits.detach().softmax(-1, dtype=torch.float32)
-        log_q = student_logits.log_softmax(-1, dtype=torch.float32).clamp(min=-1e4)
-        divergence: Tensor = -(torch.special.entr(p).sum() + (p * log_q).sum()) / student_logits.shape[1]
-        return divergence
+        divergence: Tensor = _Divergence.apply(student_logits, teacher_logits.detach())  # type: ignore[no-untyped-call]
+        return divergence / student_logits.shape[1]
 
     def _hidden(self, index: int) -> Tensor:
         with safe_open(self.journal.folder / PREDICTIONS.format(index // self.per_file), "pt") as file:
@@ -127,12 +144,13 @@ class Trainer:
     def __init__(self, task: DistillTask, device: torch.device, rank: int = 0, ranks: int = 1) -> None:
         self.task, self.rank, self.ranks = task, rank, ranks
         self.group: Any = None  # the process group, once several ranks have met
-        self.teacher = Teacher(lazy_teacher(task.original, device), task.tokens, task.journal)
+        self.teacher = Teacher(quickest(task.original, device), task.tokens, task.journal)
         self.student = Student(task.written, task.source, task.methods, task.settings.train == "all", device)
-        is_large = checkpoint_if_large(self.student, task.tokens.shape[1])
-        replays = device.type == "cuda" and not is_large
-        self.add_gradients = ReplayedStep(self._add_gradients) if replays else self._add_gradients
         self.values, self.gradients = _flatten(self.student.model)
+        room = int(_ROOM[device.type] * (free_memory(device) - 2 * self.values.nbytes))  # less Adam's moments
+        share = math.ceil(task.settings.batch / ranks)
+        self.windows_per_pass, self.recomputes = fit_to_memory(self.student, task.tokens.shape[1], share, room)
+        self.add_gradients = ReplayedStep(self._add_gradients) if device.type == "cuda" else self._add_gradients
         self.optimizer = torch.optim.Adam([self.values], betas=(0.9, 0.95), eps=1e-15, fused=True)
         self.best = self.values.to("cpu", copy=True)
         self.history: dict[int, float] = {}  # the held-out KL, by the number of steps taken
@@ -166,11 +184,9 @@ class Trainer:
         )
 
     def _batches(self) -> Tensor:
-        """[steps, batch]: indexes of windows, in a new order for each pass over them."""
-        task, generator = self.task, torch.Generator().manual_seed(self.task.seed)
-        windows, needed = len(task.tokens) - task.held_out, task.settings.steps * task.settings.batch
-        order = torch.cat([torch.randperm(windows, generator=generator) for _ in range(math.ceil(needed / windows))])
-        return task.held_out + order[:needed].view(task.settings.steps, -1)
+        """[steps, batch]: indexes of windows."""
+        order = torch.randperm(len(self.task.uses), generator=torch.Generator().manual_seed(self.task.seed))
+        return self.task.uses[order].view(self.task.settings.steps, -1)
 
     def _step(self, batch: Tensor, rate: float) -> None:
         self.gradients.zero_()
@@ -181,7 +197,7 @@ class Trainer:
         self.optimizer.step()
 
     def _add_gradients(self, tokens: Tensor, hidden: Tensor) -> None:
-        with torch.enable_grad(), fast_products():
+        with torch.enable_grad(), fast_products(), recomputed(self.student) if self.recomputes else nullcontext():
             loss = self.teacher.divergence(self.student.model, tokens, hidden) / self.task.settings.batch
         loss.backward()
 
@@ -197,7 +213,7 @@ class Trainer:
 
     def _passes(self, windows: Tensor) -> list[Tensor]:
         share = windows[self.rank :: self.ranks]
-        return [part for part in share.split(windows_per_pass(self.student, self.task.tokens.shape[1])) if len(part)]
+        return [part for part in share.split(self.windows_per_pass) if len(part)]
 
     def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.ranks > 1:

@@ -1,22 +1,17 @@
 """How much an error in each weight changes the model's predictions: the diagonal of the Fisher information."""
 
 import math
-from collections.abc import Collection, Iterable
-from functools import partial
-from typing import Any
+from collections.abc import Collection
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lowbit.calibration.blocks import fast_products
-from lowbit.errors import InputError
+from lowbit.calibration.gradients import backpropagate, differentiable
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
-from lowbit.runtime.language import text_inputs
-from lowbit.runtime.lazy_model import LazyModel
-from lowbit.training.student import checkpoint_if_large, windows_per_pass
 
 _GROUP_SIZE = 32  # adjacent weights share one mean, which is enough since their rounding errors are alike
+_TOKENS = 64  # whose gradients at the logits are squared at once
 
 
 def in_groups(matrix: Tensor) -> Tensor:
@@ -26,63 +21,31 @@ def in_groups(matrix: Tensor) -> Tensor:
 def fisher_information(
     source: StoredModel, layers: Collection[str], tokens: Tensor, seed: int, device: torch.device, progress: Progress
 ) -> dict[str, Tensor]:
-    """[rows, groups] for each layer: the squared gradient of the log-likelihood of tokens sampled from the model."""
-    lazy = LazyModel(source, device)
-    probes = {name: _Probe(lazy, name, tokens.shape[1]) for name in _linears(lazy, layers)}
-    lazy.load(lazy.parameter_of.keys() - {f"{name}.weight" for name in probes})
-    for name, probe in probes.items():
-        probe.bias = lazy.module_of(f"{name}.weight").bias
-        lazy.replace(f"{name}.weight", probe)
-    checkpoint_if_large(lazy, tokens.shape[1])
-    generator = torch.Generator(device).manual_seed(seed)
+    """[rows, groups] for each layer that a token reaches. A tied table has the sum of its two uses."""
+    lazy, found = differentiable(source, device), dict[str, Tensor]()
+    head, table = lazy.model.get_output_embeddings(), lazy.model.get_input_embeddings()
+    names = {module: name for module in (head, table) for name in lazy.names_of(module) if name in layers}
+
+    def squares_of(name: str) -> Tensor:
+        if name not in found:
+            shape = in_groups(torch.empty(lazy.specs[f"{name}.weight"].shape, device="meta")).shape[:2]
+            found[name] = torch.zeros(shape, device=device)
+        return found[name]
+
+    def observe(name: str, x: Tensor, gradient: Tensor) -> None:
+        gradient = gradient.flatten(0, -2)
+        if name == "table":
+            scaled = gradient.float() * getattr(table, "embed_scale", 1)
+            squares_of(names[table]).index_put_((x.flatten(),), in_groups(scaled.square_()).mean(2), accumulate=True)
+        elif name == "head":  # token by token, since a whole gradient would be as large as the head
+            for outputs, inputs in zip(gradient.split(_TOKENS), x.flatten(0, -2).split(_TOKENS), strict=True):
+                squares_of(names[head]).addmm_(outputs.float().square().t(), in_groups(inputs.float().square()).mean(2))
+        else:
+            windows = (tensor.split(tokens.shape[1]) for tensor in (gradient, x.flatten(0, -2).to(gradient.dtype)))
+            for outputs, inputs in zip(*windows, strict=True):
+                squares_of(name).add_(in_groups((outputs.t() @ inputs).float().square_()).mean(2))
+
+    outer = {role: module for role, module in (("head", head), ("table", table)) if module in names}
     progress.start("Measuring sensitivity", tokens.numel(), "tokens")
-    for windows in tokens.to(device).split(windows_per_pass(lazy, tokens.shape[1])):
-        with torch.enable_grad(), fast_products():
-            logits = lazy.model(**text_inputs(lazy.model, windows)).logits.flatten(0, 1).float()
-            if (probabilities := logits.detach().softmax(-1)).isnan().any():
-                raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
-            drawn = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
-            loss = nn.functional.cross_entropy(logits, drawn, reduction="sum")
-        loss.backward()
-        progress.advance(windows.numel())
-    return {name: probe.squares.grad for name, probe in probes.items() if probe.squares.grad is not None}
-
-
-def _linears(lazy: LazyModel, layers: Collection[str]) -> Iterable[str]:
-    return dict.fromkeys(name for block in range(len(lazy.blocks)) for name in lazy.linears(block, layers))
-
-
-class _Probe(nn.Module):
-    """A linear layer that reads its weight at each use. `squares.grad` sums the weight's squared gradients."""
-
-    def __init__(self, lazy: LazyModel, name: str, window: int) -> None:
-        super().__init__()
-        self.read, self.window = partial(lazy.stored.matrix, name, lazy.device), window
-        self.bias: Any = None
-        shape = in_groups(torch.empty(lazy.specs[f"{name}.weight"].shape, device="meta")).shape[:2]
-        self.squares = torch.zeros((), device=lazy.device).expand(shape).requires_grad_()
-
-    @property
-    def weight(self) -> Tensor:
-        return self.read().float()
-
-    def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = _Product.apply(x, self.squares, self)  # type: ignore[no-untyped-call]
-        return y if self.bias is None else y + self.bias
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, squares: Tensor, probe: _Probe) -> Tensor:
-        context.probe = probe
-        context.save_for_backward(x)
-        return nn.functional.linear(x, probe.weight)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        probe, (x,) = context.probe, context.saved_tensors
-        squares = torch.zeros_like(probe.squares)
-        windows = (tensor.flatten(0, -2).split(probe.window) for tensor in (gradient, x.to(gradient.dtype)))
-        for outputs, inputs in zip(*windows, strict=True):
-            squares += in_groups((outputs.t() @ inputs).float().square_()).mean(2)
-        return gradient @ probe.weight.to(gradient.dtype), squares, None
+    backpropagate(lazy, tokens, seed, lambda index: lazy.linears(index, layers), outer, observe, progress)
+    return found

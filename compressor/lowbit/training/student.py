@@ -8,16 +8,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.utils.checkpoint import checkpoint
 
-from lowbit.calibration.sampling import hidden_size
+from lowbit.calibration.sampling import hidden_size, vocabulary_size
 from lowbit.formats import FORMATS
 from lowbit.methods import LayerMethods
 from lowbit.models.stored import StoredModel
@@ -29,7 +26,7 @@ from lowbit.runtime.lazy_model import LazyModel
 GAIN_RATE = 1e-3  # the learning rate of a scale or a norm's weight, relative to its size
 CODE_RATE = 2e-3  # the learning rate of a code, relative to the grid's spacing; five times as much does harm
 _MOST_TOKENS = {"cpu": 1024, "cuda": 8192}  # in one forward pass
-_MOST_LOGITS = 1 << 28
+_SAVED_PER_LOGIT = 24  # bytes for each token and word: both models' logits, and their gradients
 _SAVED_PER_WEIGHT = 12  # bytes that autograd keeps: the codes, and the decoded weight in two types
 _SAVED_PER_CHANNEL = 100  # bytes that autograd keeps for each token, block and channel of the residual stream
 
@@ -173,7 +170,10 @@ class Student(LazyModel):
         super().__init__(written, device)
         self.source, self.methods, self.trains_codes = source, methods, trains_codes
         self.layers: dict[str, StudentLinear] = {}
+        self._tables: list[str] = []
         self.load(self.parameter_of)
+        if self._tables:
+            self._decode_tables()
         self.norms = {name: self.module_of(name) for name in self.parameter_of if self._is_norm(name)}
         for name, norm in self.norms.items():
             gain = Gain(norm.get_parameter("weight"), self.specs[name].dtype)
@@ -190,39 +190,49 @@ class Student(LazyModel):
 
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         module: Any = self.module_of(name)
-        if isinstance(module, nn.Embedding):
-            super()._load_layer(name, layer, weights)
-            return
+        bias = getattr(module, "bias", None)
         if self.trains_codes:
             source = self.source.matrix(layer.name, self.device)
-            self.layers[layer.name] = TrainedCodes(layer, weights, module.bias, source, self.methods[layer.name])
+            self.layers[layer.name] = TrainedCodes(layer, weights, bias, source, self.methods[layer.name])
         else:
-            self.layers[layer.name] = FixedCodes(layer, weights, module.bias)
-        self.replace(name, self.layers[layer.name])
+            self.layers[layer.name] = FixedCodes(layer, weights, bias)
+        if isinstance(module, nn.Embedding):
+            self._tables.append(layer.name)
+        else:
+            self.replace(name, self.layers[layer.name])
+
+    def _decode_tables(self) -> None:
+        """An embedding keeps its class, which may scale its outputs. It and a tied head take the trained weight."""
+        for module in [module for module in self.model.modules() if isinstance(module, nn.Embedding | nn.Linear)]:
+            if module.weight.is_meta and (names := [name for name in self.names_of(module) if name in self._tables]):
+                module.weight = nn.Parameter(torch.empty(0, device=self.device), False)
+                parametrize.register_parametrization(module, "weight", _Decoded(self.layers[names[0]]), unsafe=True)
+
+
+class _Decoded(nn.Module):
+    def __init__(self, table: StudentLinear) -> None:
+        super().__init__()
+        self.table = table
+
+    def forward(self, placeholder: Tensor) -> Tensor:
+        return self.table.weight
 
 
 def _root_mean_square(values: Tensor) -> float:
     return float(values.square().mean().sqrt())
 
 
-def total_memory(device: torch.device) -> int:
-    """Total rather than free memory, which varies between runs: a resumed run must make the same choices."""
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+def fit_to_memory(student: Student, length: int, batch: int, room: int) -> tuple[int, bool]:
+    """How many windows go in one pass, and whether blocks are computed again, so that a pass takes at most `room`."""
+    blocks, weights = len(student.blocks), sum(spec.size for spec in student.specs.values())
 
+    def needed(windows: int, kept_blocks: int) -> int:
+        per_token = _SAVED_PER_LOGIT * vocabulary_size(student)
+        per_token += (_SAVED_PER_CHANNEL * kept_blocks + 4 * blocks) * hidden_size(student)
+        return windows * length * per_token + _SAVED_PER_WEIGHT * weights * kept_blocks // blocks
 
-def windows_per_pass(lazy: LazyModel, length: int) -> int:
-    vocabulary: int = lazy.model.config.get_text_config().vocab_size
-    return max(1, min(_MOST_TOKENS[lazy.device.type], _MOST_LOGITS // vocabulary) // length)
-
-
-def checkpoint_if_large(lazy: LazyModel, length: int) -> bool:
-    """Turn on gradient checkpointing if autograd would keep over a third of the memory. Returns whether it did."""
-    channels = windows_per_pass(lazy, length) * length * len(lazy.blocks) * hidden_size(lazy)
-    weights = sum(spec.size for spec in lazy.specs.values())
-    if _SAVED_PER_CHANNEL * channels + _SAVED_PER_WEIGHT * weights <= total_memory(lazy.device) / 3:
-        return False
-    for block in lazy.blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    return True
+    most = max(1, _MOST_TOKENS[student.device.type] // length)
+    sizes = [windows for windows in range(min(batch, most), 0, -1) if batch % windows == 0]
+    if needed(sizes[0], blocks) <= room:
+        return sizes[0], False
+    return next((windows for windows in sizes if needed(windows, 2) <= room), 1), True
