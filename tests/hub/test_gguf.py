@@ -99,6 +99,7 @@ def test_llama_server_finds_each_type(hub, shared, tmp_path, type):
     command = commands(card_of(hub, "me/small"), "llama.cpp").replace("Q4_0", type)
     with llama_cpp.server(command, {"MODEL_ENDPOINT": hub.url, "LLAMA_CACHE": str(tmp_path / "llama")}) as ask:
         assert ask("/props")["model_path"].endswith(f"/Talker-{type}.gguf")
+        assert ask("/apply-template", messages=CHAT[1:2])["prompt"] == "<|user|>the 1</s>"
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,9 @@ class Seams(NamedTuple):
     before_last: str
     after_last: str
 
+    def with_openings(self, change: Callable[[str], str]) -> "Seams":
+        return self._replace(before_only=change(self.before_only), before_first=change(self.before_first))
+
 
 @dataclass(frozen=True)
 class ChatFormat:
@@ -42,10 +45,10 @@ class ChatFormat:
         return self.plain.before_only.startswith(text)
 
     def without_prefix(self, text: str) -> "ChatFormat":
-        def cut(seams: Seams) -> Seams:
-            return Seams(seams.before_only.removeprefix(text), seams.before_first.removeprefix(text), *seams[2:])
+        def cut(opening: str) -> str:
+            return opening.removeprefix(text)
 
-        return ChatFormat(cut(self.plain), cut(self.with_system))
+        return ChatFormat(self.plain.with_openings(cut), self.with_system.with_openings(cut))
 
     def in_go(self) -> str:
         pairs = zip(self.with_system, self.plain, strict=True)
@@ -74,7 +77,7 @@ def chat_format(tokenizer: Any, template: str) -> ChatFormat | None:
         if plain := _seams(render, content, []):
             with_system = _seams(render, content, [{"role": "system", "content": content(_SYSTEM)}])
             # Where the template takes no system message, it goes before the first question.
-            folded = Seams(*(f"{seam}{_SYSTEM}\n\n" for seam in plain[:2]), *plain[2:])
+            folded = plain.with_openings(lambda opening: f"{opening}{_SYSTEM}\n\n")
             return ChatFormat(plain, with_system or folded)
     return None
 
