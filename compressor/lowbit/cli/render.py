@@ -70,6 +70,8 @@ def compress(report: reports.CompressReport) -> Page:
             yield "Verified", [text("nothing, and no kernel ran (--no-verify)", "yellow")]
         yield "Quality", _quality(report)
         yield from _readers(report)
+        if report.estimate:
+            yield "Would take", [text(str(report.estimate))]
         if report.resumed:
             yield "Resumed", [text(f"reused {report.resumed} of an earlier run")]
         if report.pushed:

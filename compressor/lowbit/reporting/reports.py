@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from lowbit.reporting.wording import count
+from lowbit.reporting.wording import count, duration
 
 Status = Literal["passed", "failed", "not checked"]
 # What an output may say of the text that it was scored on. The names of the user's files are private.
@@ -181,6 +181,16 @@ class Match(BaseModel, frozen=True):
     names: list[str]
 
 
+class Estimate(Report, frozen=True):
+    seconds: int
+    memory_bytes: int  # at the peak, on the device
+    device: str
+
+    def __str__(self) -> str:
+        memory = f"{max(self.memory_bytes / 1e9, 0.1):.1f} GB of {'GPU ' * (self.device != 'cpu')}memory"
+        return f"about {duration(self.seconds)}, and {memory}"
+
+
 class CompressReport(InspectReport, frozen=True):
     output: str
     dry_run: bool
@@ -194,6 +204,7 @@ class CompressReport(InspectReport, frozen=True):
     resumed: str | None  # what was reused from an unfinished run
     pushed: PushReport | None = None
     distillation: Distillation | None = None
+    estimate: Estimate | None = None  # in a dry run
 
 
 class DecompressReport(Report, frozen=True):

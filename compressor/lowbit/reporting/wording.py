@@ -30,6 +30,11 @@ def size(number: float) -> str:
     return f"{number:.0f} B"
 
 
+def duration(seconds: float) -> str:
+    unit, name = (3600, "hour") if seconds >= 7200 else (60, "minute") if seconds >= 120 else (1, "second")
+    return count(round(seconds / unit), name)
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
