@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowbit.calibration.sampling import check_own_code, longest_context, pad_with_own_text, sample_windows
+from lowbit.calibration.mix import plan_mix
+from lowbit.calibration.sampling import check_own_code, longest_context
 from lowbit.checkpoint.staging import journal_of
 from lowbit.equalize.balance import EqualizedModel
 from lowbit.errors import InputError
@@ -190,17 +191,12 @@ def _sensitivity(planned: PlannedOutput, sets: Sets, options: Options, progress:
     require_language_model(lazy.model, "A budget needs that to choose widths. Leave it out, and set 'bits'.")
     check_own_code(lazy)
     number, length = min(wanted.samples, WINDOWS), min(wanted.length, LENGTH, longest_context(lazy) or LENGTH)
-    given = sample_windows(lazy, text, number, length, seed, progress) if text else None
-    key = planned.identity(
-        seed,
-        number,
-        length,
-        [[*map(str, layers.values())] for layers in options],
-        None if given is None else given.tolist(),
-    )
+    mix = plan_mix(lazy, text, number, length, wanted.own)
+    schemes = [[*map(str, layers.values())] for layers in options]
+    key = planned.identity(seed, mix.shape, schemes, mix.given.tolist())
     if (entry := journal_of(settings.destination).get(_ENTRY)) and entry["key"] == key:
         return dict(entry)
-    tokens = pad_with_own_text(lazy, given, number, length, seed, progress)  # a short text misleads the choice
+    tokens = mix.windows(lazy, seed, progress)
     return {"key": key, "losses": _losses(planned, tokens, seed, sets, options, progress)}
 
 

@@ -6,7 +6,7 @@ Only the super-blocks' scales are fixed beforehand. A group tries several of its
 import torch
 from torch import Tensor
 
-from lowbit.methods.gptq import DRIFT_CORRECTION, Solver, Statistics
+from lowbit.methods.gptq import Statistics
 from lowbit.quant.ggml import CodeBook
 from lowbit.quant.pieces import copied_pieces
 from lowbit.quant.weights import Weights
@@ -33,13 +33,8 @@ def codebook_gptq(matrix: Tensor, grid: CodeBook, inputs: Statistics | None) -> 
     """Groups go in order of falling input energy."""
     if inputs is None:  # no token reached the layer
         return round_to_codebook(matrix, grid)
-    assert inputs.hessian is not None
     size = grid.fixed_group
-    order = inputs.squares.view(-1, size).sum(1).argsort(descending=True, stable=True)
-    solver = Solver(inputs.hessian, (order[:, None] * size + torch.arange(size, device=order.device)).flatten())
-    target = matrix.float()
-    if inputs.drift is not None:
-        target = target + DRIFT_CORRECTION * solver.solve(target @ inputs.drift)
+    solver, target = inputs.solver(size), inputs.target(matrix, size)
     supers = _super_scales(_by_group(target, grid), _importance(matrix, grid, inputs.squares), grid)
     scales = []
 
@@ -57,7 +52,7 @@ def codebook_gptq(matrix: Tensor, grid: CodeBook, inputs: Statistics | None) -> 
         return errors
 
     codes = solver.sweep(target, round_batch)
-    return Weights(codes.to(grid.code_dtype), grid, torch.cat(scales, 1)[:, order.argsort()])
+    return Weights(codes.to(grid.code_dtype), grid, torch.cat(scales, 1)[:, solver.order[::size].argsort()])
 
 
 def _round_groups(groups: Tensor, supers: Tensor, metrics: Tensor, grid: CodeBook) -> tuple[Tensor, Tensor]:
