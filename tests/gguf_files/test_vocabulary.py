@@ -121,6 +121,13 @@ def test_sentencepiece(model, out, kind, file):
     assert_same_ids(model, out, TEXT)
 
 
+@pytest.mark.llama_cpp
+def test_sentencepiece_with_no_settings_and_with_symbols_of_its_own(model, out):
+    llama_cpp.add_sentencepiece(model, user_defined_symbols=["<think>"])
+    convert(model, out)
+    assert_same_ids(model, out, TEXT)
+
+
 def add_unigram(model):
     """As XLM-RoBERTa's, with SentencePiece's own normalization."""
     with (model / "sentencepiece.bpe.model").open("wb") as file:
