@@ -128,6 +128,17 @@ def test_sentencepiece_with_no_settings_and_with_symbols_of_its_own(model, out):
     assert_same_ids(model, out, TEXT)
 
 
+@pytest.mark.llama_cpp
+def test_phi_3s_tokens_strip_the_spaces_after_them(model, out):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(add_sentencepiece(model, "Gemma"))
+    tokenizer.add_tokens(["<|endoftext|>", "<|user|>"], special_tokens=True)
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    for token in spec["added_tokens"]:
+        token["rstrip"] = token["content"] in ("</s>", "<|user|>")
+    assert "beside" not in convert(llama_cpp.add_tokenizer(model, json.dumps(spec)), out)
+    assert_same_ids(model, out, "<|user|>\n the</s> object<|endoftext|> a")
+
+
 def add_unigram(model):
     """As XLM-RoBERTa's, with SentencePiece's own normalization."""
     with (model / "sentencepiece.bpe.model").open("wb") as file:
