@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from lowbit.methods import rtn
 from lowbit.methods.rtn import round_to_nearest
 from lowbit.quant.grid import CHANNEL, Block, FP8Grid, IntGrid, MXFP4Grid, MXFP8Grid, NVFP4Grid
+from lowbit.recipe.schema import TYPES
 
 GROUP = Block(1, 32)
 GRIDS = [
@@ -74,3 +76,13 @@ def test_dead_weights_and_dead_inputs(problem, grid):
     for known in (importance, torch.zeros(256)):
         found = round_to_nearest(matrix, grid, True, known)
         assert found.is_finite() and not found.dense()[0].any() and found.error(matrix) < 0.6
+
+
+@pytest.mark.parametrize("type", ["int", "nvfp4", "q4_k", "q6_k"])
+def test_judging_all_fits_at_once_finds_the_same(type, monkeypatch):
+    kind = TYPES[type]
+    grid = kind(kind.default_bits, Block(1, kind.fixed_group or 32), zero_points=kind.takes_zero_points)
+    matrix = torch.randn(5, 256, generator=torch.Generator().manual_seed(0))
+    one_by_one = rtn.round_to_nearest(matrix, grid, True, matrix[0].square())
+    monkeypatch.setitem(rtn._MOST_AT_ONCE, "cpu", 1 << 25)
+    assert rtn.round_to_nearest(matrix, grid, True, matrix[0].square()).fingerprint() == one_by_one.fingerprint()

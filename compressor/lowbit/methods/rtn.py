@@ -1,6 +1,7 @@
 """Round to nearest (RTN), and the choice of scales that GPTQ shares: min-max, a few clips, or a full search."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +12,7 @@ from lowbit.quant.pieces import INTEGERS, copied_pieces, empty, portable_sum_
 from lowbit.quant.weights import Weights
 
 _IMPORTANCE_FLOOR = 0.01  # of the mean, added to every column, since other text may use a column that is idle here
+_MOST_AT_ONCE = {"cpu": 0, "cuda": 1 << 25}  # weights times fits
 
 Fit = tuple[Tensor, Tensor | None]  # scales and zero points
 
@@ -96,6 +98,7 @@ class _ScaleSearch:
     """The search for a few rows. Values are [size, rows, groups], since a CPU sums fastest over the first dimension."""
 
     def __init__(self, rows: Tensor, size: int, importance: Tensor | None, grid: Grid) -> None:
+        self.rows, self.by_column = rows, importance
         self.grid, self.values = grid, rows.view(len(rows), -1, size).permute(2, 0, 1).contiguous()
         self.importance = None if importance is None else importance.expand_as(self.values).contiguous()
         self.codes, self.scratch = torch.empty_like(self.values), torch.empty_like(self.values)
@@ -103,11 +106,23 @@ class _ScaleSearch:
         self.mean = portable_sum_(self._weighted_(self.values.clone()), 0) / self.total
 
     def search(self) -> Fit:
-        best = _lowest_error(self._evaluate(*fit, refit=True) for fit in self._candidates())
+        best = self._best(list(self._candidates()), refit=True)
         if self.grid.superblock == 1:
             return best
         best = self.grid.stored(*best)
-        return _lowest_error(self._evaluate(*fit, refit=False) for fit in (best, *self.grid.neighbours(*best)))
+        return self._best([best, *self.grid.neighbours(*best)], refit=False)
+
+    def _best(self, fits: list[Fit], refit: bool) -> Fit:
+        """A GPU judges all the fits of a few rows at once, since it would else wait for Python."""
+        if self.values.numel() * len(fits) > _MOST_AT_ONCE[self.values.device.type]:
+            return _lowest_error(self._evaluate(*fit, refit) for fit in fits)
+        tall = _ScaleSearch(self.rows.repeat(len(fits), 1), len(self.values), self.by_column, self.grid)
+        zeros = [zeros for _, zeros in fits if zeros is not None]
+        errors, found = tall._evaluate(torch.cat([fit[0] for fit in fits]), torch.cat(zeros) if zeros else None, refit)
+        errors = errors.unflatten(0, (len(fits), -1))
+        best = errors.nan_to_num(math.inf).min(0, keepdim=True).indices
+        scales = found[0].view_as(errors).gather(0, best)[0]
+        return scales, None if found[1] is None else found[1].view_as(errors).gather(0, best)[0]
 
     def _candidates(self) -> Iterator[Fit]:
         grid, low, high = self.grid, self.values.amin(0).clamp_(max=0), self.values.amax(0).clamp_(min=0)
