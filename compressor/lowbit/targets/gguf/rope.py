@@ -184,12 +184,17 @@ class Mistral3Rope(Rope):
 
     _GROWTH = "attention.temperature_scale"
     _RAMP: Mapping[str, float] = {"beta_fast": 32.0, "beta_slow": 1.0}
+    _FOR_OLLAMA: Mapping[str, str] = {  # its own engine reads these settings under other keys
+        **{name: f"rope.scaling.{name}" for name in ("mscale", "mscale_all_dim", *_RAMP)},
+        "llama_4_scaling_beta": "rope.scaling_beta",
+    }
 
     def write(self, config: Any, keys: Keys) -> None:
         super().write(config, keys)
         rope = _parameters(config)
         keys.values[self._GROWTH] = float(rope.get("llama_4_scaling_beta") or 0)
         keys.values[_ORIGINAL_CONTEXT] = rope.get(_ORIGINAL) or config.max_position_embeddings
+        keys.values |= {key: float(rope[name]) for name, key in self._FOR_OLLAMA.items() if rope.get(name)}
 
     def read(self, keys: Keys, config: Config) -> None:
         super().read(keys, config)
