@@ -65,7 +65,7 @@ def write(location: Location, tensor: Tensor) -> None:
 def read_each(locations: Sequence[Location], device: torch.device) -> Tensor:
     """Tensors of equal size as one uint8 [tensors, bytes] matrix. Small ones share a transfer to the GPU."""
     size = locations[0].spec.nbytes
-    if size > CHUNK_BYTES or any(location.key is not None for location in locations):
+    if size > CHUNK_BYTES or any(location.key is not None or location.rewrite for location in locations):
         return torch.stack([_bytes(read(location, device)) for location in locations])
     joined, step = empty((len(locations), size), torch.uint8, device), CHUNK_BYTES // size
     for start in range(0, len(locations), step):
@@ -80,8 +80,9 @@ def read_each(locations: Sequence[Location], device: torch.device) -> Tensor:
 def write_each(locations: Sequence[Location], joined: Tensor) -> None:
     """Split `joined` into equal parts, and write one to each location."""
     spec = locations[0].spec
-    if len(locations) == 1:
-        write(locations[0], joined)
+    if len(locations) == 1 or locations[0].rewrite:
+        for location, part in zip(locations, joined.chunk(len(locations)), strict=True):
+            write(location, part)
         return
     if (joined.dtype, joined.numel()) != (spec.dtype, len(locations) * spec.size):
         raise AssertionError(f"planned {len(locations)} of {spec}, but produced {joined.dtype} {[*joined.shape]}")

@@ -18,9 +18,6 @@ from lowbit.checkpoint.data import read
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location, Spec
 from lowbit.formats import FORMATS
-from lowbit.formats.eight_bit import FloatQuantized, IntQuantized
-from lowbit.formats.microscaled import MXFP4, MXFP8, NVFP4, MXFP4Blocks
-from lowbit.formats.pack_quantized import PackQuantized
 from lowbit.models.matrix import EXPERT_NAME, Matrix, Merged, Stack, read_trained
 from lowbit.models.roles import Survey
 from lowbit.models.survey import survey
@@ -30,11 +27,7 @@ from lowbit.recipe.patterns import Expression, check_config_patterns
 from lowbit.reporting.wording import natural
 
 QUANTIZATION_CONFIG = "quantization_config"
-# Formats in which layers that are concatenated by rows have the bytes of each layer, end to end.
-_ROW_BY_ROW = {
-    format.name for format in (PackQuantized, IntQuantized, FloatQuantized, NVFP4, MXFP4, MXFP4Blocks, MXFP8)
-}
-_SHAPE = "weight_shape"  # the one tensor of those formats that does not concatenate
+_SHAPE = "weight_shape"  # the one tensor of a `row_by_row` format that does not concatenate
 _MOST_WEIGHTS = {"cpu": 1 << 23, "cuda": 1 << 26}  # in a batch: about as many as a dense layer has
 _MOST_LAYERS = 256
 
@@ -259,6 +252,6 @@ def in_batches(layers: Iterable[Layer], device: torch.device) -> list[Batch]:
 
 def _can_batch(layer: Layer) -> bool:
     """Whether the layer's rows fill whole blocks of scales, whole words of zero points and whole kernel tiles."""
-    if layer.format not in _ROW_BY_ROW or layer.scheme.has_input_scale or layer.grid.block.rows is None:
+    if not FORMATS[layer.format].row_by_row or layer.scheme.has_input_scale or layer.grid.block.rows is None:
         return False
     return layer.rows % layer.grid.block.rows == layer.rows % 32 == 0

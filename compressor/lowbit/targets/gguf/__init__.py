@@ -1,6 +1,5 @@
 """GGUF, llama.cpp's container: one file with the tensors, the hyperparameters and the tokenizer."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -10,25 +9,22 @@ from lowbit.checkpoint.header import Spec
 from lowbit.checkpoint.names import CONFIG
 from lowbit.checkpoint.shards import Layout
 from lowbit.errors import InputError
-from lowbit.formats.gguf import GGUFBlocks, type_of
+from lowbit.formats.gguf import GGUFBlocks
 from lowbit.models.families import Family
-from lowbit.models.roles import Role, Survey
+from lowbit.models.roles import Survey
 from lowbit.models.stored import Declared, StoredModel
 from lowbit.quant.ggml import GGML_GRIDS
-from lowbit.quant.grid import MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.readers import Contents, with_evidence
-from lowbit.recipe.schema import Override, Quantize, Recipe
+from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import InspectReport, Reader
-from lowbit.reporting.wording import some
 from lowbit.targets.base import ModelMetadata, Target
 from lowbit.targets.gguf import schemes, view
 from lowbit.targets.gguf.layout import lay_out
 from lowbit.targets.gguf.metadata import server_command, usage
 from lowbit.targets.gguf.reading import OWN_CONFIG, read_model
 from lowbit.targets.gguf.unpacking import unpacked
-
-_KEPT_EXPERTS = Override(match=("*.experts.*_proj",), quantize=Quantize(type="mxfp4", method="rtn"))
+from lowbit.targets.whole import mixed_stacks
 
 
 class GGUF(Target):
@@ -66,14 +62,9 @@ class GGUF(Target):
         return view.convertible(source)
 
     def survey(self, source: StoredModel) -> Survey:
-        survey = view.survey_of(source)
-        has_mxfp4 = any(isinstance(layer.scheme.weights, MXFP4Grid) for layer in source.layers.values())
-        return survey if has_mxfp4 else replace(survey, family=replace(survey.family, expert_format=None))
+        return view.survey_of(source)
 
     def completed(self, recipe: Recipe, survey: Survey) -> Recipe:
-        """gpt-oss was trained with its experts in MXFP4, so they keep their codes unless an override says otherwise."""
-        if survey.family.expert_format and _KEPT_EXPERTS.match not in (override.match for override in recipe.overrides):
-            recipe = recipe.model_copy(update={"overrides": (_KEPT_EXPERTS, *recipe.overrides)})
         return schemes.with_tables(recipe, survey)
 
     def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
@@ -91,12 +82,7 @@ class GGUF(Target):
         return {CONFIG: source.config}
 
     def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
-        types, stacks = {layer.name: type_of(layer.scheme) for layer in layers}, dict[str, dict[str, str]]()
-        for name in survey.names(Role.EXPERT):
-            stacks.setdefault(re.sub(r"(?<=\.experts\.)\d+", "*", name), {})[types.get(name, "dense")] = name
-        if mixed := [stack for stack, examples in stacks.items() if len(examples) > 1]:
-            listed = "; ".join(f"{name}: {type}" for type, name in stacks[mixed[0]].items())
-            yield f"GGUF holds {some(mixed, 2)} in one type, and these differ ({listed}). Treat them alike."
+        return mixed_stacks("GGUF", layers, survey)
 
     def readers(self, contents: Contents) -> list[Reader]:
         server = Reader(name="llama.cpp", loads=True, command=server_command(contents))

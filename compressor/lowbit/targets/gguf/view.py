@@ -18,16 +18,16 @@ from lowbit.errors import InputError
 from lowbit.models.families import EXPERT_SPELLINGS, REORIENTED
 from lowbit.models.language_model import language_model, renamed, with_config
 from lowbit.models.matrix import Merged, Stack
-from lowbit.models.roles import Role, Section, Survey, role_of_linear
+from lowbit.models.roles import Role, Survey, role_of_linear
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.wording import condensed, some
 from lowbit.targets.gguf.architectures import architecture_of
 from lowbit.targets.gguf.hyperparameters import from_config
 from lowbit.targets.gguf.tensors import Naming, TensorMap
+from lowbit.targets.whole import TABLE, survey_whole
 
 _OWN_PREFIX = re.compile(r"^(model|transformer|backbone|bert)\.")
 _OLD_LEAVES = {".gamma": ".weight", ".beta": ".bias"}  # of the first BERTs' norms
-_TABLE = re.compile(r"model\.embed_tokens(_per_layer)?|transformer\.wte|(backbone\.|embeddings\.word_)embeddings")
 _DRAFT_STACK = re.compile(r"(mtp\..*\.experts)\.(gate_up|down)_proj")
 
 
@@ -74,7 +74,7 @@ def _view(source: StoredModel) -> tuple[StoredModel, list[str]]:
 
     left_out = [name for name in model.specs() if is_left_out(name)]
     model = with_config(renamed(model, lambda name: None if is_left_out(name) else name), config)
-    if "lm_head" in model.matrices and not any(map(_TABLE.fullmatch, [*model.matrices, *model.layers])):
+    if "lm_head" in model.matrices and not any(map(TABLE.fullmatch, [*model.matrices, *model.layers])):
         table = naming.prefix + next(iter(naming.outside))  # a tied table may be stored under either name
         model = renamed(model, lambda name: name.replace("lm_head", table))
     return _reoriented(model.untied() if architecture.needs_head else model, True), left_out
@@ -145,19 +145,9 @@ def _with_moved_columns(
     return move(model.matrix(module, device).t()).t()
 
 
-def with_sections(survey: Survey) -> Survey:
-    """llama.cpp takes any embedding and head packed, even tied ones."""
-
-    def section(name: str) -> Section | None:
-        return "head" if name == "lm_head" else "embeddings" if _TABLE.fullmatch(name) else None
-
-    modules = {name: replace(module, section=section(module.name)) for name, module in survey.modules.items()}
-    return replace(survey, modules=modules, stacks={})
-
-
 def survey_of(model: StoredModel) -> Survey:
     """A draft block's matrices are compressed like the others, although transformers does not know them."""
-    survey = with_sections(model.survey())
+    survey = survey_whole(model)
     if not (draft := architecture_of(model.config).naming.draft) or not model.config[draft.count_field]:
         return survey
     modules = dict(survey.modules)
