@@ -56,7 +56,8 @@ MODELS = {
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "ministral3": (
         "ministral3",
-        {"head_dim": 32} | rope("yarn", 16, beta_fast=2.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
+        {"head_dim": 32}
+        | rope("yarn", 16, beta_fast=2.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
     ),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
     "granite": ("granite", GRANITE),

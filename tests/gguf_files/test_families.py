@@ -186,6 +186,7 @@ def test_transformers_defaults_are_taken(kind):
     released = {
         "bitnet": BITNET,
         "qwen3_moe": {"norm_topk_prob": True},
+        "lfm2": {"full_attn_idxs": [2, 5]},
         "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
         "nemotron_h": {"hybrid_override_pattern": "M-M*-"},
     }
@@ -215,6 +216,10 @@ def test_transformers_defaults_are_taken(kind):
         ("gemma2", {"final_logit_softcapping": None}, "final_logit_softcapping: 30"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "is_causal"),
+        ("gemma3_text", {"layer_types": ["sliding_attention"] * 2}, "both full_attention and sliding_attention"),
+        ("lfm2", {"layer_types": ["full_attention"] * 2}, "both full_attention and conv"),
+        ("deepseek_v3", rope("linear"), "rope_type"),
+        ("nemotron_h", {"use_conv_bias": False}, "use_conv_bias"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("olmoe", {"num_key_value_heads": 2}, "num_key_value_heads"),
         ("llama4_text", {"use_qk_norm": False}, "use_qk_norm"),
@@ -225,7 +230,7 @@ def test_transformers_defaults_are_taken(kind):
         ("deepseek_v3", rope("yarn"), "mscale"),
         ("lfm2_moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor"),
         ("nemotron_h", {"time_step_limit": [0.1, 1.0]}, "time_step_limit"),
-        ("nemotron_h", {"hybrid_override_pattern": "M-E"}, "layers_block_type"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*-E"}, "layers_block_type"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )

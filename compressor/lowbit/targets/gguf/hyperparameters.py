@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lowbit.errors import InputError
-from lowbit.targets.gguf.architectures import Architecture, architecture_of, model_type_of
+from lowbit.targets.gguf.architectures import architecture_of, model_type_of
+from lowbit.targets.gguf.architectures.parts import Architecture
 from lowbit.targets.gguf.rope import rotation
 from lowbit.targets.gguf.settings import POOLING, BadKey, Config, Keys, head_size, unsupported
 

@@ -7,21 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from lowbit.checkpoint.rewrite import LatentSplit, Rewrite, Split, Swap
+from lowbit.checkpoint.rewrite import Rewrite, Swap
 from lowbit.targets.gguf.settings import (
     BLOCKS,
     DRAFTS,
     HEADS,
     KV_HEADS,
-    SSM_GROUPS,
-    SSM_HEADS,
     SSM_KERNEL,
-    SSM_STATE,
     Keys,
 )
 
 # transformers' name -> GGUF's, or GGUF's two. A module's stands for its `.weight` and `.bias`, and {} for an expert.
-Names = Mapping[str, str | tuple[str, str]]
+Names = dict[str, str | tuple[str, str]]
 # Adds a step to a tensor's rewrite, if its GGUF name calls for one. The name has no `blk.N.`.
 Transform = Callable[[Rewrite, str, Keys], Rewrite]
 
@@ -47,45 +44,6 @@ def recurrent(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
         kernel = keys.get(SSM_KERNEL if name.startswith("ssm") else "shortconv.l_cache")
         return replace(rewrite, shapes=((-1, 1, kernel), (-1, kernel)))
     return replace(rewrite, negative_exp=True) if name == "ssm_a" else rewrite
-
-
-def mamba_shapes(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
-    """Mamba-2's numbers for each head are columns, and its norm has a row for each group."""
-    shape = {"ssm_a": (-1, 1), "ssm_d": (-1, 1), "ssm_norm.weight": (keys.get(SSM_GROUPS), -1)}.get(name)
-    return replace(rewrite, shapes=((-1,), shape)) if shape else rewrite
-
-
-def shared_gate_vector(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
-    return replace(rewrite, shapes=((1, -1), (-1,))) if name == "ffn_gate_inp_shexp.weight" else rewrite
-
-
-def tiled_values(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
-    """Linear attention's value heads go from [key head, copy] to [copy, key head] order."""
-    groups = max(keys.get(SSM_GROUPS), 1)
-    sides = (1, groups, keys.get(SSM_HEADS) // groups, -1)
-    if name in ("attn_qkv.weight", "ssm_conv1d.weight"):  # the queries and keys come first
-        return replace(rewrite, swap=Swap(sides, 2 * groups * keys.get(SSM_STATE)))
-    by_head = ("attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias")
-    return replace(rewrite, swap=Swap(sides)) if name in by_head else rewrite
-
-
-def split_qkvz(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
-    """Qwen3-Next has each key head's queries, keys, values and gates together."""
-    key = keys.get(SSM_STATE)
-    values = key * keys.get(SSM_HEADS) // max(keys.get(SSM_GROUPS), 1)
-    return replace(rewrite, split=Split((key, key, values, values))) if name == "attn_qkv.weight" else rewrite
-
-
-def split_gate_and_up(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
-    """They alternate in gpt-oss: by row in an expert's matrix, and by column in the biases of all experts."""
-    axis = {"ffn_gate_exps.weight": 0, "ffn_gate_exps.bias": 1}.get(name)
-    return rewrite if axis is None else replace(rewrite, split=Split((1, 1), axis))
-
-
-def split_latent(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
-    key = keys.get("attention.key_length_mla") - keys.get("rope.dimension_count")
-    sizes = key, keys.get("attention.value_length_mla")
-    return replace(rewrite, split=LatentSplit(sizes)) if name == "attn_k_b.weight" else rewrite
 
 
 @dataclass(frozen=True)

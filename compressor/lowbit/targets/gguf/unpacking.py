@@ -9,7 +9,7 @@ import functools
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ def unpacked(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     name = checkpoint.shards[0]
     files = {**_unpack_once(checkpoint.files[name], checkpoint.stamps[name]), **checkpoint.files}
-    return _Unpacked(**vars(checkpoint) | {"files": files})
+    return replace(_Unpacked(**vars(checkpoint)), files=files)
 
 
 @functools.cache
