@@ -4,8 +4,10 @@ equalize: true
 quantize:
   method: gptq
   bits: 4
+shared:          # in a mixture of experts: attention and the other layers that every token passes through
+  bits: 6
 distill:
   steps: 256
-calibration:     # from --calibration FILE, or else the model writes its own text
+calibration:     # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

@@ -5,3 +5,5 @@ quantize:
   method: auto   # gptq if there is text, and otherwise rtn
   bits: 4
   clip: true
+shared:          # in a mixture of experts: attention and the other layers that every token passes through
+  bits: 6

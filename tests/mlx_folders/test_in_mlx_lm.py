@@ -110,7 +110,8 @@ def test_gpt_oss_keeps_its_experts_as_in_mlx_lm_s_own_folder(tmp_path, out):
 
 
 def test_the_card_s_command_runs(talker, out, capsys, monkeypatch):
-    command = lowbit.compress(talker, "mlx4", out).readers[0].command_for(str(out))
+    lowbit.compress(talker, "mlx4", out)
+    command = re.search(r"mlx_lm.generate .*", (out / "README.md").read_text())[0].replace("MODEL", str(out))
     monkeypatch.setattr(sys, "argv", [*command.split(), "--max-tokens", "4"])
     importlib.import_module(sys.argv[0]).main()
     assert re.search(r"w\d+ w\d+", capsys.readouterr().out)

@@ -72,10 +72,15 @@ def test_every_command_takes_the_output(talker, text, tmp_path, out, device):
     assert 0 < lowbit.evaluate(out, source=talker, text=text, device=device).kl < 0.1
 
 
-def test_the_card_has_the_tags_and_the_command(llama, out):
-    lowbit.compress(llama, "mlx8", out)
+def test_the_card_has_the_tags_and_the_command(source, out):
+    (source / "README.md").write_text("---\nlibrary_name: transformers\npipeline_tag: image-text-to-text\n---\n")
+    lowbit.compress(source, "mlx8", out)
     _, front, body = (out / "README.md").read_text().split("---\n", 2)
-    assert "mlx" in yaml.safe_load(front)["tags"]
+    assert yaml.safe_load(front) == {
+        "tags": ["lowbit", "mlx"],
+        "library_name": "mlx",
+        "pipeline_tag": "text-generation",
+    }
     assert "mlx_lm.generate --model MODEL" in body
 
 
@@ -100,7 +105,7 @@ def test_experts_are_stacked_and_read_back(tmp_path, out, kind, device):
 
 
 def test_text_and_distillation_each_help(talker, text, tmp_path, device):
-    base = {"format": "mlx", "equalize": True, "calibration": {"samples": 16, "length": 32}}
+    base = {"format": "mlx", "equalize": True, "calibration": {"samples": 16, "length": 32, "own": 0}}
     gptq = base | {"quantize": {"method": "gptq", "bits": 3}}
     recipes = [base | {"quantize": {"bits": 3}}, gptq, gptq | {"distill": {"steps": 16, "batch": 4}}]
     losses = []
@@ -112,9 +117,17 @@ def test_text_and_distillation_each_help(talker, text, tmp_path, device):
 
 
 def test_a_budget_takes_only_its_widths(talker, text, out):
-    lowbit.compress(talker, "mlx4", out, bits=7, calibration=text, max_kl="none")
+    recipe = {"format": "mlx", "quantize": {}, "calibration": {"samples": 4, "length": 32, "own": 0}}
+    lowbit.compress(talker, recipe, out, bits=7, calibration=text, max_kl="none")
     assert {layer.bits for layer in lowbit.inspect(out).layers if ".layers." in layer.name} <= set(BITS)
     assert any(isinstance(own, dict) for own in config_of(out)["quantization"].values())
+
+
+def test_the_saved_recipe_writes_the_same_folder(tmp_path, out):
+    source = mlx_models.save(tmp_path / "source", "qwen2")
+    lowbit.compress(source, mlx_models.MIXED, out, max_kl="none")
+    lowbit.compress(source, out / "recipe.yaml", tmp_path / "again", max_kl="none")
+    assert tiny.contents(tmp_path / "again") == tiny.contents(out)
 
 
 def test_groups_follow_the_widths(tmp_path, out):

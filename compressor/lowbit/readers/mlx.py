@@ -10,7 +10,7 @@ from lowbit.readers import Contents
 from lowbit.reporting.reports import Reader
 
 NAME = "mlx-lm"
-COMMAND = "mlx_lm.generate --model MODEL --prompt Hello"
+COMMAND = "mlx_lm.server --model MODEL"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 # The keys that it reads, for each type of RoPE.
 _ROPE_KEYS = {

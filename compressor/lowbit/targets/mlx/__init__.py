@@ -126,7 +126,7 @@ class MLX(Target):
         return [mlx.verdict(contents, _language_config(contents.config))]
 
     def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
-        return {"With mlx-lm": f"pip install mlx-lm\n{mlx.COMMAND.replace('MODEL', repo or 'MODEL')}"}
+        return {"With mlx-lm": f"pip install mlx-lm\nmlx_lm.generate --model {repo or 'MODEL'} --prompt Hello"}
 
 
 def _conflict(settings: Quantize) -> str | None:
