@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from lowbit.api.common import DEFAULT_SHARD_SIZE, parse_size, resource_failures
 from lowbit.api.verify import verify as verify_folder
+from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.journal import Receipt
 from lowbit.checkpoint.manifest import read_manifest
@@ -18,6 +19,7 @@ from lowbit.errors import InputError
 from lowbit.hub.card import read_card
 from lowbit.hub.locate import look_up_source
 from lowbit.job import Job, stages
+from lowbit.job.estimate import estimate
 from lowbit.job.output import on_devices
 from lowbit.job.ray_cluster import on_ray
 from lowbit.job.settings import Parts, Settings, calibration_data, data_set, kl_limit
@@ -134,13 +136,15 @@ def compress(
             rehearsal = Job(replace(origin, files=files), parsed, settings, progress)
             if dry_run:
                 rehearsal.announce()
-                return rehearsal.report()
+                return _dry_report(rehearsal)
     if snapshot:
         snapshot.fetch_weights()
     job = Job(origin, parsed, settings, progress)
+    if job.distilled and settings.device == CPU:
+        job.warnings.append(f"Distilling on this CPU takes {estimate(job)}. A GPU is far quicker.")
     job.announce()
     if dry_run:
-        return job.report()
+        return _dry_report(job)
     report = finished_earlier(job) or stages.run(job)
     if push_to_hub and report.verification:
         manifest = read_manifest(settings.destination / MANIFEST)
@@ -156,6 +160,10 @@ def check_output(settings: Settings) -> None:
     check_apart(settings.destination, filter(Path.exists, settings.data_files), "the data")
     if not (settings.keeps_receipt and Receipt(settings.destination).exists()):
         check_destination(settings.destination, settings.overwrite)
+
+
+def _dry_report(job: Job) -> CompressReport:
+    return job.report().model_copy(update={"estimate": estimate(job)})
 
 
 def finished_earlier(job: Job) -> CompressReport | None:

@@ -73,7 +73,8 @@ def backpropagate(
             if not probes.sum().isfinite():
                 raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
             if logits.requires_grad:
-                torch.autograd.grad(logits, anchor, probes)
+                with torch.autograd.set_multithreading_enabled(False):  # blocks are loaded on the way
+                    torch.autograd.grad(logits, anchor, probes)
         progress.advance(windows.numel())
 
     with contextlib.ExitStack() as stack:

@@ -19,7 +19,7 @@ from lowbit.runtime.language import has_tokenizer, load_tokenizer, plain_generat
 from lowbit.runtime.lazy_model import LazyModel, quickest, resident_bytes, streamed
 from lowbit.workers import free_memory
 
-CACHE_BYTES = {"cpu": 512 << 20, "cuda": 16 << 30}  # the most that a batch of windows takes while it is written
+CACHE_BYTES = {"cpu": 512 << 20, "cuda": 32 << 30}  # the most that a batch of windows takes while it is written
 _BYTES_PER_LOGIT = 32
 _WRITER_SHARE = 0.7  # of a GPU's free memory, for the weights
 _FREE = -1  # in place of a token that the model chooses
@@ -65,13 +65,6 @@ def sample_windows(
         return windows(text, load_tokenizer(lazy.stored.checkpoint), number, length, vocabulary_size(lazy))
     generator = torch.Generator().manual_seed(seed)
     return _write(lazy, _random_openings(lazy, number, generator), length, generator, progress)
-
-
-def pad_with_own_text(
-    lazy: LazyModel, given: Tensor | None, number: int, length: int, seed: int, progress: Progress
-) -> Tensor:
-    given = torch.empty(0, length, dtype=torch.long) if given is None else given
-    return torch.cat([given, write_varied(lazy, max(number - len(given), 0), given.shape[1], seed, progress)])
 
 
 def write_varied(lazy: LazyModel, number: int, length: int, seed: int, progress: Progress) -> Tensor:
