@@ -7,7 +7,7 @@ quantize:
 budget:
   bits: 2      # and half a bit for scales; each matrix gets the type that suits it
 distill:
-  steps: 512
-calibration:     # from --calibration FILE, or else the model writes its own text
+  steps: 256
+calibration:     # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

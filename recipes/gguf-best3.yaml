@@ -8,6 +8,6 @@ budget:
   bits: 2.8    # and half a bit for scales; each matrix gets the type that suits it
 distill:
   steps: 256
-calibration:     # from --calibration FILE, or else the model writes its own text
+calibration:     # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

@@ -8,6 +8,6 @@ shared:          # in a mixture of experts: attention and the other layers that 
   bits: 6
 distill:
   steps: 128     # half of best4's, so that a small model is within reach of a CPU
-calibration:     # from --calibration FILE, or else the model writes its own text
+calibration:     # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

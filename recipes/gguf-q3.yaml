@@ -6,6 +6,6 @@ quantize:
   type: iq3_s
 budget:
   bits: 2.8    # and half a bit for scales; each matrix gets the type that suits it
-calibration:     # from --calibration FILE, or else the model writes its own text
+calibration:     # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512
