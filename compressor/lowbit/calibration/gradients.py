@@ -16,6 +16,7 @@ from lowbit.calibration.sampling import hidden_size, vocabulary_size
 from lowbit.errors import InputError
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
+from lowbit.reporting.wording import first_line
 from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel, quickest, recomputed, streamed, wrapping
 from lowbit.workers import free_memory
@@ -26,6 +27,10 @@ _ROWS = 128  # of logits that are worked on at once
 
 Observer = Callable[[str, Tensor, Tensor], None]  # a module's name, its input, and the gradient at its output
 Modules = Callable[[int], Mapping[str, nn.Module]]  # those of a loaded block that are observed, by name
+
+
+class NoGradients(InputError):
+    """The model's code cannot run backward, as where it changes a tensor in place."""
 
 
 def differentiable(stored: StoredModel, device: torch.device) -> LazyModel:
@@ -73,8 +78,7 @@ def backpropagate(
             if not probes.sum().isfinite():
                 raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
             if logits.requires_grad:
-                with torch.autograd.set_multithreading_enabled(False):  # blocks are loaded on the way
-                    torch.autograd.grad(logits, anchor, probes)
+                _backward(logits, anchor, probes)
         progress.advance(windows.numel())
 
     with contextlib.ExitStack() as stack:
@@ -86,6 +90,16 @@ def backpropagate(
         batch = _windows_per_pass(lazy, tokens.shape[1])
         for first in range(0, len(tokens), batch):
             run_batch(first, tokens[first : first + batch].to(lazy.device))
+
+
+def _backward(logits: Tensor, anchor: Tensor, probes: Tensor) -> None:
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # blocks are loaded on the way
+            torch.autograd.grad(logits, anchor, probes)
+    except RuntimeError as error:
+        if "memory" in str(error):
+            raise
+        raise NoGradients(f"The model's code in transformers gives no gradients ({first_line(error)}).") from error
 
 
 class _Tap(torch.autograd.Function):

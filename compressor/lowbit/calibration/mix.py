@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowbit.calibration.sampling import sample_windows, vocabulary_size, write_varied, writes_quickly
+from lowbit.calibration.sampling import CannotWrite, sample_windows, vocabulary_size, write_varied, writes_quickly
 from lowbit.data.text import Text
 from lowbit.data.varied import varied_windows
 from lowbit.errors import InputError
@@ -36,7 +36,7 @@ class Mix:
 
     def windows(self, lazy: LazyModel, seed: int, progress: Progress) -> Tensor:
         """All the windows. Those at the start are already a mix."""
-        own = torch.cat([self.bundled, write_varied(lazy, self.to_write, self.shape[1], seed, progress)])
+        own = torch.cat([self.bundled, own_windows(lazy, self.to_write, self.shape[1], seed, progress)])
         return torch.cat([self.given, own])[interleaved(len(self.given), len(own))]
 
 
@@ -67,11 +67,28 @@ def plan_mix(lazy: LazyModel, text: Text | None, number: int, length: int, own: 
     return Mix(given, bundled[: max(missing, 0)], 0, tuple(warnings))
 
 
+def own_windows(lazy: LazyModel, number: int, length: int, seed: int, progress: Progress) -> Tensor:
+    """The source's own text, or the bundled one where transformers fails to generate with it."""
+    try:
+        return write_varied(lazy, number, length, seed, progress)
+    except CannotWrite:
+        if not len(bundled := _bundled(lazy, length)):
+            raise
+    progress.warn("transformers fails to generate with this model, so a text that comes with lowbit stands in.")
+    return bundled[torch.arange(number) % len(bundled)]
+
+
+def _bundled(lazy: LazyModel, length: int) -> Tensor:
+    if not has_tokenizer(lazy.stored.checkpoint):
+        return torch.empty(0, length, dtype=torch.long)
+    return varied_windows(load_tokenizer(lazy.stored.checkpoint), length, vocabulary_size(lazy))
+
+
 def stand_in(lazy: LazyModel, length: int) -> Tensor | None:
     """The bundled text, for a source that cannot write its own, or not in good time. Otherwise None."""
-    if not has_tokenizer(lazy.stored.checkpoint) or (writes_text(lazy.model) and writes_quickly(lazy)):
+    if writes_text(lazy.model) and writes_quickly(lazy):
         return None
-    found = varied_windows(load_tokenizer(lazy.stored.checkpoint), length, vocabulary_size(lazy))
+    found = _bundled(lazy, length)
     return found if len(found) or not writes_text(lazy.model) else None
 
 

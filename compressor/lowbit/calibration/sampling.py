@@ -25,6 +25,10 @@ _WRITER_SHARE = 0.7  # of a GPU's free memory, for the weights
 _FREE = -1  # in place of a token that the model chooses
 
 
+class CannotWrite(InputError):
+    """transformers' generation fails on this model."""
+
+
 def longest_context(lazy: LazyModel) -> int | None:
     return getattr(lazy.model.config.get_text_config(), "max_position_embeddings", None)
 
@@ -138,7 +142,7 @@ def _continue(model: Any, forced: Tensor, draws: Tensor, progress: Progress) -> 
                 **_preallocated_cache(model, draws.shape[1]),
             )
     except (AttributeError, IndexError, KeyError, NotImplementedError, TypeError, ValueError) as error:
-        raise InputError(
+        raise CannotWrite(
             f"{type(model).__name__} fails to write its own text in transformers ({first_line(error)}). "
             "Give a file of text, with --calibration or --text."
         ) from error

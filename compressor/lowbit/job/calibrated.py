@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit.calibration.calibrator import BlockResult, Calibrator
-from lowbit.calibration.gradients import differentiable
+from lowbit.calibration.gradients import NoGradients, differentiable
 from lowbit.calibration.importance import Importance, measure_importance, output_shapes
 from lowbit.calibration.mix import plan_mix
 from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context
@@ -213,7 +213,11 @@ class CalibratedRun:
         two_sided = (steps[name].layer for name in layers if needs[name] == Needs.HESSIAN)
         shapes = output_shapes({x.name: x.rows for x in two_sided if self._takes_row_feedback(x)}, self.lazy.device)
         lazy = differentiable(self.lazy.stored, self.lazy.device)
-        found = measure_importance(lazy, tokens, layers, shapes, head, self.settings.seed, progress)
+        try:
+            found = measure_importance(lazy, tokens, layers, shapes, head, self.settings.seed, progress)
+        except NoGradients as reason:
+            self.warnings.append(f"{reason} So all tokens count alike.")
+            found = Importance()
         journal.put_tensors(_IMPORTANCE, found.tensors())
         return found
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowbit.calibration.mix import SLOW_TO_WRITE, Mix, stand_in
-from lowbit.calibration.sampling import sample_windows, write_varied
+from lowbit.calibration.mix import SLOW_TO_WRITE, Mix, own_windows, stand_in
+from lowbit.calibration.sampling import sample_windows
 from lowbit.data.text import Text
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.lazy_model import LazyModel
@@ -31,7 +31,7 @@ class Lessons:
     def windows(self, teacher: LazyModel, seed: int, progress: Progress) -> Tensor:
         """Those that are held out, and then the user's, the bundled and the written ones."""
         mix, given, own = self.mix, self.given_held_out, self.own_held_out
-        written = write_varied(teacher, mix.to_write, mix.shape[1], seed, progress)
+        written = own_windows(teacher, mix.to_write, mix.shape[1], seed, progress)
         return torch.cat([mix.given[:given], written[:own], mix.given[given:], mix.bundled, written[own:]])
 
 
