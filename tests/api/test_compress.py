@@ -191,3 +191,18 @@ def test_the_callers_thread_count_is_left_alone(llama, out):
     threads = torch.get_num_threads()
     lowbit.compress(llama, "rtn4", out)
     assert torch.get_num_threads() == threads
+
+
+def test_a_dry_run_estimates_more_for_more_work(cli, talker, out):
+    def estimate(recipe):
+        return lowbit.compress(talker, recipe, out, dry_run=True, device="cpu").estimate
+
+    plain, few, many = (
+        estimate({"quantize": {"method": method}, "calibration": {"samples": samples}})
+        for method, samples in (("rtn", 1), ("gptq", 100), ("gptq", 100_000))
+    )
+    assert plain.seconds < few.seconds < many.seconds and plain.memory_bytes < few.memory_bytes < many.memory_bytes
+    assert "of memory" in " ".join(cli("compress", talker, "-r", "best4", "-o", out, "--dry-run").out.split()).replace(
+        "GPU ", ""
+    )
+    assert lowbit.compress(talker, "rtn4", out).estimate is None

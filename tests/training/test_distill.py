@@ -203,3 +203,16 @@ def test_with_no_text_the_source_writes_a_window_for_each_use(talker, out):
     keys = INT3 | {"calibration": {"length": 16}}
     lowbit.compress(talker, recipe(keys, steps=6, batch=2), out, verify=False, progress=Noting())
     assert stages["Running the source"] == (6 * 2 + 16) * 16  # 16 windows are held out
+
+
+def test_a_tied_table_is_trained_for_both_its_uses(tmp_path, one_window, out, device):
+    source = tiny.add_tokenizer(tiny.save(tmp_path / "source", tie_word_embeddings=True, initializer_range=0.1))
+    keys = {"format": "mlx", "quantize": {"bits": 8}, "embeddings": {"bits": 2}}
+    lowbit.compress(source, keys, tmp_path / "plain", max_kl="none")
+    distilled = recipe(keys, steps=4, rate=20)
+    outcome = lowbit.compress(source, distilled, out, calibration=one_window, device=device, max_kl="none").distillation
+    before, after = (tiny.tensors(folder)["model.embed_tokens.scales"] for folder in (tmp_path / "plain", out))
+    lowbit.decompress(out, tmp_path / "dense")
+    assert outcome.kl_after < 0.97 * outcome.kl_before and not before.equal(after)
+    written = held_out_kl(source, tmp_path / "dense", tiny.random_ids(32)[None])
+    assert outcome.kl_after == pytest.approx(written, rel=0.03)

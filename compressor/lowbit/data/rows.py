@@ -165,10 +165,9 @@ def _file_rows(path: Path) -> Rows:
 
 def _sure_rows(rows: Rows) -> Rows:
     """The first half of the rows in a file's start. Those near the cut may be incomplete, or may not parse."""
-    found = []
+    found: list[tuple[str, Any]] = []
     with contextlib.suppress(InputError):
-        for row in rows:
-            found.append(row)  # noqa: PERF402 - the rows before an error are kept
+        found += rows  # which keeps those before an error
     return iter(found[: len(found) // 2])
 
 

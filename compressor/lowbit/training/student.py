@@ -235,4 +235,4 @@ def fit_to_memory(student: Student, length: int, batch: int, room: int) -> tuple
     sizes = [windows for windows in range(min(batch, most), 0, -1) if batch % windows == 0]
     if needed(sizes[0], blocks) <= room:
         return sizes[0], False
-    return next((windows for windows in sizes if needed(windows, 2) <= room), 1), True
+    return next((windows for windows in sizes if needed(windows, 1) <= room), 1), True

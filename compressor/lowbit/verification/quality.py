@@ -1,10 +1,12 @@
 """Quality: the KL divergence and perplexity of a model beside its source, on the same text."""
 
 import math
+import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from lowbit.calibration.sampling import check_own_code, longest_context, sample_windows
@@ -42,7 +44,16 @@ def compare_models(
 ) -> Quality:
     """Both run in float32, and activations and caches are rounded where the format says so."""
     source_logits = predictions(LazyModel(source, device), tokens, gpu_share=0.35)
-    return score(LazyModel(model, device), tokens, source_logits, text, progress)
+    waiting = map(_on_disk, source_logits) if device == CPU else source_logits
+    return score(LazyModel(model, device), tokens, waiting, text, progress)
+
+
+def _on_disk(logits: torch.Tensor) -> torch.Tensor:
+    """Mapped from a temporary file, so that they take no memory while the other model runs."""
+    with tempfile.TemporaryFile() as file:
+        file.write(logits.float().contiguous().numpy().data)
+        file.flush()
+        return torch.from_numpy(np.memmap(file, np.float32, "c", shape=tuple(logits.shape)))
 
 
 def predictions(lazy: LazyModel, tokens: torch.Tensor, gpu_share: float = 0.5) -> Iterator[torch.Tensor]:
@@ -126,7 +137,8 @@ def sample_text(
 
 def show_first_sample(purpose: str, text: Text, source: StoredModel, progress: Progress) -> None:
     tokenizer = load_tokenizer(source.checkpoint)
-    progress.sample(purpose, tokenizer.decode(first_window(text, tokenizer, 1, _SHOWN_TOKENS, len(tokenizer))[0]))
+    (tokens,) = first_window(text, tokenizer, 1, _SHOWN_TOKENS, len(tokenizer))
+    progress.sample(purpose, tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 
 def output_errors(
