@@ -83,6 +83,7 @@ def test_judging_all_fits_at_once_finds_the_same(type, monkeypatch):
     kind = TYPES[type]
     grid = kind(kind.default_bits, Block(1, kind.fixed_group or 32), zero_points=kind.takes_zero_points)
     matrix = torch.randn(5, 256, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setitem(rtn._MOST_AT_ONCE, "cpu", 0)
     one_by_one = rtn.round_to_nearest(matrix, grid, True, matrix[0].square())
     monkeypatch.setitem(rtn._MOST_AT_ONCE, "cpu", 1 << 25)
     assert rtn.round_to_nearest(matrix, grid, True, matrix[0].square()).fingerprint() == one_by_one.fingerprint()

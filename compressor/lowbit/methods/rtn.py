@@ -12,7 +12,9 @@ from lowbit.quant.pieces import INTEGERS, copied_pieces, empty, portable_sum_
 from lowbit.quant.weights import Weights
 
 _IMPORTANCE_FLOOR = 0.01  # of the mean, added to every column, since other text may use a column that is idle here
-_MOST_AT_ONCE = {"cpu": 0, "cuda": 1 << 25}  # weights times fits
+_MOST_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 25}  # weights times fits
+_HEAD_ROWS = 1 << 15  # enough to find a head's covariance
+_HEAD_DAMPING = 0.001  # of that covariance's mean diagonal
 
 Fit = tuple[Tensor, Tensor | None]  # scales and zero points
 
@@ -48,6 +50,25 @@ def fit_scales(
     scales = torch.cat([scales for scales, _ in chosen]).view(len(matrix), -1)
     zeros = [zeros for _, zeros in chosen if zeros is not None]
     return scales, torch.cat(zeros).view_as(scales) if zeros else None
+
+
+def head_importance(head: Tensor) -> Tensor | None:
+    """A guess at the energy of each input of a language model's head [words, K], from its weights alone.
+
+    Hidden states are largest along the directions in which words' rows hardly differ, since those move no probability.
+    The guess is the diagonal of C^-2, where C is the rows' covariance. It is None if there are too few rows to find C.
+    """
+    rows, columns = head[:: max(len(head) // _HEAD_ROWS, 1)], head.shape[1]
+    if len(rows) < 2 * columns:
+        return None
+    mean = sum(piece.sum(0) for _, piece in copied_pieces(rows, torch.float64)) / len(rows)
+    covariance = head.new_zeros((columns, columns), dtype=torch.float64)
+    for part in rows.split(columns):
+        centred = part.double() - mean
+        covariance.addmm_(centred.t(), centred)
+    covariance /= covariance.diagonal().mean().clamp(min=1e-200)
+    covariance.diagonal().add_(_HEAD_DAMPING)
+    return covariance.inverse().square_().sum(0).bfloat16().float()  # coarse, so that all devices agree
 
 
 def _best_range(groups: Tensor, grid: Grid, clips: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -113,7 +134,7 @@ class _ScaleSearch:
         return self._best([best, *self.grid.neighbours(*best)], refit=False)
 
     def _best(self, fits: list[Fit], refit: bool) -> Fit:
-        """A GPU judges all the fits of a few rows at once, since it would else wait for Python."""
+        """All the fits of a few rows are judged at once, since Python would else take most of the time."""
         if self.values.numel() * len(fits) > _MOST_AT_ONCE[self.values.device.type]:
             return _lowest_error(self._evaluate(*fit, refit) for fit in fits)
         tall = _ScaleSearch(self.rows.repeat(len(fits), 1), len(self.values), self.by_column, self.grid)
