@@ -8,6 +8,7 @@ import gguf
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import gguf_models
 import llama_cpp
@@ -39,7 +40,9 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, out, name):
 def test_what_the_report_calls_tested(tmp_path, out, family, types):
     """One file holds every type, each in other layers."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
-    source = gguf_models.save(tmp_path / "source", family, **sizes, initializer_range=0.04)
+    sizes |= {"block_auto_adjust_ff_dim": False, "q_lora_rank": 256, "v_head_dim": 64}
+    name = family if family in MODELS else family.partition(",")[0]
+    source = gguf_models.save(tmp_path / "source", name, **sizes, initializer_range=0.04)
     names = (
         layer.name for layer in lowbit.compress(source, "gguf-q8", out, dry_run=True).layers if ".layers." in layer.name
     )
@@ -117,6 +120,10 @@ def add_draft(source, kind):
 def test_a_draft_block_is_kept_or_named(tmp_path, out, kind):
     model = gguf_models.load(source := gguf_models.save(tmp_path / "source", kind))
     add_draft(source, kind)
+    if kind == "qwen3_5_text":  # in a file of its own
+        save_file({name: x for name, x in tiny.tensors(source).items() if "mtp" in name}, tmp_path / "draft")
+        tiny.edit_tensors(source, lambda tensors: [tensors.pop(name) for name in list(tensors) if "mtp" in name])
+        (tmp_path / "draft").rename(source / "mtp.safetensors")
     report = lowbit.compress(source, EQUALIZED, out)
     assert llama_cpp.distance(llama_cpp.gguf_in(out), model) < CLOSE and lowbit.verify(out, source=source).ok
     stored = {x.name: x for x in gguf.GGUFReader(llama_cpp.gguf_in(out)).tensors}
@@ -220,6 +227,7 @@ def test_transformers_defaults_are_taken(kind):
         ("lfm2", {"layer_types": ["full_attention"] * 2}, "both full_attention and conv"),
         ("deepseek_v3", rope("linear"), "rope_type"),
         ("nemotron_h", {"use_conv_bias": False}, "use_conv_bias"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "one config for all blocks"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("olmoe", {"num_key_value_heads": 2}, "num_key_value_heads"),
         ("llama4_text", {"use_qk_norm": False}, "use_qk_norm"),

@@ -99,8 +99,8 @@ def check_no_adapter(stored: StoredModel) -> None:
 def check_same_model(stored: StoredModel, manifest: Manifest | None, original: StoredModel, source: PathLike) -> None:
     original = container_of(stored.checkpoint).part_of(original)
     theirs, ours = ({name: spec.shape for name, spec in model.specs().items()} for model in (original, stored))
-    # A tied weight may be stored twice in one and once in the other.
-    twins = {name for name in theirs.keys() ^ ours.keys() if re.search("head|embed|predictions.decoder", name)}
+    # A tied weight may be stored twice in one and once in the other, and transformers runs no draft block.
+    twins = {name for name in theirs.keys() ^ ours.keys() if re.search("head|embed|predictions.decoder|^mtp", name)}
     if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name) and name not in twins]:
         problem = f"{source} is another model: it differs in {some(differing)}. Give the one compressed."
         raise InputError(problem, *adapter_warnings(manifest, original))

@@ -31,6 +31,8 @@ def from_config(config: Mapping[str, Any]) -> Keys:
 
     architecture, parsed = architecture_of(config), checked_parse(config)
     keys = Keys(architecture.name)
+    if config.get("per_layer_config") and "per_layer_config" not in _spared(architecture):
+        raise unsupported(keys, "one config for all blocks", "per_layer_config")
     try:
         for setting in architecture.settings:
             setting.write(parsed, keys)
@@ -65,12 +67,15 @@ def _read(architecture: Architecture, keys: Keys, config: Config) -> Config:
     return config
 
 
+def _spared(architecture: Architecture) -> set[str]:
+    return {name for setting in architecture.settings for name in setting.spared()}
+
+
 def _differences(architecture: Architecture, assumed: Any, found: Any) -> Iterator[tuple[str, object]]:
     """Between two parsed configs: a field with its assumed value, and the value that is found."""
     import transformers
 
-    spared = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
-    spared |= {name for setting in architecture.settings for name in setting.spared()}
+    spared = _spared(architecture) | {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     names = [f.name for f in dataclasses.fields(found) if f.name not in spared and not _IDLE.fullmatch(f.name)]
     for ours, theirs in zip(_by_block(assumed), _by_block(found), strict=False):
         for name in (*names, "head_dim", "is_causal"):

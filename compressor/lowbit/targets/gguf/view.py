@@ -12,12 +12,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.header import Spec
+from lowbit.checkpoint.header import Spec, read_header
+from lowbit.checkpoint.names import DRAFT_FILES
 from lowbit.checkpoint.rewrite import Swap
 from lowbit.errors import InputError
 from lowbit.models.families import EXPERT_SPELLINGS, REORIENTED
 from lowbit.models.language_model import language_model, renamed, with_config
-from lowbit.models.matrix import Merged, Stack
+from lowbit.models.matrix import Matrix, Merged, Stack
 from lowbit.models.roles import Role, Survey, role_of_linear
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.wording import condensed, some
@@ -58,7 +59,7 @@ def _view(source: StoredModel) -> tuple[StoredModel, list[str]]:
     """With the names of the draft blocks and the heads for pretraining that it leaves out."""
     from lowbit.models.skeleton import checked_parse, class_name
 
-    model = language_model(source)
+    model = language_model(_with_draft_file(source))
     architecture, config = architecture_of(model.config), dict(model.config)
     naming, blocks = architecture.naming, checked_parse(config).num_hidden_layers
     model = _with_separate_experts(renamed(model, partial(_usual_name, naming)))
@@ -78,6 +79,20 @@ def _view(source: StoredModel) -> tuple[StoredModel, list[str]]:
         table = naming.prefix + next(iter(naming.outside))  # a tied table may be stored under either name
         model = renamed(model, lambda name: name.replace("lm_head", table))
     return _reoriented(model.untied() if architecture.needs_head else model, True), left_out
+
+
+def _with_draft_file(model: StoredModel) -> StoredModel:
+    """Some checkpoints have their draft block in a file that the index does not list."""
+    checkpoint = model.checkpoint
+    files = [name for name in DRAFT_FILES if name in checkpoint.files and name not in checkpoint.shards]
+    tensors = {name: location for file in files for name, location in read_header(checkpoint.files[file]).items()}
+    matrices = {name.removesuffix(".weight"): Matrix(x) for name, x in tensors.items() if len(x.spec.shape) == 2}
+    return replace(
+        model,
+        checkpoint=replace(checkpoint, shards=[*checkpoint.shards, *files]),
+        plain=tensors | model.plain,
+        matrices={**matrices, **model.matrices},
+    )
 
 
 def _usual_name(naming: Naming, name: str) -> str | None:

@@ -71,7 +71,7 @@ class Gemma4Blocks(Setting):
         }
 
     def spared(self) -> Collection[str]:
-        return "attention_k_eq_v", "use_double_wide_mlp", "vocab_size_per_layer_input"
+        return "attention_k_eq_v", "use_double_wide_mlp", "vocab_size_per_layer_input", "per_layer_config"
 
 
 def _attention_scalar(blocks_of_27b: int) -> Setting:
