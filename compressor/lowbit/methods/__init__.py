@@ -11,7 +11,7 @@ from torch import Tensor
 from lowbit.methods import gptq, pruning
 from lowbit.methods.codebook import codebook_gptq, round_to_codebook
 from lowbit.methods.gptq import Statistics
-from lowbit.methods.rtn import round_to_nearest
+from lowbit.methods.rtn import head_importance, round_to_nearest
 from lowbit.methods.ternary import ternarize
 from lowbit.quant.ggml import CodeBook
 from lowbit.quant.grid import Grid, NVFP4Grid
@@ -75,6 +75,7 @@ class LayerMethods:
     refine: int = 0  # epochs
     quantize: str | None = None
     clip: bool = False
+    is_head: bool = False  # with no statistics, `clip` guesses the columns' input energy
     fused: tuple[str, ...] = ()  # the layers that share this layer's global scale, itself included
     weighted: bool = False  # `clip` weighs columns by their input energy, even if the quantizer needs no statistics
     repack: bool = False  # no method runs: the source's codes fit the layer's grid exactly
@@ -106,6 +107,8 @@ class LayerMethods:
         if self.quantize is None:
             return Weights(matrix.to(layer.dtype), mask=mask)
         run, grid = QUANTIZERS[self.quantize].run, layer.grid
+        if self.is_head and self.clip and self.quantize == "rtn" and (squares := head_importance(matrix)) is not None:
+            inputs = replace(Statistics.empty(len(squares), matrix.device, with_hessian=False), squares=squares)
         if not isinstance(grid, NVFP4Grid):
             return replace(run(matrix, grid, inputs, mask, self.clip), mask=mask)
         scales, scaled = [*map(grid.global_scale, largest)], empty(matrix.shape, matrix.dtype, matrix.device)
