@@ -179,6 +179,7 @@ def _preallocated_cache(model: Any, length: int) -> dict[str, Any]:
 
 def _cache_bytes_per_token(lazy: LazyModel) -> int:
     config = lazy.model.config.get_text_config()
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config  # Gemma 4
     heads = getattr(config, "num_attention_heads", 1)
     kv_size = hidden_size(lazy) * (getattr(config, "num_key_value_heads", None) or heads) // heads
     return int(2 * kv_size * len(lazy.blocks) * lazy.dtype.itemsize)

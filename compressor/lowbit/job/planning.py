@@ -7,7 +7,7 @@ from typing import Any
 
 from lowbit.checkpoint.folder import Origin
 from lowbit.checkpoint.manifest import LayerRecord, Manifest, SourceRecord
-from lowbit.checkpoint.names import CARD, CONFIG, RECIPE
+from lowbit.checkpoint.names import CARD, CONFIG, RECIPE, is_projector
 from lowbit.checkpoint.side_files import side_files, without_local_paths
 from lowbit.checkpoint.staging import check_apart
 from lowbit.equalize.balance import EqualizedModel
@@ -50,7 +50,7 @@ class Source:
         self.measured = measure(self.target, self.model, self.survey, self.recipe)
         self.schemes = source_schemes(self.model)
         self.card, unread = source_card(checkpoint, settings.data_files)
-        self.side_files = side_files(checkpoint, settings.include, settings.data_files)
+        self.side_files = side_files(self.model.checkpoint, settings.include, settings.data_files)
         self.warnings = [*remarks, *idle, *unread]
 
 
@@ -113,7 +113,10 @@ class PlannedOutput:
         )
 
     def describe(self, errors: Mapping[str, float]) -> InspectReport:
-        return describe(self.contents, self.readers, self.plan.plain, self.output.shard_bytes, self.plan.dense, errors)
+        plan, output = self.plan, self.output
+        report = describe(self.contents, self.readers, plan.plain, output.shard_bytes, plan.dense, errors)
+        own_bytes = sum(shard.nbytes for shard in output.shards if not is_projector(shard.name))
+        return report.model_copy(update={"bits_per_parameter": round(8 * own_bytes / report.parameters, 3)})
 
     def card(self, manifest: Manifest) -> bytes:
         recipe = self.plan.documents[RECIPE].decode()
