@@ -42,14 +42,38 @@ def assert_read_alike(folder, bound=1e-4):
     return dense
 
 
+def assert_computes_as_the_source(folder, source):
+    """And the source's own config gives the same function as the one that was written."""
+    written = in_transformers(dense := assert_read_alike(folder))
+    shutil.copy(source / "config.json", dense)
+    assert torch.equal(written, in_transformers(dense))
+
+
 @pytest.mark.parametrize(("kind", "rope"), EACH_ROPE)
 def test_each_family_computes_as_in_transformers(tmp_path, out, kind, rope):
     source = mlx_models.save(tmp_path / "source", kind, mlx_models.ROPES.get(rope), dtype=FP32)
     lowbit.compress(source, mlx_models.MIXED | {"equalize": not rope}, out, max_kl="none")
-    dense = assert_read_alike(out)
-    written = in_transformers(dense)
-    shutil.copy(source / "config.json", dense)
-    assert torch.equal(written, in_transformers(dense))
+    assert_computes_as_the_source(out, source)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("llama", {"rope_scaling": mlx_models.ROPES["llama3"]}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "sliding_window": 8, "use_sliding_window": False}),
+        ("gemma3_text", {"rope_scaling": mlx_models.LINEAR, "rope_local_base_freq": 90.0, "sliding_window_pattern": 2}),
+        ("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [2.0] * 8, "long_factor": [2.0] * 8}}),
+        ("mistral", {"sliding_window": 20, "max_position_embeddings": 20}),
+        ("smollm3", {"rope_scaling": None, "use_sliding_window": False}),
+    ],
+)
+def test_configs_with_the_older_keys(tmp_path, out, kind, keys):
+    source = mlx_models.save(tmp_path / "source", kind, dtype=FP32)
+    config = json.loads((source / "config.json").read_text())
+    older = {key: value for key, value in config.items() if key not in ("rope_parameters", "layer_types")}
+    (source / "config.json").write_text(json.dumps(older | {"rope_theta": 300.0} | keys))
+    lowbit.compress(source, "mlx8", out)
+    assert_computes_as_the_source(out, source)
 
 
 @pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"])

@@ -130,6 +130,14 @@ def test_the_saved_recipe_writes_the_same_folder(tmp_path, out):
     assert tiny.contents(tmp_path / "again") == tiny.contents(out)
 
 
+def test_a_tied_table_that_is_stored_as_the_head(tmp_path, out):
+    source = tiny.save(tmp_path / "source", tie_word_embeddings=True)
+    lowbit.compress(source, "mlx8", tmp_path / "usual")
+    tiny.edit_tensors(source, lambda found: found.update({"lm_head.weight": found.pop("model.embed_tokens.weight")}))
+    lowbit.compress(source, "mlx8", out)
+    assert tiny.contents(out)["model.safetensors"] == tiny.contents(tmp_path / "usual")["model.safetensors"]
+
+
 def test_groups_follow_the_widths(tmp_path, out):
     source = tiny.save(tmp_path / "source", intermediate_size=96, num_attention_heads=2, head_dim=24)
     report = lowbit.compress(source, "mlx8", out)

@@ -12,9 +12,9 @@ from lowbit.reporting.reports import Reader
 NAME = "mlx-lm"
 COMMAND = "mlx_lm.server --model MODEL"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
-# The keys that it reads, for each type of RoPE.
+_COMMON_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+# The other keys that it may be given, for each type of scaled RoPE.
 _ROPE_KEYS = {
-    "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("factor", "beta_fast", "beta_slow", "original_max_position_embeddings", "truncate"),
@@ -38,6 +38,7 @@ class Model:
 
 
 _TIES, _BIAS = "tie_word_embeddings", "attention_bias"
+_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
 _QWEN3_5 = Model(ropes=("yarn",), partial_rope=True, period_key="full_attention_interval")
 MODELS = {
     **dict.fromkeys(("llama", "mistral", "olmo2", "seed_oss"), Model(ropes=_SCALED)),
@@ -45,8 +46,8 @@ MODELS = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN3_5),
     "cohere": Model(("head_dim", _TIES, "use_qk_norm")),
     "ernie4_5": Model(),
-    "gemma2": Model((_TIES, _BIAS)),
-    "gemma3_text": Model((_BIAS, "final_logit_softcapping"), _SCALED, slides=True, period_key="sliding_window_pattern"),
+    "gemma2": Model((_TIES, _BIAS, *_CAPS)),
+    "gemma3_text": Model((_BIAS, *_CAPS), _SCALED, slides=True, period_key="sliding_window_pattern"),
     "glm4": Model((_TIES,), partial_rope=True),
     "gpt_oss": Model((_TIES, _BIAS, "swiglu_alpha", "swiglu_limit"), ("yarn",), slides=True),
     "helium": Model(("head_dim",)),
@@ -142,9 +143,7 @@ def _misread_rope(parsed: Any, model: Model) -> Iterator[str]:
     if (kind := rope["rope_type"]) not in ("default", *model.ropes):
         yield f"it has no '{kind:.40}' RoPE in this family"
         return
-    read = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
-    unread = [key for key, value in rope.items() if value is not None and key not in {*read, *_ROPE_KEYS[kind]}]
-    if kind != "default" and unread:
+    if kind != "default" and (unread := sorted(rope.keys() - {*_COMMON_ROPE_KEYS, *_ROPE_KEYS[kind]})):
         yield f"it ignores RoPE's {unread[0]:.40}"
     if not rope.get("truncate", True) and parsed.model_type != "gpt_oss":
         yield "it ignores RoPE's truncate"
@@ -157,8 +156,8 @@ def _misread_rope(parsed: Any, model: Model) -> Iterator[str]:
 
 def _ropes(parsed: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """RoPE's parameters for full attention, and for sliding windows if those have their own."""
-    parameters = parsed.rope_parameters
-    return parameters.get(_FULL, parameters), parameters.get(_SLIDING)
+    full = parsed.rope_parameters.get(_FULL, parsed.rope_parameters)
+    return {key: value for key, value in full.items() if value is not None}, parsed.rope_parameters.get(_SLIDING)
 
 
 def _parsed(config: Mapping[str, Any]) -> Any:

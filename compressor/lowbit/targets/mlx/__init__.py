@@ -53,7 +53,10 @@ class MLX(Target):
         return Declared(config, tensors, layers)
 
     def part_of(self, source: StoredModel) -> StoredModel:
-        return renamed(language_model(source), _own_name)
+        model = renamed(language_model(source), _own_name)
+        if "model.embed_tokens.weight" in model.specs():
+            return model
+        return renamed(model, lambda name: name.replace("lm_head", "model.embed_tokens"))  # a tied table's other name
 
     def checked(self, recipe: Recipe) -> Recipe:
         if unfit := [key for key in ("prune", "towers", "kv_cache") if getattr(recipe, key)]:
