@@ -5,10 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lowbit.methods import LayerMethods
 from lowbit.methods.rtn import round_to_nearest
 from lowbit.quant import pieces
-from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid
-from lowbit.quant.scheme import Scheme
+from lowbit.quant.grid import CHANNEL, TENSOR, AffineGrid, Block, FP8Grid, IntGrid
+from lowbit.quant.scheme import Layer, Scheme
 from tiny import distance
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -87,3 +88,17 @@ def test_neither_the_device_nor_the_size_of_the_pieces_changes_a_bit(grid, devic
     assert torch.equal(second.codes.cpu().view(torch.uint8), first.codes.view(torch.uint8))
     assert torch.equal(second.scales.cpu(), first.scales)
     assert (second.fingerprint(), second.error(matrix.to(device))) == expected
+
+
+def test_a_head_is_rounded_finely_where_its_words_are_alike():
+    """Such a column moves no probability, so training lets its input grow large."""
+    torch.manual_seed(0)
+    head, hidden = torch.randn(2048, 64), torch.randn(100, 64)
+    head[:, 5], hidden[:, 5] = 2.5 + 0.05 * head[:, 5], 30
+    layer = Layer("lm_head", *head.shape, head.dtype, Scheme(AffineGrid(4, Block(1, 64), zero_points=True)), "mlx")
+
+    def error(is_head):
+        weights = LayerMethods(quantize="rtn", clip=True, is_head=is_head).quantize_matrix(head, None, layer)
+        return (hidden @ (weights.dense() - head).t()).square().mean()
+
+    assert error(True) < 0.3 * error(False)

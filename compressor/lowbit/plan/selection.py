@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from lowbit.checkpoint.header import FLOATS, Spec
 from lowbit.methods import LayerMethods
-from lowbit.models.families import Family
 from lowbit.models.roles import Module, Role, Survey
 from lowbit.models.stored import StoredModel, loaded_dtype
 from lowbit.quant.scheme import PRUNED, Layer, Scheme
@@ -85,7 +84,7 @@ def select(target: Target, recipe: Recipe, source: StoredModel, survey: Survey, 
             selection.problems.append(f"{tensor} is {spec}, not a bf16, fp16 or fp32 matrix. Use the original model.")
         elif tensor not in selection.dense:
             spec = replace(spec, dtype=loaded_dtype(source.config, spec.dtype)) if settings else spec
-            _add_layer(selection, module, spec, settings and settings.with_group(groups[module.section]), survey.family)
+            _add_layer(selection, module, spec, settings and settings.with_group(groups[module.section]), survey)
     by_layer = {survey.modules[tensor].name: settings for tensor, settings in wanted.items() if settings}
     selection.warnings += target.warnings(selection.layers, by_layer)
     selection.recipe = _resolved(selection, groups)
@@ -94,13 +93,13 @@ def select(target: Target, recipe: Recipe, source: StoredModel, survey: Survey, 
     return selection
 
 
-def _add_layer(selection: Selection, module: Module, spec: Spec, settings: Quantize | None, family: Family) -> None:
+def _add_layer(selection: Selection, module: Module, spec: Spec, settings: Quantize | None, survey: Survey) -> None:
     recipe = selection.recipe
     prune = None if module.section else recipe.prune
     scheme, wanted = PRUNED, "auto" if module.section else recipe.format
     if settings:
         # Readers take no zero points on experts or embeddings, and vLLM misreads those of some families.
-        symmetric = module.role in (Role.EXPERT, Role.EMBEDDING) or bool(family.misread_zero_points)
+        symmetric = module.role in (Role.EXPERT, Role.EMBEDDING) or bool(survey.family.misread_zero_points)
         scheme = replace(selection.target.scheme_for(settings, spec, symmetric), sparse=bool(prune))
     format = _format(selection, wanted, scheme)
     if settings:  # a format may store the zeros of pruned weights
@@ -108,7 +107,8 @@ def _add_layer(selection: Selection, module: Module, spec: Spec, settings: Quant
     selection.layers[module.name] = Layer(module.name, spec.shape[0], spec.shape[1], spec.dtype, scheme, format)
     pruner, refine = (prune.method, prune.refine) if prune else (None, 0)
     method, clip = (settings.method, settings.clips) if settings else (None, False)
-    selection.methods[module.name] = LayerMethods(pruner, refine, method, clip)
+    is_head = module.section == "head" or (module.section == "embeddings" and bool(survey.tied_head))
+    selection.methods[module.name] = LayerMethods(pruner, refine, method, clip, is_head)
 
 
 def _apply_patterns(selection: Selection, survey: Survey, kept: Mapping[str, str]) -> dict[str, Quantize | None]:
