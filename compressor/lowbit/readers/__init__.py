@@ -36,7 +36,12 @@ SPARSE_W8A8 = {
     for inputs in ("token", "tensor")
 }
 GGUF_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q8_0", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K")
-_GGUF_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3")
+_GGUF_FAMILIES = (
+    *("llama", "mistral", "mixtral", "smollm3", "granite", "granitemoe", "olmo2", "olmo3", "olmoe", "phi3"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe", "lfm2", "lfm2_moe", "nemotron_h"),
+    *("llama, llama3 rope", "llama4_text, llama3 rope", "ministral3, yarn rope", "deepseek_v3, yarn rope"),
+)
 _COMMON = (INT4, INT4_ZEROS, INT8, W8A8_INT8, W8A8_FP8)
 
 LOADS: Table = {
@@ -57,7 +62,7 @@ LOADS: Table = {
         "qwen2": (SPARSE, *SPARSE_W8A8.values()),
         "bitnet": (TERNARY, BITBLAS),
     },
-    "llama.cpp": dict.fromkeys((*_GGUF_FAMILIES, "llama, llama3 rope"), GGUF_TYPES),
+    "llama.cpp": dict.fromkeys(_GGUF_FAMILIES, GGUF_TYPES),
     "Ollama": {"llama": ("Q8_0",)},
 }
 REFUSES: Table = {
