@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lowbit.checkpoint.gguf import Blocks, block_of
 from lowbit.checkpoint.header import Spec
-from lowbit.errors import InputError
 from lowbit.formats import Format, gguf_codebooks
 from lowbit.formats.microscaled import from_exponents, nibbles, to_exponents
 from lowbit.quant.ggml import GGML_GRIDS, IQ4_LEVELS, CodeBook, GGMLGrid
@@ -195,7 +194,7 @@ class GGUFBlocks(Format):
     def decode(self, tensors: Mapping[str, Tensor], layer: Layer) -> Weights:
         blocks = tensors["blocks"]
         if isinstance(layer.scheme, OtherType):
-            return Weights(_dequantize_with_gguf(blocks, layer))
+            return Weights(Blocks.of(type_of(layer.scheme), layer.shape).decode(blocks).to(blocks.device))
         grid, nbytes = layer.grid, block_of(type_of(layer.scheme))[1]
         codes = empty(layer.shape, grid.code_dtype, blocks.device)
         scales = empty(layer.scale_shape, grid.scale_dtype, blocks.device)
@@ -255,14 +254,3 @@ def _signed(unsigned: Tensor, packing: Packing, dtype: torch.dtype) -> Tensor:
 def _table(levels: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Kept on the device, since a CUDA graph of a training step cannot hold a copy from the host."""
     return torch.tensor(levels, dtype=dtype, device=device)
-
-
-def _dequantize_with_gguf(blocks: Tensor, layer: Layer) -> Tensor:
-    import gguf
-
-    type = type_of(layer.scheme)
-    try:
-        matrix = gguf.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType[type])
-    except NotImplementedError:
-        raise InputError(f"{layer.name} has the type {type}, which 'gguf' cannot decode. Upgrade it.") from None
-    return torch.from_numpy(matrix).to(blocks.device)
