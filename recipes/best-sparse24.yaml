@@ -2,7 +2,7 @@
 prune:
   method: sparsegpt
   pattern: "2:4"
-  refine: 2
+  refine: 1
 format: sparse-24-bitmask   # `dense` stores the zeros instead, so that anything loads it
 distill:
   steps: 1024

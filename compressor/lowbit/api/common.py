@@ -127,7 +127,7 @@ def as_compressed(
             f"{stored.checkpoint.folder / MANIFEST} is damaged (folds: {some(misfits, 1)} does not fit the "
             "model). Fetch it again, or compress again."
         )
-    balanced = EqualizedModel.of(original, folds)
+    balanced = EqualizedModel.of(original, folds, manifest.dense)
     balanced.input_levels.update(levels)
     balanced.balance(device, progress)
     return balanced

@@ -78,7 +78,8 @@ def backpropagate(
             if not probes.sum().isfinite():
                 raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
             if logits.requires_grad:
-                _backward(logits, anchor, probes)
+                with torch.autograd.set_multithreading_enabled(False):  # blocks are loaded on the way
+                    torch.autograd.grad(logits, anchor, probes)
         progress.advance(windows.numel())
 
     with contextlib.ExitStack() as stack:
@@ -86,17 +87,18 @@ def backpropagate(
             stack.enter_context(wrapping(block, partial(run_block, index)))
         stack.enter_context(streamed(lazy, gpu_share=0.3, host_bytes=0))
         stack.enter_context(recomputed(lazy))
+        stack.enter_context(_as_no_gradients())
         stack.enter_context(tapping(outer))
         batch = _windows_per_pass(lazy, tokens.shape[1])
         for first in range(0, len(tokens), batch):
             run_batch(first, tokens[first : first + batch].to(lazy.device))
 
 
-def _backward(logits: Tensor, anchor: Tensor, probes: Tensor) -> None:
+@contextlib.contextmanager
+def _as_no_gradients() -> Iterator[None]:
     try:
-        with torch.autograd.set_multithreading_enabled(False):  # blocks are loaded on the way
-            torch.autograd.grad(logits, anchor, probes)
-    except RuntimeError as error:
+        yield
+    except (RuntimeError, TypeError, ValueError) as error:
         if "memory" in str(error):
             raise
         raise NoGradients(f"The model's code in transformers gives no gradients ({first_line(error)}).") from error

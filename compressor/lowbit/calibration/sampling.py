@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, DynamicLayer
 
 from lowbit.data.text import Text, start_tokens, windows
@@ -22,6 +23,8 @@ from lowbit.workers import free_memory
 CACHE_BYTES = {"cpu": 512 << 20, "cuda": 32 << 30}  # the most that a batch of windows takes while it is written
 _BYTES_PER_LOGIT = 32
 _WRITER_SHARE = 0.7  # of a GPU's free memory, for the weights
+# Not cuDNN's, which makes a plan for each new length of the cache.
+_ATTENTIONS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _FREE = -1  # in place of a token that the model chooses
 
 
@@ -133,7 +136,7 @@ def _continue(model: Any, forced: Tensor, draws: Tensor, progress: Progress) -> 
 
     model.generation_config = plain_generation(model)
     try:
-        with quietly():
+        with quietly(), sdpa_kernel(_ATTENTIONS):
             tokens: Tensor = model.generate(
                 input_ids=prompts,
                 attention_mask=torch.ones_like(prompts),

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from lowbit.checkpoint.header import Location
-from lowbit.models.roles import Role
 from lowbit.models.stored import StoredModel, loaded_dtype
 from lowbit.quant.pieces import copied_pieces, in_float32, require_finite
 from lowbit.quant.scheme import Fold
@@ -38,20 +37,19 @@ class EqualizedModel(StoredModel):
 
     original: StoredModel
     folds: dict[str, Fold]  # by producer
-    routers: Collection[str] = ()  # which stay dense, and so are rounded to their own type
+    dense: Collection[str] = ()  # tensors that are not compressed, such as a router's, and so keep their own type
     input_levels: dict[str, bytes] = field(default_factory=dict)  # by producer, where calibration measured them
     rows: dict[str, Tensor] = field(default_factory=dict)  # module -> what its rows are multiplied by
     columns: dict[str, Tensor] = field(default_factory=dict)  # module -> what its columns are divided by
     vectors: dict[str, Tensor] = field(default_factory=dict)  # the norms' weights and the biases that change
 
     @classmethod
-    def of(cls, source: StoredModel, folds: list[Fold]) -> "EqualizedModel":
-        has_experts = any(".experts." in fold.consumers[-1] for fold in folds)
+    def of(cls, source: StoredModel, folds: list[Fold], dense: Collection[str] = ()) -> "EqualizedModel":
         return cls(
             **{f.name: getattr(source, f.name) for f in fields(StoredModel) if f.init},
             original=source,
             folds={fold.producer: fold for fold in folds},
-            routers=source.survey().names(Role.ROUTER) if has_experts else (),
+            dense=dense,
         )
 
     def balance(self, device: torch.device, progress: Progress) -> None:
@@ -96,7 +94,7 @@ class EqualizedModel(StoredModel):
         if not changed:
             return self.original.tensor(name, device)
         matrix = self.matrix(module, device)
-        return matrix.to(self.matrices[module].spec.dtype) if module in self.routers else matrix
+        return matrix.to(self.matrices[module].spec.dtype) if name in self.dense else matrix
 
     def _fold(self, fold: Fold, device: torch.device) -> None:
         def read(module: str) -> Tensor:

@@ -77,7 +77,7 @@ def usable_folds(
     Dense `routers` are rescaled too, for the sake of the layers that read the same input.
     """
     eligible = {layer.name for layer in layers if layer.scheme.takes_folds(calibrated)}
-    scalable = eligible | {name for name in routers if specs[f"{name}.weight"].dtype in FLOATS}
+    scalable = eligible | {name for name in routers if (spec := specs.get(f"{name}.weight")) and spec.dtype in FLOATS}
 
     def is_norm(module: str) -> bool:
         spec = specs[f"{module}.weight"]
