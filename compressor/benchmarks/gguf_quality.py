@@ -58,16 +58,17 @@ def write_bf16(model: Path, template: Path, path: Path) -> None:
 
 def made(case: str, options: argparse.Namespace) -> Path:
     kind, _, has_text = case.partition("+")
-    path = options.work / case / "model.gguf" if case in RECIPES else options.work / f"{case}.gguf"
-    if path.exists():
-        return path
+    path, folder = options.work / f"{case}.gguf", options.work / case
+    if found := path if path.exists() else next(folder.glob("*.gguf"), None):
+        return found
     if case in RECIPES:
         size = made("Q4_K_M+text", options).stat().st_size if kind == "budget" else None
         recipe, text = RECIPES[case], None
         if has_text:
             recipe, text = recipe | {"calibration": {"samples": options.samples, "length": LENGTH}}, options.calibration
-        lowbit.compress(options.model, recipe, path.parent, calibration=text, size=size)
-    elif case == "bf16":
+        lowbit.compress(options.model, recipe, folder, calibration=text, size=size)
+        return next(folder.glob("*.gguf"))
+    if case == "bf16":
         write_bf16(options.model, made("gguf-q8", options), path)
     elif case == "imatrix":
         text = ["-f", options.calibration, "-c", LENGTH, "--chunks", options.samples, "--no-ppl"]
