@@ -82,13 +82,13 @@ def _super_scales(groups: Tensor, importance: Tensor, grid: CodeBook) -> Tensor:
 
 
 def _by_group(matrix: Tensor, grid: CodeBook) -> Tensor:
-    return matrix.unflatten(1, (-1, grid.fixed_group)).transpose(0, 1).contiguous()
+    return matrix.reshape(len(matrix), -1, grid.fixed_group).transpose(0, 1).contiguous()
 
 
 def _importance(matrix: Tensor, grid: CodeBook, squares: Tensor | None) -> Tensor:
     """[G, size], with a mean of about 1."""
     squares = torch.ones(matrix.shape[1], device=matrix.device) if squares is None else squares
-    return ((squares / squares.mean()).nan_to_num(1) + _IMPORTANCE_FLOOR).view(-1, grid.fixed_group)
+    return (squares / squares.mean()).nan_to_num(1).add_(_IMPORTANCE_FLOOR).view(-1, grid.fixed_group)
 
 
 def _inverted_blocks(upper: Tensor, size: int) -> Tensor:
