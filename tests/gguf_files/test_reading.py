@@ -1,17 +1,21 @@
 """A GGUF as a source, and one that another program has changed."""
 
+import math
 import shutil
 
 import gguf
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gguf_models
 import llama_cpp
 import lowbit
 import tiny
 from gguf_models import CLOSE
+from lowbit.checkpoint.rewrite import LatentSplit, Rewrite, Split, Swap
 
 AWKWARD = "I'M sure  it's 12345,\n\tnaïve 日本語</s> <think>x"
 
@@ -152,3 +156,19 @@ def test_gate_and_up_may_share_a_stack(tmp_path, out):
     changes = dict.fromkeys(names) | {"blk.0.ffn_gate_up_exps.weight": (joined, gguf.GGMLQuantizationType.Q8_0)}
     found, expected = tiny.decoded(edited(llama_cpp.gguf_in(out), tmp_path / "x.gguf", {}, changes)), tiny.decoded(out)
     assert found.keys() == expected.keys() and all(torch.equal(found[name], expected[name]) for name in found)
+
+
+@given(st.lists(st.integers(1, 4), min_size=4, max_size=4), st.integers(0, 3), st.integers(2, 4))
+def test_a_rewrite_moves_each_number_once_and_is_undone(sides, start, kinds):
+    swap, sizes = Swap(tuple(sides), start), tuple(sides[:kinds])
+    cases = [
+        (Rewrite(swap=swap, shapes=((-1, 1, 3), (-1, 3))), (start + math.prod(sides), 1, 3)),
+        (Rewrite(split=Split(sizes)), (3 * sum(sizes), 2)),
+        (Rewrite(split=Split(sizes, axis=1)), (2, 3 * sum(sizes))),
+        (Rewrite(split=LatentSplit(sizes[:2])), (3 * sum(sizes[:2]), 5)),
+    ]
+    for rewrite, shape in cases:
+        tensor = torch.arange(math.prod(shape)).view(shape)
+        stored = rewrite.apply(tensor, tensor.dtype)
+        assert torch.equal(torch.cat([piece.flatten() for piece in stored]).sort().values, tensor.flatten())
+        assert torch.equal(rewrite.undo(stored), tensor)

@@ -78,7 +78,7 @@ class Rope(Setting):
             keys.values |= {_TYPE: kind, _ORIGINAL_CONTEXT: rope[_ORIGINAL], _GAIN: rotation(config)[1]}
             keys.warnings.append(
                 f"llama.cpp takes LongRoPE's long factors whenever its context is set above {rope[_ORIGINAL]:,} "
-                "tokens, and transformers only for a text of that length. Run short texts with such a --ctx-size."
+                "tokens, and transformers only for so long a text. For shorter ones, keep --ctx-size within that."
             )
 
     def read(self, keys: Keys, config: Config) -> None:

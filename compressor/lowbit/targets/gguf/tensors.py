@@ -83,12 +83,12 @@ class TensorMap:
 
     def __init__(self, naming: Naming, keys: Keys) -> None:
         self.naming, self.keys, self.table = naming, keys, dict[str, tuple[str, ...]]()
-        self.blocks = blocks = keys.get(BLOCKS) - keys.get(DRAFTS, int, 0)
+        blocks = keys.values[BLOCKS] - keys.values.get(DRAFTS, 0) * bool(naming.draft)
         self._add("", "", {"lm_head": "output"})
         self._add(naming.prefix, "", naming.outside)
         for i in range(blocks):
             self._add(f"{naming.prefix}{naming.blocks}.{i}.", f"blk.{i}.", naming.block)
-        if (draft := naming.draft) and blocks < keys.get(BLOCKS):
+        if (draft := naming.draft) and blocks < keys.values[BLOCKS]:
             self._add(draft.block.format(blocks=blocks), f"blk.{blocks}.", naming.block)
             self._add("", f"blk.{blocks}.nextn.", {a.format(blocks=blocks): b for a, b in draft.parts.items()})
 

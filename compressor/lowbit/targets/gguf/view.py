@@ -24,6 +24,7 @@ from lowbit.models.stored import StoredModel
 from lowbit.reporting.wording import condensed, some
 from lowbit.targets.gguf.architectures import architecture_of
 from lowbit.targets.gguf.hyperparameters import from_config
+from lowbit.targets.gguf.settings import BLOCKS, DRAFTS, Keys
 from lowbit.targets.gguf.tensors import Naming, TensorMap
 from lowbit.targets.whole import TABLE, survey_whole
 
@@ -63,12 +64,13 @@ def _view(source: StoredModel) -> tuple[StoredModel, list[str]]:
     architecture, config = architecture_of(model.config), dict(model.config)
     naming, blocks = architecture.naming, checked_parse(config).num_hidden_layers
     model = _with_separate_experts(renamed(model, partial(_usual_name, naming)))
+    drafts = 0
     if draft := naming.draft:  # a fine-tune often keeps the field and drops the block
         first = f"{next(iter(draft.parts)).format(blocks=blocks)}.weight"
-        config[draft.count_field] = int(first in model.specs())
+        config[draft.count_field] = drafts = int(first in model.specs())
     if architecture.is_encoder:
         config["architectures"] = [class_name(config["model_type"], with_head=False)]
-    names = TensorMap(naming, from_config(config))
+    names = TensorMap(naming, Keys(architecture.name, {BLOCKS: blocks + drafts, DRAFTS: drafts}))
 
     def is_left_out(name: str) -> bool:
         return (_is_draft(name, blocks) or name.startswith("cls.")) and not names.place(name)
