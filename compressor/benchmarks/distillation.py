@@ -1,4 +1,4 @@
-"""The `best` recipes and a budget, as they are bundled. Stock transformers scores the written files. Wants a GPU.
+"""The `best` recipes and those that they start from, as they are bundled. Stock transformers scores the written files. Wants a GPU.
 
 python compressor/benchmarks/distillation.py MODEL [CASE ...] --calibration TEXT --text TEXT... --work DIR
 
@@ -19,11 +19,11 @@ import lowbit
 class Case(NamedTuple):
     recipe: str
     has_text: bool = True
-    bits: float | None = None
 
 
 CASES = {
     "gptq4": Case("gptq4"),
+    "gptq4-no-text": Case("gptq4", has_text=False),
     "best4": Case("best4"),
     "best4-no-text": Case("best4", has_text=False),
     "best3": Case("best3"),
@@ -31,14 +31,14 @@ CASES = {
     "best-sparse24": Case("best-sparse24"),
     "best-ternary": Case("best-ternary"),
     "gguf-best4": Case("gguf-best4"),
-    "rtn4-hq-4.5-bits": Case("rtn4-hq", has_text=False, bits=4.5),
+    "rtn4-hq": Case("rtn4-hq", has_text=False),
 }
 
 
 def run(name: str, options: argparse.Namespace) -> None:
     case, output, started = CASES[name], options.work / name, time.perf_counter()
     text = options.calibration if case.has_text else None
-    lowbit.compress(options.model, case.recipe, output, calibration=text, bits=case.bits, max_kl="none", overwrite=True)
+    lowbit.compress(options.model, case.recipe, output, calibration=text, max_kl="none", overwrite=True)
     print(f"{name}: {lowbit.inspect(output).bytes / 1e6:.1f} MB in {time.perf_counter() - started:.0f} s", flush=True)
     scoring = [sys.executable, Path(__file__).with_name("scoring.py"), options.model, output, "--text", *options.text]
     reader = {"PYTHONPATH": options.old_reader} if "sparse" in name else {}

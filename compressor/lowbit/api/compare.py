@@ -147,7 +147,7 @@ def compare(
             source_logits = (data.read(location, worker) for location in logits)
             text_name = documents.name if documents else OWN_TEXT
             quality = score(LazyModel(stored, worker), tokens, source_logits, text_name, _Named(progress, name))
-            is_kept, scores = name in given or output is not None, (quality, manifest and manifest.quality)
+            is_kept, scores = name in given or output is not None, (quality, manifest.quality if manifest else None)
             if job and is_kept and any(job.gate.finds_ruin(figures, job.errors()) for figures in scores):
                 warnings.append(f"{name} is ruined, and was not kept. 'lowbit compress --max-kl none' writes it.")
                 is_kept = False

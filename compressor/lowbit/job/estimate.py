@@ -67,7 +67,7 @@ class _Estimator:
 
     def _rounding(self) -> _Cost:
         kinds: Counter[Callable[[], object]] = Counter()
-        trials = {}
+        trials: dict[object, Callable[[], object]] = {}  # one for all the layers that are rounded alike
         matrix = torch.randn(64 if self.device == CPU else 8192, 1024, generator=torch.Generator().manual_seed(0))
         matrix, inputs = matrix.to(self.device), Statistics.empty(1024, self.device, with_hessian=False)
         inputs.add(matrix)

@@ -8,6 +8,7 @@ depends on G alone.
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,4 +49,5 @@ def _factor(hessians: Tensor) -> Tensor:
 
 def _joined(parts: list[Weights], order: Tensor) -> Weights:
     by_row = {key: [getattr(part, key) for part in parts] for key in ("codes", "scales", "zeros", "mask")}
-    return replace(parts[0], **{key: torch.cat(found)[order] for key, found in by_row.items() if found[0] is not None})
+    joined: dict[str, Any] = {key: torch.cat(found)[order] for key, found in by_row.items() if found[0] is not None}
+    return replace(parts[0], **joined)

@@ -130,7 +130,7 @@ class Teacher:
         with student.get_output_embeddings().register_forward_hook(append_teacher_logits):
             student_logits, teacher_logits = student(**text_inputs(student, tokens)).logits.chunk(2)
         divergence: Tensor = _Divergence.apply(student_logits, teacher_logits.detach())  # type: ignore[no-untyped-call]
-        return divergence / student_logits.shape[1]
+        return divergence.div(student_logits.shape[1])
 
     def _hidden(self, index: int) -> Tensor:
         with safe_open(self.journal.folder / PREDICTIONS.format(index // self.per_file), "pt") as file:
