@@ -13,6 +13,7 @@ READERS = {
     "vLLM at large batches": {"vLLM"},
     "llama.cpp and Ollama": {"llama.cpp"},
     "vLLM with lowbit installed": {"vLLM with lowbit"},
+    "a Mac": {"mlx-lm"},
 }
 REFUSED = {2: "one scheme to all experts", 9: "matches no module", 13: "matches no module", 18: "5.5 bits"}  # by seed
 

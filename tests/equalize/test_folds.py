@@ -39,6 +39,7 @@ def save_uneven(folder, case):
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1 and name.endswith(("weight", "bias")):
             parameter += torch.randn_like(parameter) * 0.2
+            parameter[0] += 1
         elif parameter.ndim in (2, 3) and "embed" not in name:
             parameter *= (torch.randn(parameter.shape[-1]) * 0.5).exp()
     model.save_pretrained(folder)

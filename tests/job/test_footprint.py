@@ -21,7 +21,10 @@ with open(sys.argv[1], "w") as file:
     json.dump({"peak": peak, "modules": list(sys.modules)}, file)
 """
 SIZES = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 8}
-CALIBRATED = {"quantize": {"bits": 8, "activations": "tensor"}, "calibration": {"samples": 2, "length": 16}}
+CALIBRATED = {  # with no own text, for which up to 1 GiB of blocks would stay loaded
+    "quantize": {"method": "imatrix", "bits": 8, "clip": False, "activations": "tensor"},
+    "calibration": {"samples": 2, "length": 16, "own": 0},
+}
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ IN_TRANSFORMERS = [
 ]
 EXPERTS_FOR_VLLM = ["gemma4_moe", "granitemoe", "granitemoehybrid", "qwen3_vl_moe", "mistral4", "aria"]
 PARTLY_DENSE = ["gpt_oss", "zamba2", "jetmoe"]
-SHORT = {"samples": 2, "length": 16}
+SHORT = {"samples": 8, "length": 16}
 GPTQ = {"quantize": {"method": "gptq", "bits": 8}, "calibration": SHORT}
 
 

@@ -33,7 +33,8 @@ class CannotWrite(InputError):
 
 
 def longest_context(lazy: LazyModel) -> int | None:
-    return getattr(lazy.model.config.get_text_config(), "max_position_embeddings", None)
+    stated = getattr(lazy.model.config.get_text_config(), "max_position_embeddings", None)
+    return stated if stated and stated > 0 else None  # XLNet's -1 means no limit
 
 
 def vocabulary_size(lazy: LazyModel) -> int:
