@@ -49,14 +49,16 @@ SETTINGS = {
 }
 
 
-# Every type, and every width but 2 and 8 bits.
+# Every type and width.
 MIXED = {
     "format": "mlx",
     "equalize": True,
     "quantize": {"bits": 4},
     "overrides": [
-        {"match": "*.layers.0.*_proj", "quantize": {"bits": 3, "group_size": 32}},
-        {"match": "*.layers.1.*_proj", "quantize": {"bits": 5}},
+        {"match": r"re:.*layers\.0\..*\.(o|out)_proj", "quantize": {"bits": 2}},
+        {"match": r"re:.*layers\.0\..*\.(down_proj|w2)", "quantize": {"bits": 3, "group_size": 32}},
+        {"match": r"re:.*layers\.1\..*\.(q|qkv)_proj", "quantize": {"bits": 5}},
+        {"match": r"re:.*layers\.1\..*\.(down_proj|w2)", "quantize": {"bits": 8}},
         {"match": "*.layers.1.*.o_proj", "quantize": {"type": "mxfp4"}},
     ],
     "embeddings": {"bits": 6},

@@ -14,6 +14,7 @@ import transformers
 import lowbit
 import mlx_models
 import tiny
+from lowbit.readers import LOADS, scheme_name
 from lowbit.readers.mlx import MODELS, spelled_out
 from lowbit.targets.mlx.names import Names
 
@@ -21,7 +22,7 @@ mlx_lm = pytest.importorskip("mlx_lm", reason="needs mlx-lm; 'make test-mlx' ins
 mx = pytest.importorskip("mlx.core")
 
 FP32 = torch.float32
-EACH_ROPE = [(kind, rope) for kind, model in MODELS.items() for rope in (None, *model.ropes)]
+EACH_ROPE = [(kind, rope) for kind in LOADS["mlx-lm"] for rope in (None, *MODELS[kind].ropes)]
 
 
 def in_mlx_lm(folder):
@@ -52,7 +53,9 @@ def assert_computes_as_the_source(folder, source):
 @pytest.mark.parametrize(("kind", "rope"), EACH_ROPE)
 def test_each_family_computes_as_in_transformers(tmp_path, out, kind, rope):
     source = mlx_models.save(tmp_path / "source", kind, mlx_models.ROPES.get(rope), dtype=FP32)
-    lowbit.compress(source, mlx_models.MIXED | {"equalize": not rope}, out, max_kl="none")
+    report = lowbit.compress(source, mlx_models.MIXED | {"equalize": not rope}, out, max_kl="none")
+    assert {scheme_name(use.format, use.scheme) for use in report.schemes} == set(LOADS["mlx-lm"][kind])
+    assert report.readers[0].evidence == "tested"
     assert_computes_as_the_source(out, source)
 
 

@@ -42,6 +42,12 @@ _GGUF_FAMILIES = (
     *("gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe", "lfm2", "lfm2_moe", "nemotron_h"),
     *("llama, llama3 rope", "llama4_text, llama3 rope", "ministral3, yarn rope", "deepseek_v3, yarn rope"),
 )
+MLX_TYPES = (*(f"mlx: affine{bits}, group, asymmetric" for bits in (2, 3, 4, 5, 6, 8)), "mlx: mxfp4, group")
+_MLX_FAMILIES = (
+    *("llama", "mistral", "mixtral", "smollm3", "granite", "granitemoe", "olmo2", "olmoe", "phi3", "gpt_oss"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("gemma2", "gemma3_text", "cohere", "ernie4_5", "glm4", "helium", "seed_oss"),
+)
 _COMMON = (INT4, INT4_ZEROS, INT8, W8A8_INT8, W8A8_FP8)
 
 LOADS: Table = {
@@ -63,6 +69,7 @@ LOADS: Table = {
         "bitnet": (TERNARY, BITBLAS),
     },
     "llama.cpp": dict.fromkeys(_GGUF_FAMILIES, GGUF_TYPES),
+    "mlx-lm": dict.fromkeys(_MLX_FAMILIES, MLX_TYPES),
     "Ollama": {"llama": ("Q8_0",)},
 }
 REFUSES: Table = {
@@ -105,7 +112,7 @@ def covers(contents: Contents, verdict: Reader) -> bool:
     schemes = {scheme_name(layer.format, str(layer.scheme)) for layer in contents.layers}
     if verdict.silently_wrong or not schemes or not schemes.issubset(listed):
         return False
-    if _is_gguf(contents):  # its tests mix all the types in one file
+    if _is_gguf(contents) or schemes.issubset(MLX_TYPES):  # their tests mix all the types in one model
         return True
     survey, declared = contents.survey, contents.config.get(QUANTIZATION_CONFIG) or {}
     only_blocks = all(survey.module(layer.name).role.compressible for layer in contents.layers)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowbit.errors import InputError
-from lowbit.formats import FORMATS
-from lowbit.readers import Contents
+from lowbit.readers import Contents, with_evidence
 from lowbit.reporting.reports import Reader
 
 NAME = "mlx-lm"
@@ -61,14 +60,13 @@ MODELS = {
 }
 
 
-def verdict(contents: Contents, config: Mapping[str, Any]) -> Reader:
-    """`config` is the language model's."""
-    if reason := next(misreadings(config), None):
+def verdict(contents: Contents) -> Reader:
+    """`contents` has the language model's config."""
+    if reason := next(misreadings(contents.config), None):
         return Reader(name=NAME, loads=False, silently_wrong=True, note=reason)
-    if "rope_theta" not in config:
+    if "rope_theta" not in contents.config:
         return Reader(name=NAME, loads=True, note="config.json has no rope_theta, so it may take one of its own")
-    is_tested = all(FORMATS[layer.format].holds(layer.scheme) for layer in contents.layers)
-    return Reader(name=NAME, loads=True, command=COMMAND, evidence="tested" if is_tested else "untested")
+    return with_evidence(contents, [Reader(name=NAME, loads=True, command=COMMAND)])[0]
 
 
 def model_of(config: Mapping[str, Any]) -> Model:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from lowbit.checkpoint.folder import Checkpoint
@@ -126,7 +127,7 @@ class MLX(Target):
         return MLXLayout.of(Names.of(_language_config(model.config)), shard_size)
 
     def readers(self, contents: Contents) -> list[Reader]:
-        return [mlx.verdict(contents, _language_config(contents.config))]
+        return [mlx.verdict(replace(contents, config=_language_config(contents.config)))]
 
     def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
         return {"With mlx-lm": f"pip install mlx-lm\nmlx_lm.generate --model {repo or 'MODEL'} --prompt Hello"}
