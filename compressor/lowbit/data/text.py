@@ -94,9 +94,9 @@ def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: in
 
 def start_tokens(tokenizer: Any) -> list[int]:
     """The BOS or CLS token that the tokenizer, or else its chat template, puts first. Some models depend on it."""
-    first = tokenizer("a").input_ids[0]
-    if first in (tokenizer.bos_token_id, tokenizer.cls_token_id):
-        return [first]
+    first: list[int] = tokenizer("a").input_ids[:1]
+    if first in ([tokenizer.bos_token_id], [tokenizer.cls_token_id]):
+        return first
     return [tokenizer.bos_token_id] if _template_opens_with_bos(tokenizer) else []
 
 
