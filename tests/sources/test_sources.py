@@ -199,7 +199,7 @@ def test_a_gguf_that_is_not_quantized_is_converted(tmp_path, out):
         )
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
-    with pytest.raises(lowbit.InputError, match="lowbit decompress"):
+    with pytest.raises(lowbit.InputError, match="tokenizer files"):
         lowbit.compress(path, "rtn8", out)
     lowbit.decompress(path, tmp_path / "dense")
     assert torch.equal(tiny.logits(tiny.load(tmp_path / "dense")), tiny.logits(tiny.load(source)))
