@@ -1,4 +1,4 @@
-"""The `best` recipes and those that they start from, as they are bundled. Stock transformers scores the written files. Wants a GPU.
+"""The most accurate recipes, as they are bundled. Stock transformers scores the written files. Wants a GPU.
 
 python compressor/benchmarks/distillation.py MODEL [CASE ...] --calibration TEXT --text TEXT... --work DIR
 
