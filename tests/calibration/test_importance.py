@@ -91,3 +91,14 @@ def test_a_head_is_calibrated_like_the_layers(tmp_path, text, out, device, is_ti
         report = lowbit.compress(source, recipe, out, calibration=text, eval_data=text, overwrite=True, device=device)
         kls.append(report.quality.kl)
     assert kls[1] < 0.8 * kls[0] and not any("No calibration token" in warning for warning in report.warnings)
+
+
+def test_a_model_with_no_gradients_is_calibrated_without_them_and_gets_no_budget(talker, text, out, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("a tensor was changed in place")
+
+    monkeypatch.setattr(torch.autograd, "grad", fail)
+    recipe = {"quantize": {"method": "gptq"}, "calibration": CALIBRATION}
+    assert "all tokens count alike" in lowbit.compress(talker, recipe, out, calibration=text).warnings[-1]
+    with pytest.raises(lowbit.InputError, match=r"changed in place.*set 'bits'"):
+        lowbit.compress(talker, recipe, out, calibration=text, bits=5, overwrite=True)

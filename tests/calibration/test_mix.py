@@ -76,3 +76,15 @@ def test_distillation_trains_on_the_share_and_never_on_what_is_held_out(talker, 
     assert (len(lessons.uses), int(is_given.sum()), lessons.held_out) == (places, given_places, 16)
     assert torch.equal(lessons.uses.unique(), torch.arange(16, lessons.mix.shape[0]))
     assert bool(lessons.mix.warnings) == (places == 4000)
+
+
+def test_the_bundled_text_stands_in_where_generation_fails(chatter, text, monkeypatch):
+    def fail(*_, **__):
+        raise NotImplementedError
+
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", fail)
+    model = lazy(chatter)
+    windows = plan_mix(model, read_documents(text), 4, 64, 0.75).windows(model, 0, lowbit.Progress())
+    assert len(windows) == 4 and "The Hanseatic" in transformers.AutoTokenizer.from_pretrained(chatter).decode(
+        windows[0]
+    )

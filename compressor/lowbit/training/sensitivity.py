@@ -6,7 +6,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from lowbit.calibration.gradients import backpropagate, differentiable
+from lowbit.calibration.gradients import NoGradients, backpropagate, differentiable
+from lowbit.errors import InputError
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
 
@@ -47,5 +48,8 @@ def fisher_information(
 
     outer = {role: module for role, module in (("head", head), ("table", table)) if module in names}
     progress.start("Measuring sensitivity", tokens.numel(), "tokens")
-    backpropagate(lazy, tokens, seed, lambda index: lazy.linears(index, layers), outer, observe, progress)
+    try:
+        backpropagate(lazy, tokens, seed, lambda index: lazy.linears(index, layers), outer, observe, progress)
+    except NoGradients as reason:
+        raise InputError(f"{reason} A budget needs them to choose widths. Leave it out, and set 'bits'.") from reason
     return found
