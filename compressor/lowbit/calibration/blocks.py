@@ -22,7 +22,9 @@ from transformers import Cache
 from lowbit.methods.gptq import Statistics
 from lowbit.runtime.experts import SeparateExperts
 from lowbit.runtime.layers import intercept
-from lowbit.runtime.lazy_model import LazyModel
+from lowbit.runtime.lazy_model import LazyModel, return_free_memory
+
+_LARGE_BYTES, _WINDOWS_PER_TRIM = 1 << 20, 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Call:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         args, kwargs = self.args, self.kwargs
+        if hidden.is_cpu and hidden.nbytes >= _LARGE_BYTES and self.windows.stop % _WINDOWS_PER_TRIM == 0:
+            return_free_memory()  # what is kept of each call leaves holes in the heap, as large as itself
         if self.isolated:
             hidden, (args, kwargs) = hidden.clone(), tree_map_only(UserDict, UserDict.copy, (args, kwargs))
             args, kwargs = tree_map_only(Cache, copy.deepcopy, (args, kwargs))  # XLM makes one despite use_cache
