@@ -76,6 +76,7 @@ def test_an_edited_modelfile_is_sent(hub, tmp_path, out):
 
 def test_a_vision_tower_travels_with_its_model(hub, tmp_path, out):
     text = tiny.SIZES | llama_cpp.SIZES | {"head_dim": 32, "query_pre_attn_scalar": 32}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
     vision = tiny.VISION | {"image_size": 28, "patch_size": 14}
     config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(source := tmp_path / "source")

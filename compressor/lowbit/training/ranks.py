@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+import lowbit.sources  # noqa: F401 - it brings every format, which another rank needs to read the models
 from lowbit.errors import ResourceError
 from lowbit.reporting.progress import Progress
 from lowbit.training.distill import DistillTask, Trainer
