@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowbit.calibration.blocks import Mixture, fast_products
 from lowbit.methods.gptq import Statistics
+from lowbit.runtime.lazy_model import return_free_memory
 
 TOKENS_PER_COLUMN = 2  # an expert that is chosen less often than this sees other tokens too
 BORROWED_WEIGHT = 0.25  # of such a token, beside one that chose the expert
@@ -34,6 +35,7 @@ class ExpertInputs:
         """Yield each layer that `with_hessians` names. A down projection reads the layers as they are by then."""
         experts = self.mixture.module
         for index, (inputs, output) in enumerate(self.mixture.layers):
+            return_free_memory()
             tokens, weights = self._tokens_of(index)
             parts = [*zip(tokens.split(_AT_ONCE), weights.split(_AT_ONCE), strict=True)]
             dense = [None if self.dense is None else self.dense[part] for part, _ in parts]

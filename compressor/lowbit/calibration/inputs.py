@@ -22,6 +22,7 @@ from lowbit.calibration.experts import ExpertInputs, Routing
 from lowbit.calibration.importance import Importance
 from lowbit.methods import Needs
 from lowbit.methods.gptq import Statistics
+from lowbit.runtime.lazy_model import return_free_memory
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class BlockInputs:
             x, choices, gains = arguments_of(mixture.module, call, hidden)
             batches.append((x.bfloat16(), choices, gains))
         routing = Routing(*map(torch.cat, zip(*batches, strict=True)))
+        batches.clear()
+        return_free_memory()
         dense = torch.cat(stage.dense_inputs) if stage.dense_inputs else None
         stage.dense_inputs.clear()
         weights = self.importance.of(stage.names, slice(None))
