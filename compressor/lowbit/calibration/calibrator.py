@@ -99,9 +99,7 @@ class Calibrator:
         data_free = replace(methods, prune="magnitude" if methods.prune else None)
         weights = compress_layer(source, layer, data_free, source.matrix(name, self.lazy.device))
         is_table = self.lazy.survey.module(name).role == Role.EMBEDDING  # whose rows are only looked up
-        return BlockResult(
-            {name: weights}, [name] if (methods.pruner_needs or methods.quantizer_needs) and not is_table else []
-        )
+        return BlockResult({name: weights}, [name] if methods.needs and not is_table else [])
 
     @torch.no_grad()
     def _compress(self, index: int, linears: Mapping[str, Any], calls: list[Call]) -> BlockResult:

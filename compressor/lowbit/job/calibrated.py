@@ -204,7 +204,7 @@ class CalibratedRun:
     def _importance(
         self, tokens: Tensor, steps: Mapping[str, Compress], head: str | None, journal: Journal, progress: Progress
     ) -> Importance:
-        needs = {name: max(step.methods.pruner_needs, step.methods.quantizer_needs) for name, step in steps.items()}
+        needs = {name: step.methods.needs for name, step in steps.items()}
         if not (any(needs.values()) and writes_text(self.lazy.model)):
             return Importance()
         if saved := journal.get_tensors(_IMPORTANCE):

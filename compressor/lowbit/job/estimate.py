@@ -102,7 +102,7 @@ class _Estimator:
     def _calibration(self, windows: int, length: int) -> _Cost:
         """A pass forward takes 2 operations a weight and token. The one backward costs 4 of those, and GPTQ 6 more."""
         methods, layers, tokens = self.plan.methods, self.plan.layers, windows * length
-        needs = {name: max(one.pruner_needs, one.quantizer_needs) for name, one in methods.items()}
+        needs = {name: one.needs for name, one in methods.items()}
         solved = [layers[name] for name in needs if needs[name] == Needs.HESSIAN]
         epochs = max(one.refine for one in methods.values())
         passes = 2 + 4 * any(needs.values()) + 6 * bool(solved) + 3 * epochs

@@ -89,6 +89,10 @@ class LayerMethods:
         least = Needs.INPUT_NORMS if self.weighted else Needs.NOTHING
         return max(QUANTIZERS[self.quantize].needs, least) if self.quantize else Needs.NOTHING
 
+    @property
+    def needs(self) -> Needs:
+        return max(self.pruner_needs, self.quantizer_needs)
+
     def prune_matrix(self, matrix: Tensor, inputs: Statistics | None = None) -> tuple[Tensor, Tensor | None]:
         return PRUNERS[self.prune].run(matrix, inputs) if self.prune else (matrix, None)
 

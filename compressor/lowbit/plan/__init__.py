@@ -206,7 +206,7 @@ def _pruning_problems(selection: Selection) -> list[str]:
 def _calibrates_layers(recipe: Recipe, layers: Mapping[str, Layer], methods: Mapping[str, LayerMethods]) -> bool:
     if recipe.kv_cache or any(layer.scheme.has_input_scale for layer in layers.values()):
         return True
-    return any(t.pruner_needs or t.quantizer_needs or t.refine for t in methods.values())
+    return any(t.needs or t.refine for t in methods.values())
 
 
 def _not_equalized(folds: list[Fold], layers: list[str]) -> list[str]:
