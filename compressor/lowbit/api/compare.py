@@ -148,7 +148,8 @@ def compare(
             text_name = documents.name if documents else OWN_TEXT
             quality = score(LazyModel(stored, worker), tokens, source_logits, text_name, _Named(progress, name))
             is_kept, scores = name in given or output is not None, (quality, manifest.quality if manifest else None)
-            if job and is_kept and any(job.gate.finds_ruin(figures, job.errors()) for figures in scores):
+            errors = {layer: record.error for layer, record in manifest.layers.items()} if manifest else {}
+            if job and is_kept and any(job.gate.finds_ruin(figures, errors) for figures in scores):
                 warnings.append(f"{name} is ruined, and was not kept. 'lowbit compress --max-kl none' writes it.")
                 is_kept = False
             elif quality.kl > MAX_KL:
