@@ -18,6 +18,7 @@ from lowbit.formats import FORMATS
 from lowbit.formats.gguf import scheme_of
 from lowbit.methods import LayerMethods
 from lowbit.methods.gptq import Statistics
+from lowbit.methods.rtn import round_to_nearest
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit_kernels import feedback
@@ -88,6 +89,17 @@ def test_each_method_improves_on_the_one_before(type, device):
         assert FORMAT.decode(FORMAT.encode(weights, layer), layer).fingerprint() == weights.fingerprint()
         errors.append(inputs.output_energy(weights.dense() - matrix))
     assert errors[2] < errors[1] < errors[0]
+
+
+@pytest.mark.parametrize("type", ["Q2_K", "Q4_K", "Q5_K"])
+def test_the_search_by_table_is_as_good_as_rounding_with_each_range(type, device):
+    grid, normal = scheme_of(type).weights, random(32, 512)
+    for matrix, slack in [(normal, 1.002), (normal**3, 1.02), (normal.abs(), 1.05), (normal / 10 - 1, 1.05)]:
+        found = round_to_nearest(matrix, grid, clip=True)
+        assert found.error(matrix) < slack * round_to_nearest(matrix, grid, True, torch.ones(512)).error(matrix)
+        assert round_to_nearest(matrix.to(device), grid, clip=True).fingerprint() == found.fingerprint()
+    for matrix in (normal / 100 + 1, torch.ones(2, 512), -torch.ones(2, 512)):
+        assert round_to_nearest(matrix, grid, clip=True).error(matrix) < 0.03
 
 
 @pytest.mark.parametrize("type", BOOKS)
