@@ -3,11 +3,12 @@
 Each thread reads, computes and writes a whole task, so one task's I/O overlaps with another's computation.
 """
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from lowbit.reporting.progress import Progress
 
 HOST_BUDGET = 2 << 30
 MOST_GPU_THREADS = 12
+_LARGE_TASK = 256 << 20  # bytes; beside such a task, trimming the heap takes no time to speak of
 _GPU_TEMPORARIES = 512 << 20  # of one thread
 
 
@@ -57,6 +59,12 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
+def return_free_memory() -> None:
+    """Trim glibc's heap, which otherwise keeps what was freed, such as a tokenizer or an unloaded block."""
+    with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -64,11 +72,18 @@ def usable_cores() -> int:
 def run_tasks(tasks: Sequence[Task], device: torch.device, progress: Progress, cores: int = 0) -> list[Any]:
     """The results, in the tasks' order. The first failure cancels what has not begun, and is raised."""
     with _pool(max((task.memory for task in tasks), default=0), device, cores or usable_cores()) as pool:
-        sizes = {pool.submit(torch.inference_mode()(task.run)): task.size for task in tasks}
+        sizes = {pool.submit(_run, task): task.size for task in tasks}
         for future in as_completed(sizes):
             future.result()
             progress.advance(sizes[future])
     return [future.result() for future in sizes]
+
+
+@torch.inference_mode()
+def _run(task: Task) -> Any:
+    if task.memory >= _LARGE_TASK:
+        return_free_memory()
+    return task.run()
 
 
 @contextmanager
