@@ -1,8 +1,10 @@
 """`lowbit.compress`: plan, compress, verify, publish."""
 
+import contextlib
+import functools
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +13,7 @@ from lowbit.api.common import DEFAULT_SHARD_SIZE, parse_size, resource_failures
 from lowbit.api.verify import verify as verify_folder
 from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.files import read_json
+from lowbit.checkpoint.folder import Origin
 from lowbit.checkpoint.journal import Receipt
 from lowbit.checkpoint.manifest import read_manifest
 from lowbit.checkpoint.names import CARD, CONFIG, MANIFEST, QUANTIZER_CONFIGS, PathLike, absolute, model_name
@@ -19,16 +22,18 @@ from lowbit.errors import InputError
 from lowbit.hub.card import read_card
 from lowbit.hub.locate import look_up_source
 from lowbit.job import Job, stages
+from lowbit.job.choice import DEFAULT_CHOICE, choose_recipe, target_of_program
 from lowbit.job.estimate import estimate
 from lowbit.job.output import on_devices
 from lowbit.job.ray_cluster import on_ray
 from lowbit.job.settings import Parts, Settings, calibration_data, data_set, kl_limit
 from lowbit.models.stored import QUANTIZATION_CONFIG
 from lowbit.plan.source import needs_weights
+from lowbit.recipe.bundled import bundled_recipes
 from lowbit.recipe.load import RecipeSource, load_recipe, with_budget
-from lowbit.recipe.schema import Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import CompressReport
+from lowbit.sources.adapter import open_source
 from lowbit.targets import settled
 from lowbit.verification.kernels import choose_backend
 from lowbit.workers import choose_device, choose_devices
@@ -40,7 +45,7 @@ if TYPE_CHECKING:
 @resource_failures()
 def compress(
     model: PathLike,
-    recipe: RecipeSource,
+    recipe: RecipeSource | None,
     output: PathLike | None = None,
     *,
     revision: str | None = None,
@@ -73,7 +78,8 @@ def compress(
 ) -> CompressReport:
     """Compress `model`, a folder or hub id, into `output`, which appears only once it is verified.
 
-    `recipe` is a file, a bundled name or a mapping. `output` defaults to `./<model name>-<recipe name>`.
+    `recipe` is a file, a bundled name or a mapping. With None, one is chosen for `reader`.
+    `output` defaults to `./<model name>-<recipe name>`.
     `adapter` is a LoRA adapter to merge on the way. One that is given as `model` brings its base.
     `calibration` is a file, a folder or a hub data set, of which `subset`, `split` and `column` choose a part.
     `size`, or a mean number of `bits`, is a budget within which each layer's width is chosen.
@@ -81,7 +87,16 @@ def compress(
     `reader` says where the output will run, and `include` has globs of side files that no loader needs.
     Raises InputError, ResourceError, or CheckError if verification fails or KL is past `max_kl`.
     """
-    progress = progress or Progress()
+    progress, reader, choice = progress or Progress(), reader and reader.lower(), None
+    look_up = functools.cache(lambda: look_up_source(model, revision, adapter, progress))
+    if recipe is None:
+        choice = DEFAULT_CHOICE
+        if reader:
+            container = target_of_program(reader)
+            with _without_download(*look_up()) as outline:
+                choice = choose_recipe(container, open_source(outline), bool(calibration), choose_device(device))
+        progress.start(f"Chose {choice}")
+        recipe = bundled_recipes()[choice.name]
     recipe_name, parsed = load_recipe(recipe)
     parsed = with_budget(parsed, None if size is None else parse_size(size, "--size"), bits)
     parsed = settled(parsed, has_text=bool(calibration))
@@ -108,7 +123,8 @@ def compress(
         calibration=calibration_data(parsed, calibration, parts),
         evaluation=data_set(eval_data, eval_parts, "--eval-data", "eval-"),
         max_kl=kl_limit(max_kl),
-        reader=reader and reader.lower(),
+        choice=choice,
+        reader=reader,
         include=[include] if isinstance(include, str) else include,
         keeps_receipt=bool(push_to_hub),
         source_options=shlex.join(
@@ -117,7 +133,7 @@ def compress(
     )
     check_apart(settings.destination, filter(Path.exists, [absolute(model)]))
     check_output(settings)
-    origin, snapshot = look_up_source(model, revision, adapter, progress)
+    origin, snapshot = look_up()
     if push_to_hub:
         from lowbit.api.push import prepare_push, push_verified
 
@@ -131,9 +147,9 @@ def compress(
             adapter_id,
         )
         read_card(origin.folder / CARD)  # raises now what would stop the upload later
-    if snapshot and _can_plan_from_headers(snapshot, parsed):
-        with snapshot.stand_in() as files:
-            rehearsal = Job(replace(origin, files=files), parsed, settings, progress)
+    if snapshot and _headers_suffice(snapshot) and not (needs_weights(parsed) or parsed.budget):
+        with _without_download(origin, snapshot) as outline:
+            rehearsal = Job(outline, parsed, settings, progress)
             if dry_run:
                 rehearsal.announce()
                 return _dry_report(rehearsal)
@@ -179,9 +195,19 @@ def finished_earlier(job: Job) -> CompressReport | None:
     return job.report()
 
 
-def _can_plan_from_headers(snapshot: "Snapshot", recipe: Recipe) -> bool:
-    if needs_weights(recipe) or recipe.budget:
-        return False
+@contextlib.contextmanager
+def _without_download(origin: Origin, snapshot: "Snapshot | None") -> Iterator[Origin]:
+    """The model with headers in place of the weights that are not here yet, unless it cannot be opened so."""
+    if snapshot and _headers_suffice(snapshot):
+        with snapshot.stand_in() as files:
+            yield replace(origin, files=files)
+        return
+    if snapshot:
+        snapshot.fetch_weights()
+    yield origin
+
+
+def _headers_suffice(snapshot: "Snapshot") -> bool:
     if any((snapshot.folder / name).exists() for name in QUANTIZER_CONFIGS):
         return False
     suffixes = {Path(name).suffix for name in snapshot.absent_shards}

@@ -75,7 +75,7 @@ def _options(version: Annotated[bool, _VERSION] = False) -> None:
 @app.command()
 def compress(
     model: o.Model,
-    recipe: o.Recipe,
+    recipe: o.Recipe = None,
     output: o.NewFolder = None,
     size: o.Size = None,
     bits: o.Bits = None,

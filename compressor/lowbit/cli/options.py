@@ -22,7 +22,9 @@ Folder = Annotated[str, Argument(metavar="DIR", help="A folder that compress wro
 Repo = Annotated[str, Argument(metavar="REPO", help="The hub repository, as owner/name.", show_default=False)]
 RecipeName = Annotated[str | None, Argument(metavar="[NAME]", help="The recipe to print.")]
 
-Recipe = Annotated[str, Option("--recipe", "-r", metavar="RECIPE", help="A YAML file, or a bundled name such as rtn4.")]
+Recipe = Annotated[
+    str | None, Option("--recipe", "-r", metavar="RECIPE", help="A YAML file or a bundled name. Else one is chosen.")
+]
 NewFolder = Annotated[str | None, Option("--output", "-o", metavar="DIR", help="Where to write: ./MODEL-RECIPE.")]
 DenseFolder = Annotated[str, Option("--output", "-o", metavar="OUT", help="Where to write.")]
 Outputs = Annotated[

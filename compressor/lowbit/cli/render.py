@@ -55,6 +55,7 @@ class Page:
 
 def compress(report: reports.CompressReport) -> Page:
     def rows() -> Rows:
+        yield "Recipe", [text(str(report.chosen_recipe))] if report.chosen_recipe else []
         share = report.bytes / report.source_bytes
         weights = f"{size(report.source_bytes)} -> {size(report.bytes)} ({share:.0%}), {_bits(report)}"
         yield "Size", [text(weights), text(f"{size(report.folder_bytes)} with the tokenizer and the other files")]

@@ -101,6 +101,7 @@ class Job:
             quality_command=None if self.gate.tokens is not None else self._quality_command(),
             resumed=self.resumed,
             distillation=self.distillation,
+            chosen_recipe=self.settings.choice,
         )
 
     def identity(self, *more: object) -> str:

@@ -13,6 +13,7 @@ from lowbit.checkpoint.staging import check_apart
 from lowbit.equalize.balance import EqualizedModel
 from lowbit.errors import InputError
 from lowbit.hub.card import model_card, source_card
+from lowbit.job.choice import target_of_program
 from lowbit.job.output import arrange
 from lowbit.job.settings import Settings
 from lowbit.job.steps import CacheScale, Compress, Step, dense_steps
@@ -25,7 +26,7 @@ from lowbit.recipe.schema import Recipe
 from lowbit.reporting.reports import Distillation, InspectReport
 from lowbit.sources.adapter import open_source
 from lowbit.sources.peft import record_of
-from lowbit.targets import PROGRAMS, TARGETS, target_for
+from lowbit.targets import PROGRAMS, target_for
 from lowbit.targets.base import ModelMetadata
 from lowbit.verification.inspection import describe
 from lowbit.version import __version__
@@ -85,7 +86,7 @@ class PlannedOutput:
         working = [name for name, known in PROGRAMS.items() if any(r.loads and r.name in known for r in self.readers)]
         if wanted and wanted not in working:
             reasons = "; ".join(r.note for r in self.readers if r.name in PROGRAMS[wanted]) or "it is in another format"
-            suited = next(target.safe_recipe for target in TARGETS if wanted in target.programs)
+            suited = target_of_program(wanted).safe_recipe
             remedy = "Use another recipe" if wanted in self.plan.target.programs else f"Use {suited}"
             elsewhere = f", or run it in {' or '.join(working)}" if working else ""
             raise InputError(f"{PROGRAMS[wanted][0]} would not load this output: {reasons}. {remedy}{elsewhere}.")

@@ -11,9 +11,10 @@ import torch
 
 from lowbit.checkpoint.names import PathLike
 from lowbit.errors import InputError
+from lowbit.job.choice import target_of_program
 from lowbit.job.output import Executor
 from lowbit.recipe.schema import Recipe
-from lowbit.targets import PROGRAMS
+from lowbit.reporting.reports import RecipeChoice
 from lowbit.verification.kernels import Backend
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class Settings:
     evaluation: DataSet | None = None
     other_data: Sequence[Path] = ()  # files of text that the caller uses, which are as private as those
     max_kl: float | None = None  # None: the default limit, where the job can ruin the model
+    choice: RecipeChoice | None = None  # if the user named no recipe
     reader: str | None = None  # where the output will run
     include: Sequence[str] = ()
     on_cluster: bool = False
@@ -94,8 +96,8 @@ class Settings:
     source_options: str = ""  # that name the source to `lowbit eval`
 
     def __post_init__(self) -> None:
-        if self.reader and self.reader not in PROGRAMS:
-            raise InputError(f"--for does not know '{self.reader}'. Use {', '.join(PROGRAMS)}.")
+        if self.reader:
+            target_of_program(self.reader)
 
     @property
     def text(self) -> "Text | None":

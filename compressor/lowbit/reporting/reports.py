@@ -191,6 +191,14 @@ class Estimate(Report, frozen=True):
         return f"about {duration(self.seconds)}, and {memory}"
 
 
+class RecipeChoice(BaseModel, frozen=True):
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name}, since {self.reason}"
+
+
 class CompressReport(InspectReport, frozen=True):
     output: str
     dry_run: bool
@@ -205,6 +213,7 @@ class CompressReport(InspectReport, frozen=True):
     pushed: PushReport | None = None
     distillation: Distillation | None = None
     estimate: Estimate | None = None  # in a dry run
+    chosen_recipe: RecipeChoice | None = None  # if none was given
 
 
 class DecompressReport(Report, frozen=True):

@@ -80,6 +80,7 @@ class Target(Container, ABC):
         "transformers": ("transformers",),
     }
     safe_recipe: ClassVar[str] = "rtn4-hq"  # advised when a model is refused
+    suited_recipes: ClassVar[Mapping[str, str]] = {}  # for `--for`, in its place: calibrated, distilled or ternary
     three_bit_recipe: ClassVar[str | None] = "gptq3"  # advised too, if it is nearer to what was asked
     card_metadata: ClassVar[Mapping[str, str]] = {}  # for the hub, in place of what the source's card has
     joins_layers: ClassVar[bool] = True  # its readers need one scheme for q, k and v, for gate and up, and for experts

@@ -1,7 +1,7 @@
 """compressed-tensors, whose `quantization_config` tells loaders each layer's format and scheme."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.names import CONFIG
@@ -22,6 +22,12 @@ _NO_G_IDX = "current releases of compressed-tensors have dropped reordered group
 
 class CompressedTensors(Target):
     name, formats = "compressed-tensors", tuple(OWN_FORMATS.values())
+    suited_recipes: ClassVar = {
+        "calibrated": "gptq4",
+        "distilled": "best4",
+        "ternary": "ternary-vllm",
+        "mxfp4": "mxfp4",
+    }
 
     def read(self, checkpoint: Checkpoint) -> Declared:
         return read_declared(checkpoint)

@@ -31,6 +31,7 @@ class GGUF(Target):
     name, formats = "gguf", (GGUFBlocks(),)
     programs: ClassVar = {"llama.cpp": ("llama.cpp",), "ollama": ("Ollama",)}
     safe_recipe, three_bit_recipe = "gguf-q4", "gguf-q3"
+    suited_recipes: ClassVar = {"distilled": "gguf-best4", "ternary": "gguf-ternary"}
     joins_layers, packs_tables, loads_in_transformers = False, True, False
 
     def recognises(self, checkpoint: Checkpoint) -> bool:

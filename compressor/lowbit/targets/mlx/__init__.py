@@ -35,6 +35,7 @@ class MLX(Target):
     name, formats = "mlx", (MLXWords(),)
     programs: ClassVar = {"mlx": (mlx.NAME,)}
     safe_recipe, three_bit_recipe = "mlx4", None
+    suited_recipes: ClassVar = {"distilled": "mlx-best4"}
     card_metadata: ClassVar = {"library_name": "mlx", "pipeline_tag": "text-generation"}
     joins_layers, packs_tables = False, True
 
