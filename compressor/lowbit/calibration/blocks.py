@@ -22,7 +22,8 @@ from transformers import Cache
 from lowbit.methods.gptq import Statistics
 from lowbit.runtime.experts import SeparateExperts
 from lowbit.runtime.layers import intercept
-from lowbit.runtime.lazy_model import LazyModel, return_free_memory
+from lowbit.runtime.lazy_model import LazyModel
+from lowbit.workers import return_free_memory
 
 _LARGE_BYTES, _WINDOWS_PER_TRIM = 1 << 20, 4
 

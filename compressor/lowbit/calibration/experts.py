@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowbit.calibration.blocks import Mixture, fast_products
 from lowbit.methods.gptq import Statistics
-from lowbit.runtime.lazy_model import return_free_memory
+from lowbit.workers import return_free_memory
 
 TOKENS_PER_COLUMN = 2  # an expert that is chosen less often than this sees other tokens too
 BORROWED_WEIGHT = 0.25  # of such a token, beside one that chose the expert

@@ -22,7 +22,7 @@ from lowbit.calibration.experts import ExpertInputs, Routing
 from lowbit.calibration.importance import Importance
 from lowbit.methods import Needs
 from lowbit.methods.gptq import Statistics
-from lowbit.runtime.lazy_model import return_free_memory
+from lowbit.workers import return_free_memory
 
 
 @dataclass(frozen=True)

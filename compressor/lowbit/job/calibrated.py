@@ -32,7 +32,8 @@ from lowbit.recipe.schema import Calibration
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.runtime.language import reads_text, writes_text
-from lowbit.runtime.lazy_model import LazyModel, return_free_memory
+from lowbit.runtime.lazy_model import LazyModel
+from lowbit.workers import return_free_memory
 
 CACHE_HEADROOM = 2  # other text has larger keys, and a float type loses next to nothing by leaving room
 _STATE, _IMPORTANCE = "calibration.safetensors", "importance.safetensors"

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import ctypes
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -25,7 +24,7 @@ from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.runtime.experts import SeparateExperts, separate
 from lowbit.runtime.layers import RoundingLinear, cache_argument
-from lowbit.workers import free_memory
+from lowbit.workers import free_memory, return_free_memory
 
 HOST_RESIDENT_BYTES = 1 << 30  # of weights that `streamed` keeps loaded on a CPU
 
@@ -246,12 +245,6 @@ class LazyModel:
 def quickest(stored: StoredModel, device: torch.device) -> LazyModel:
     """The model in the type that runs fastest on a device."""
     return LazyModel(stored, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
-
-
-def return_free_memory() -> None:
-    """Trim glibc's heap, which would otherwise keep each unloaded block's memory and grow with the model."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _listed_modules(module: nn.Module, path: str) -> Iterator[str]:
