@@ -116,7 +116,10 @@ def adapter_warnings(manifest: Manifest | None, original: StoredModel | None) ->
 def as_compressed(
     original: StoredModel, stored: StoredModel, manifest: Manifest | None, device: torch.device, progress: Progress
 ) -> StoredModel:
-    """The source that `stored`'s layers can be compared with: balanced again, if it was balanced then."""
+    """The source that `stored` can be compared with: narrowed and balanced again, if it was then."""
+    wide = (f"{name}.weight" for name, matrix in original.matrices.items() if matrix.spec.dtype == torch.float32)
+    written = {name: stored.plain[name].spec.dtype for name in wide if stored.is_verbatim(name)}
+    original = original.narrowed({name: dtype for name, dtype in written.items() if dtype.itemsize == 2})
     if not (manifest and manifest.equalized):
         return original
     specs = original.specs()

@@ -63,8 +63,8 @@ class PlannedOutput:
         self.plan = plan = make_plan(source.target, source.model, source.survey, recipe, source.measured)
         if plan.calibration and source.settings.on_cluster:
             raise InputError("Calibration runs block after block, so it cannot be spread over Ray. Leave out --ray.")
-        # What is rounded.
-        self.model = EqualizedModel.of(source.model, plan.folds, plan.dense) if plan.folds else source.model
+        narrowed = source.model.narrowed(plan.narrowed)
+        self.model = EqualizedModel.of(narrowed, plan.folds, plan.dense) if plan.folds else narrowed  # what is rounded
         steps: list[Step] = [Compress(name, layer, plan.methods[name]) for name, layer in plan.layers.items()]
         steps += dense_steps(self.model, plan.plain, plan.stacks)
         steps += [CacheScale(name, spec) for name, spec in plan.cache_scales.items()]

@@ -17,10 +17,12 @@ from lowbit.checkpoint import data
 from lowbit.checkpoint.data import read
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Location, Spec
+from lowbit.errors import InputError
 from lowbit.formats import FORMATS
 from lowbit.models.matrix import EXPERT_NAME, Matrix, Merged, Stack, read_trained
 from lowbit.models.roles import Survey
 from lowbit.models.survey import survey
+from lowbit.quant.pieces import all_finite
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.recipe.patterns import Expression, check_config_patterns
@@ -138,6 +140,15 @@ class StoredModel:
             config["text_config"] = text | {"tie_word_embeddings": False}
         return replace(self, declared=replace(self.declared, config=config), plain=plain, matrices=matrices)
 
+    def narrowed(self, dtypes: Mapping[str, torch.dtype]) -> Self:
+        """The model with these dense matrices, by tensor name, rounded to a 16-bit type as they are read."""
+        matrices = dict(self.matrices)
+        for name, dtype in dtypes.items():
+            wide = matrices[module := name.removesuffix(".weight")]
+            matrices[module] = Merged(functools.partial(_narrowed, name, wide, dtype), Spec(dtype, wide.spec.shape))
+        plain = {name: location for name, location in self.plain.items() if name not in dtypes}
+        return replace(self, plain=plain, matrices=matrices) if dtypes else self
+
     def weights(self, name: str, device: torch.device) -> Weights:
         layer, parts, views = self.layers[name], self.parts[name], self.views.get(name)
         tensors = {suffix: views[suffix].read(device) if views else read(parts[suffix], device) for suffix in parts}
@@ -188,6 +199,13 @@ class StoredModel:
             update, scale = self.bias_updates[name]
             return (tensor.double() + scale * read_trained(update, device).double()).to(tensor.dtype)
         return tensor.mul_(read(self.parts[module]["weight_scale"], device)) if self._is_scaled_bias(name) else tensor
+
+
+def _narrowed(name: str, matrix: Matrix | Merged, dtype: torch.dtype, device: torch.device) -> Tensor:
+    wide = matrix.read(device)
+    if not all_finite(narrow := wide.to(dtype)) and all_finite(wide):
+        raise InputError(f"{name} is too large for {dtype}. Set 'dtype: float32' in the recipe.")
+    return narrow
 
 
 @dataclass(frozen=True)

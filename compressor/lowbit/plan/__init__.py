@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
+
 from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.header import Spec
 from lowbit.checkpoint.names import CONFIG, RECIPE
@@ -12,7 +14,7 @@ from lowbit.errors import InputError
 from lowbit.methods import LayerMethods
 from lowbit.models.matrix import Stack
 from lowbit.models.roles import Role, Survey
-from lowbit.models.stored import Declared, StoredModel
+from lowbit.models.stored import Declared, StoredModel, loaded_dtype
 from lowbit.plan.selection import Selection, left_dense, select
 from lowbit.plan.source import (
     Measurements,
@@ -49,6 +51,7 @@ class Plan:
     methods: dict[str, LayerMethods]  # by layer
     plain: dict[str, Spec]  # tensors that are written dense
     dense: dict[str, str]  # those of them that are matrices, and why each stays dense
+    narrowed: dict[str, torch.dtype]  # those that are float32 in the source, and are written in 16 bits
     cache_scales: dict[str, Spec]  # new tensors, which calibration fills
     stacks: dict[str, Stack]  # where dense experts among them go
     folds: list[Fold]  # for `equalize`
@@ -126,6 +129,12 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
         in_blocks = [name for name in rounded if not survey.module(name).section]
         warnings += [*measured.found.warnings, *_not_equalized(folds, in_blocks)]
 
+    left_out = {f"{name}.weight" for name in layers} | duplicates.keys()
+    plain = {name: spec for name, spec in specs.items() if name not in left_out}
+    narrowed = _narrowed(target, recipe, source, survey, layers, plain)
+    if narrowed and not (declared.config.get("dtype") or declared.config.get("torch_dtype")):
+        declared = replace(declared, config=declared.config | {"dtype": "float32"})  # or a loader goes by the tensors
+
     declarations = target.documents(declared, list(layers.values()), survey)
     if recipe.kv_cache:
         target.declare_cache_scales(declarations[CONFIG])
@@ -134,13 +143,13 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
     private = dict.fromkeys(("text", "subset", "split", "column"))  # the text's path, and what goes with it
     public = calibration and calibration.model_copy(update=private)
     documents[RECIPE] = dump_recipe(selection.recipe.model_copy(update={"calibration": public}))
-    left_out = {f"{name}.weight" for name in layers} | duplicates.keys()
     return Plan(
         target=target,
         layers=layers,
         methods=methods,
-        plain={name: spec for name, spec in specs.items() if name not in left_out},
+        plain=plain | {name: Spec(dtype, plain[name].shape) for name, dtype in narrowed.items()},
         dense=selection.dense,
+        narrowed=narrowed,
         cache_scales=_cache_scales(survey, layers) if recipe.kv_cache else {},
         stacks=_dense_stacks(layers, survey),
         folds=folds,
@@ -172,6 +181,35 @@ def _select_loadable(
         names = sorted((name for name in obstacles if obstacles[name] == reason), key=natural)
         selection.warnings.append(left_dense(names, reason))
     return selection
+
+
+def _narrowed(
+    target: Target,
+    recipe: Recipe,
+    source: StoredModel,
+    survey: Survey,
+    layers: Mapping[str, Layer],
+    plain: Mapping[str, Spec],
+) -> dict[str, torch.dtype]:
+    """The float32 matrices that can be stored in 16 bits. Loaders widen them again, so the model computes as before.
+
+    Routers, and whatever is no plain layer or table, may need every digit. transformers 5.17 does not widen a tensor
+    that it renames. A target that packs its tables has rules of its own for the little that is left.
+    """
+    wanted, specs = recipe.dtype or "auto", source.specs()
+    if target.packs_tables and wanted != "auto":
+        raise InputError(f"The {target.name} format decides the type of what stays dense. Remove 'dtype'.")
+    is_quantized = all(x.scheme.weights and specs[f"{x.name}.weight"].dtype == torch.float32 for x in layers.values())
+    if target.packs_tables or wanted == "float32" or (wanted == "auto" and (survey.guessed or not is_quantized)):
+        return {}
+    dtype = loaded_dtype(source.config, torch.bfloat16) if wanted == "auto" else getattr(torch, wanted)
+    return {
+        name: dtype
+        for name, module in survey.modules.items()
+        if module.role in (Role.EMBEDDING, Role.HEAD, Role.TOWER, Role.LINEAR) and module.loaded_as == module.name
+        if name in plain and plain[name].dtype == torch.float32 and module.name in source.matrices
+        if name != module.name and not module.converted
+    }
 
 
 def _has_global_scales(layers: Mapping[str, Layer]) -> bool:

@@ -288,6 +288,7 @@ class Recipe(Section):
     head: Quantize | None = None
     towers: Quantize | None = None
     kv_cache: Annotated[Literal["fp8"], Word] | None = None
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] | None = None  # of what stays dense
     budget: Budget | None = None
     distill: Distill | None = None
     calibration: Calibration | None = None
