@@ -214,6 +214,7 @@ def test_transformers_defaults_are_taken(kind):
         ("bitnet", {"tie_word_embeddings": False}, "tie_word_embeddings"),
         ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers"),
         ("qwen2", rope("yarn", beta_fast=2.0), "rope_parameters"),
+        ("qwen2", rope("yarn", truncate=False), "'truncate': False"),
         ("qwen2", {"head_dim": 32}, "head_dim: 16"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
@@ -249,6 +250,13 @@ def test_what_llama_cpp_would_get_wrong_is_refused(name, change, message):
     kind, settings = MODELS[name]
     with pytest.raises(lowbit.InputError, match=message):
         from_config({"model_type": kind} | tiny.SIZES | llama_cpp.SIZES | settings | change)
+
+
+def test_gpt_oss_s_unrounded_ramp_is_named_and_stays_in_its_config():
+    config = {"model_type": "gpt_oss"} | tiny.SIZES | MODELS["gpt_oss"][1]
+    assert not from_config(config).warnings
+    config |= rope("yarn", truncate=False)
+    assert "truncate: false" in from_config(config).warnings[0] and config["rope_parameters"]["truncate"] is False
 
 
 def test_a_tensor_with_no_place_is_refused(tmp_path, out):

@@ -175,6 +175,7 @@ def test_a_stack_has_one_scheme(tmp_path, out):
         ("llama", {"hidden_act": "gelu"}, "hidden_act as silu"),
         ("llama", {"rope": {"rope_type": "dynamic", "factor": 2.0}}, "no 'dynamic' RoPE"),
         ("llama", {"rope": mlx_models.ROPES["yarn"] | {"attention_factor": 2.0}}, "attention_factor"),
+        ("llama", {"rope": mlx_models.ROPES["yarn"] | {"truncate": False}}, "truncate"),
         ("mistral", {"sliding_window": 8}, "right only up to 8 tokens"),
         ("phi3", {"rope": mlx_models.ROPES["longrope"] | {"short_factor": [1.0] * 4}}, "long_factor to short"),
         ("qwen2", {"head_dim": 32}, "head_dim as 16"),
@@ -189,6 +190,11 @@ def test_what_mlx_lm_would_misread_is_refused(tmp_path, out, kind, changes, word
     with pytest.raises(lowbit.InputError, match=words):
         lowbit.compress(mlx_models.save(tmp_path / "source", kind, **changes), "mlx8", out)
     assert not out.exists()
+
+
+def test_gpt_oss_s_unrounded_ramp_is_named(tmp_path, out):
+    source = mlx_models.save(tmp_path / "source", "gpt_oss", mlx_models.ROPES["yarn"] | {"truncate": False})
+    assert "truncate: false" in " ".join(lowbit.compress(source, "mlx8", out, dry_run=True).warnings)
 
 
 def test_the_config_has_the_keys_that_it_reads_and_none_by_chance(tmp_path, out):

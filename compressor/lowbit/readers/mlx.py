@@ -109,10 +109,13 @@ def misreadings(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def approximations(config: Mapping[str, Any]) -> list[str]:
-    """gpt-oss's YaRN is taken, although it is not exact, since that family has no other."""
+    """gpt-oss's YaRN is named and not refused, since every such model has it and no config gives it exactly."""
     if _ropes(_parsed(config))[0].get("truncate", True):
         return []
-    return ["mlx-lm rounds the ends of YaRN's ramp, so some RoPE frequencies differ a little from transformers'."]
+    return [
+        "mlx-lm rounds the ends of YaRN's ramp despite 'truncate: false', as in every MLX folder of gpt-oss. "
+        "Its predictions differ from transformers', and more so the longer a text is."
+    ]
 
 
 def _misread_attention(parsed: Any, model: Model) -> Iterator[str]:

@@ -14,7 +14,7 @@ from lowbit.errors import InputError
 from lowbit.targets.gguf.architectures import architecture_of, model_type_of
 from lowbit.targets.gguf.architectures.parts import Architecture
 from lowbit.targets.gguf.rope import rotation
-from lowbit.targets.gguf.settings import POOLING, BadKey, Config, Keys, head_size, unsupported
+from lowbit.targets.gguf.settings import FULL, POOLING, BadKey, Config, Keys, head_size, unsupported
 
 # Fields for training, for generation or for another head. The view deals with draft blocks.
 _IDLE = re.compile(
@@ -82,8 +82,7 @@ def _differences(architecture: Architecture, assumed: Any, found: Any) -> Iterat
             if not is_same(expected := _value(ours, name), value := _value(theirs, name)):
                 yield f"{name}: {expected}", value
     if "rope_parameters" in spared:
-        found.rope_parameters.pop("truncate", None)  # `Rope` warns of it
-        for layer_type in set(getattr(found, "layer_types", None) or ["full_attention"]):
+        for layer_type in set(getattr(found, "layer_types", None) or [FULL]):
             if not is_same(rotation(assumed, layer_type), rotation(found, layer_type), 1e-3):
                 yield f"rope_parameters: {assumed.rope_parameters}", found.rope_parameters
 

@@ -102,10 +102,6 @@ class Rope(Setting):
     def _write_yarn(self, rope: Mapping[str, Any], gain: float, keys: Keys) -> None:
         if not math.isclose(rest := gain / self._own_gain(keys), 1, rel_tol=1e-5):
             keys.values[_GAIN] = rest
-        if not rope.get("truncate", True):
-            keys.warnings.append(
-                "llama.cpp rounds the ends of YaRN's ramp, despite 'truncate', so some frequencies differ a little."
-            )
 
     def _read_yarn(self, keys: Keys) -> dict[str, Any]:
         gain = self._own_gain(keys) * keys.get(_GAIN, float, 1.0)
@@ -229,6 +225,19 @@ class DeepSeekRope(Rope):
 
     def _own_gain(self, keys: Keys) -> float:
         return 1
+
+
+class GptOssRope(Rope):
+    """YaRN with `truncate: false`, which no key carries. Every gpt-oss has it, so here it is named and not refused."""
+
+    def write(self, config: Any, keys: Keys) -> None:
+        if config.rope_parameters["rope_type"] == "yarn" and not config.rope_parameters.get("truncate", True):
+            config.rope_parameters = config.rope_parameters | {"truncate": True}  # what the keys are compared with
+            keys.warnings.append(
+                "llama.cpp rounds the ends of YaRN's ramp despite 'truncate: false', as in every GGUF of gpt-oss. "
+                "Its predictions differ from transformers', and more so the longer a text is."
+            )
+        super().write(config, keys)
 
 
 class SectionedRope(Rope):

@@ -7,7 +7,7 @@ from typing import Any
 from lowbit.checkpoint.rewrite import Rewrite, Split
 from lowbit.targets.gguf.architectures import parts
 from lowbit.targets.gguf.architectures.parts import Architecture, mlp, within
-from lowbit.targets.gguf.rope import Rope
+from lowbit.targets.gguf.rope import GptOssRope
 from lowbit.targets.gguf.settings import FEED_FORWARD, HEADS, Config, Constant, Key, Keys, Setting, Unused, Windows
 from lowbit.targets.gguf.tensors import Naming
 
@@ -105,7 +105,7 @@ RECORDS = {
     "gpt_oss": Architecture(
         "gpt-oss",
         _GPT_OSS,
-        (*parts.DECODER, Rope(), Windows(2), *parts.ROUTING, Key("intermediate_size", parts.EXPERT_WIDTH.key)),
+        (*parts.DECODER, GptOssRope(), Windows(2), *parts.ROUTING, Key("intermediate_size", parts.EXPERT_WIDTH.key)),
         needs_head=True,
     ),
 }
