@@ -1,9 +1,10 @@
 """What the containers share that pack a whole language model: the embedding, the head, and experts in stacks."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
+from lowbit.errors import InputError
 from lowbit.models.roles import Role, Section, Survey
 from lowbit.models.stored import StoredModel
 from lowbit.quant.grid import MXFP4Grid
@@ -13,6 +14,22 @@ from lowbit.reporting.wording import some
 
 TABLE = re.compile(r"model\.embed_tokens(_per_layer)?|transformer\.wte|(backbone\.|embeddings\.word_)embeddings")
 _KEPT_EXPERTS = Override(match=("*.experts.*_proj",), quantize=Quantize(type="mxfp4", method="rtn"))
+
+
+def checked_whole(
+    container: str, recipe: Recipe, widths: Collection[int], conflict: Callable[[Quantize], str | None]
+) -> Recipe:
+    """The recipe, with a budget's choices kept to `widths`. `conflict` says why a section's settings are refused."""
+    if unfit := [key for key in ("prune", "towers", "kv_cache") if getattr(recipe, key)]:
+        raise InputError(f"{container} has no place for '{unfit[0]}'. Remove that key.")
+    for key, settings in recipe.quantizers.items():
+        if reason := conflict(settings):
+            raise InputError(f"{key}: {reason}")
+    if not recipe.budget:
+        return recipe
+    if not (choices := tuple(bits for bits in recipe.budget.widths if bits in widths)):
+        raise InputError(f"budget.choices: {container} has none of them. Use {', '.join(map(str, widths))}.")
+    return recipe.model_copy(update={"budget": recipe.budget.model_copy(update={"choices": choices})})
 
 
 def survey_whole(model: StoredModel) -> Survey:

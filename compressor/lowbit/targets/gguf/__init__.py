@@ -90,12 +90,9 @@ class GGUF(Target):
         return with_evidence(contents, [server, Reader(name="Ollama", loads=True)])
 
     def own_readers(self, contents: Contents) -> list[Reader]:
-        readers = self.readers(contents)
-        return (
-            readers
-            if OWN_CONFIG in contents.config
-            else [r.model_copy(update={"evidence": "untested"}) for r in readers]
-        )
+        if OWN_CONFIG in contents.config:
+            return self.readers(contents)
+        return [reader.model_copy(update={"evidence": "untested"}) for reader in self.readers(contents)]
 
     def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
         return usage(repo, contents)

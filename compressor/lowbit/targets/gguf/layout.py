@@ -30,7 +30,7 @@ def lay_out(model: ModelMetadata, shard_size: int) -> Layout:
     add_pooling(keys, model)
     names = TensorMap(architecture_of(model.config).naming, keys)
     description = describe(model, keys.architecture, keys.get("vocab_size"))
-    tower, notes = lay_out_tower(model.whole, description.projector_file("F16"))
+    tower, notes = lay_out_tower(model.whole, description.name)
     metadata = {f"{keys.architecture}.{key}": value for key, value in keys.values.items()}
     return _GGUFLayout(
         shard_size,

@@ -59,10 +59,6 @@ class Description:
         code = gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if type == "MXFP4" else f"MOSTLY_{type}"]
         return f"{self.name}-{type}.gguf", self.keys | {"general.file_type": int(code)}
 
-    def projector_file(self, type: str) -> str:
-        """The name of the file of a vision tower, which all the types of a model share."""
-        return f"mmproj-{self.name}-{type}.gguf"
-
     def beside(self, file: str) -> dict[str, bytes]:
         """The files that programs need beside the GGUF of this name."""
         return {MODELFILE: modelfile(file, self.vocabulary.chat, self.vocabulary.ends, self.sampling)}

@@ -73,10 +73,9 @@ def _differences(
     if text.get("do_lower_case"):
         yield "llama.cpp ignores do_lower_case of sentence_bert_config.json. Give it text in lower case."
     if isinstance(prompts := model.get("prompts"), dict) and any(prompts.values()):
-        pooled = (
-            "" if pooling.get("include_prompt", True) else " llama.cpp pools its tokens too, despite include_prompt."
-        )
-        yield f"A GGUF holds no prompts. Put the one from config_sentence_transformers.json before each text.{pooled}"
+        yield "A GGUF holds no prompts. Put the one from config_sentence_transformers.json before each text."
+        if not pooling.get("include_prompt", True):
+            yield "llama.cpp pools a prompt's tokens too, despite include_prompt."
     if width := model.get("truncate_dim"):
         yield f"llama.cpp ignores truncate_dim. Keep the first {width!s:.20} numbers of each vector."
     if not normalizes:

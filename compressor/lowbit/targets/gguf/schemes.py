@@ -9,23 +9,15 @@ from lowbit.quant.ggml import FALLBACK_TYPES, GGML_GRIDS, TYPE_BY_BITS
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.wording import condensed, count, natural, some
-from lowbit.targets.whole import with_defaults
+from lowbit.targets.whole import checked_whole, with_defaults
 
 
 def in_own_types(recipe: Recipe) -> Recipe:
     """With `type: int` replaced by llama.cpp's best type of that many bits."""
-    for key, settings in recipe.quantizers.items():
-        if conflict := _conflict(settings):
-            raise InputError(f"{key}: {conflict}")
+    recipe = checked_whole("GGUF", recipe, TYPE_BY_BITS, _conflict)
     if recipe.format not in ("auto", "gguf"):
         raise InputError(f"The format {recipe.format} cannot hold llama.cpp's types. Use format: gguf.")
-    if unfit := [key for key in ("prune", "towers", "kv_cache") if getattr(recipe, key)]:
-        raise InputError(f"GGUF has no place for '{unfit[0]}'. Remove that key.")
-    if budget := recipe.budget:
-        budget = budget.model_copy(update={"choices": tuple(bits for bits in budget.widths if bits in TYPE_BY_BITS)})
-        if not budget.choices:
-            raise InputError(f"budget.choices: GGUF has none of them. Use {', '.join(map(str, TYPE_BY_BITS))}.")
-    return recipe.map_quantizers(_own_type).model_copy(update={"format": "gguf", "budget": budget})
+    return recipe.map_quantizers(_own_type).model_copy(update={"format": "gguf"})
 
 
 def _conflict(settings: Quantize) -> str | None:

@@ -8,14 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from lowbit.checkpoint.rewrite import Rewrite, Swap
-from lowbit.targets.gguf.settings import (
-    BLOCKS,
-    DRAFTS,
-    HEADS,
-    KV_HEADS,
-    SSM_KERNEL,
-    Keys,
-)
+from lowbit.targets.gguf.settings import BLOCKS, DRAFTS, HEADS, KV_HEADS, SSM_KERNEL, Keys
 
 # transformers' name -> GGUF's, or GGUF's two. A module's stands for its `.weight` and `.bias`, and {} for an expert.
 Names = dict[str, str | tuple[str, str]]

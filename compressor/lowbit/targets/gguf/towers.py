@@ -47,9 +47,8 @@ class Tower:
 
 def _require(settings: Any, **values: object) -> None:
     for name, value in values.items():
-        if (
-            found := settings.get(name, value) if isinstance(settings, dict) else getattr(settings, name, value)
-        ) != value:
+        found = settings.get(name, value) if isinstance(settings, dict) else getattr(settings, name, value)
+        if found != value:
             raise _Unfit(f"llama.cpp runs it with {name}: {value}, and it has {found!s:.80}")
 
 
@@ -92,10 +91,10 @@ _GEMMA3 = {
     "multi_modal_projector.mm_input_projection_weight": "mm.input_projection.weight",
     "multi_modal_projector.mm_soft_emb_norm.weight": _GEMMA_NORM,
 }
-_smolvlm = Tower(
+_SMOLVLM = Tower(
     "idefics3", _SIGLIP | {"connector.modality_projection.proj": "mm.model.fc"}, _SIGLIP_BLOCK, _smolvlm_keys
 )
-_qwen = Tower(
+_QWEN = Tower(
     "qwen3vl_merger",
     {"patch_embed.proj": "v.patch_embd", "pos_embed": "v.position_embd", "merger.norm": "v.post_ln"}
     | {"merger.linear_fc1": "mm.0", "merger.linear_fc2": "mm.2"},
@@ -106,10 +105,10 @@ _qwen = Tower(
 # By `model_type`.
 TOWERS = {
     "gemma3": Tower("gemma3", _SIGLIP | _GEMMA3, _SIGLIP_BLOCK, _gemma3_keys),
-    "idefics3": _smolvlm,
-    "smolvlm": _smolvlm,
-    "qwen3_5": _qwen,
-    "qwen3_5_moe": _qwen,
+    "idefics3": _SMOLVLM,
+    "smolvlm": _SMOLVLM,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
 }
 
 
@@ -130,7 +129,7 @@ class _TowerFile(Section):
             data.write(place, tensor + 1 if name == _GEMMA_NORM else tensor)
 
 
-def lay_out_tower(source: StoredModel, file: str) -> tuple[Sequence[Shard], list[str]]:
+def lay_out_tower(source: StoredModel, model_name: str) -> tuple[Sequence[Shard], list[str]]:
     """The file of the source's tower, if it has one that llama.cpp runs, and warnings."""
     if not (specs := {name: spec for name, spec in source.specs().items() if is_tower(name)}):
         return [], []
@@ -144,16 +143,15 @@ def lay_out_tower(source: StoredModel, file: str) -> tuple[Sequence[Shard], list
     except _Unfit as reason:
         return [], [f"The GGUF holds the language model, and not the vision tower: {reason}."]
     stored = {name: _stored_spec(name, specs[origin].shape) for name, (origin, _) in origins.items()}
-    (section,) = lay_out_gguf(file, metadata, {}, [stored])
+    (section,) = lay_out_gguf(f"mmproj-{model_name}-F16.gguf", metadata, {}, [stored])
     notes = [note for key, value, note in _IGNORED if images.get(key) is value]
     return [_TowerFile(**vars(section), source=source, origins=origins)], notes
 
 
 def _image_settings(files: Mapping[str, Path]) -> dict[str, Any]:
-    nested = (
-        read_json(files["processor_config.json"]).get("image_processor") if "processor_config.json" in files else None
-    )
-    settings = nested or (read_json(files["preprocessor_config.json"]) if "preprocessor_config.json" in files else None)
+    """A processor's config may hold them, or else they have a file of their own."""
+    processor, own = (files.get(f"{name}_config.json") for name in ("processor", "preprocessor"))
+    settings = (processor and read_json(processor).get("image_processor")) or (own and read_json(own))
     if not isinstance(settings, dict):
         raise _Unfit("the model has no preprocessor_config.json")
     return settings

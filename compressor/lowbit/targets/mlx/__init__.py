@@ -24,7 +24,7 @@ from lowbit.reporting.reports import InspectReport, Reader
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.targets.base import ModelMetadata, Target
 from lowbit.targets.mlx.names import PREFIX, MLXLayout, Names
-from lowbit.targets.whole import mixed_stacks, survey_whole, with_defaults
+from lowbit.targets.whole import checked_whole, mixed_stacks, survey_whole, with_defaults
 
 QUANTIZATION = "quantization"  # the config's key
 USUAL_GROUP = 64
@@ -61,16 +61,7 @@ class MLX(Target):
         return renamed(model, lambda name: name.replace("lm_head", "model.embed_tokens"))  # a tied table's other name
 
     def checked(self, recipe: Recipe) -> Recipe:
-        if unfit := [key for key in ("prune", "towers", "kv_cache") if getattr(recipe, key)]:
-            raise InputError(f"MLX has no place for '{unfit[0]}'. Remove that key.")
-        for key, settings in recipe.quantizers.items():
-            if conflict := _conflict(settings.resolved()):
-                raise InputError(f"{key}: {conflict}")
-        if budget := recipe.budget:
-            budget = budget.model_copy(update={"choices": tuple(bits for bits in budget.widths if bits in BITS)})
-            if not budget.choices:
-                raise InputError(f"budget.choices: MLX has none of them. Use {', '.join(map(str, BITS))}.")
-        return recipe.map_quantizers(_with_offsets).model_copy(update={"budget": budget})
+        return checked_whole("MLX", recipe, BITS, _conflict).map_quantizers(_with_offsets)
 
     def view(self, source: StoredModel, recipe: Recipe) -> tuple[StoredModel, list[str]]:
         model = self.part_of(source)
@@ -135,6 +126,7 @@ class MLX(Target):
 
 
 def _conflict(settings: Quantize) -> str | None:
+    settings = settings.resolved()
     if settings.method == "ternary":
         return "MLX has no ternary type. Use another method, or the recipe ternary."
     if settings.type not in ("int", "mxfp4"):
