@@ -36,7 +36,7 @@ CONDA_CREATE = micromamba create --yes --quiet --override-channels --channel con
 test-llama-cpp: $(VENV)/installed
 	test -x $(LLAMA_CPP)/bin/llama-perplexity || $(CONDA_CREATE) $(LLAMA_CPP) "llama.cpp=9222=cpu*"
 	test -x $(OLLAMA)/bin/ollama || $(CONDA_CREATE) $(OLLAMA) "ollama=0.24.0=cpu*"
-	PATH="$(LLAMA_CPP)/bin:$(OLLAMA)/bin:$$PATH" $(BIN)/pytest -m llama_cpp tests/gguf_files tests/hub
+	PATH="$(LLAMA_CPP)/bin:$(OLLAMA)/bin:$$PATH" $(BIN)/pytest -m llama_cpp tests/gguf_files tests/hub tests/job
 
 # Runs MLX outputs in mlx-lm, on the CPU. It goes into a folder of its own, so that `make test` skips these tests.
 MLX = $(abspath $(VENV))/mlx

@@ -116,3 +116,23 @@ def test_the_report_gives_each_layers_width_in_a_few_lines(cli, talker, text, ou
     found = widths(lowbit.inspect(out))
     digits = "".join(str(found[f"model.layers.{i}.mlp.down_proj"]) for i in range(2))
     assert re.search(rf"mlp.down_proj +{digits}\n", printed) and "Matched" not in printed
+
+
+def test_nothing_is_measured_when_the_widest_choice_fits(talker, out, monkeypatch):
+    monkeypatch.delattr("lowbit.job.budget.fisher_information")
+    assert set(widths(lowbit.compress(talker, RECIPE, out, size="1GB")).values()) == {8}
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_tables_are_packed_for_a_reader_that_takes_them_and_the_advice_says_so(tmp_path, out, is_tied):
+    source = tiny.save(tmp_path / "source", vocab_size=4096, tie_word_embeddings=is_tied)
+    with pytest.raises(lowbit.InputError) as refusal:
+        lowbit.compress(source, RECIPE, out, size=1000)
+    dense, packed = re.search(r"--size (\S+) leaves.*--for vllm, [^,]*, (\S+)", str(refusal.value)).groups()
+    report = lowbit.compress(source, RECIPE, out, size=packed, reader="vllm", max_kl="none")
+    assert {"model.embed_tokens", "lm_head"} <= widths(report).keys()
+    assert folder_size(out) <= float(packed[:-2]) * 1e6 < 0.7 * float(dense[:-2]) * 1e6
+    if not is_tied:
+        report = lowbit.compress(source, RECIPE, out, size="0.9MB", reader="transformers", overwrite=True)
+        assert "lm_head" in widths(report) and "model.embed_tokens" not in widths(report)
+        assert tiny.distance(tiny.logits(tiny.load(out)), tiny.logits(tiny.load(source))) < 0.2

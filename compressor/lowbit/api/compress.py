@@ -68,6 +68,8 @@ def compress(
     column: str | None = None,
     size: int | str | None = None,
     bits: float | None = None,
+    fit: int | str | None = None,
+    context: int | str | None = None,
     eval_data: PathLike | None = None,
     eval_subset: str | None = None,
     eval_split: str | None = None,
@@ -82,7 +84,8 @@ def compress(
     `output` defaults to `./<model name>-<recipe name>`.
     `adapter` is a LoRA adapter to merge on the way. One that is given as `model` brings its base.
     `calibration` is a file, a folder or a hub data set, of which `subset`, `split` and `column` choose a part.
-    `size`, or a mean number of `bits`, is a budget within which each layer's width is chosen.
+    `size`, or a mean number of `bits`, is a budget within which each layer's width is chosen. So is the memory to `fit`
+    in, with a cache of `context` tokens.
     A job that can ruin the model measures it, on `eval_data` if given. `max_kl` is 2 there, and "none" lifts it.
     `reader` says where the output will run, and `include` has globs of side files that no loader needs.
     Raises InputError, ResourceError, or CheckError if verification fails or KL is past `max_kl`.
@@ -98,7 +101,8 @@ def compress(
         progress.start(f"Chose {choice}")
         recipe = bundled_recipes()[choice.name]
     recipe_name, parsed = load_recipe(recipe)
-    parsed = with_budget(parsed, None if size is None else parse_size(size, "--size"), bits)
+    size = None if size is None else parse_size(size, "--size")
+    parsed = with_budget(parsed, {"size": size, "bits": bits, "memory": fit, "context": context})
     parsed = settled(parsed, has_text=bool(calibration))
     if require_gpu and not verify:
         raise InputError("--require-gpu asks for verification, and --no-verify skips it. Leave out one of them.")

@@ -5,6 +5,7 @@ from lowbit.checkpoint.manifest import manifest_in
 from lowbit.checkpoint.names import ADAPTER_CONFIG, PathLike
 from lowbit.errors import InputError
 from lowbit.hub.locate import locate
+from lowbit.models.cache import cache_size
 from lowbit.models.roles import Survey
 from lowbit.readers import Contents
 from lowbit.reporting.progress import Progress
@@ -79,7 +80,8 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
         reasons=manifest.dense if manifest and manifest.layers else _roles(survey),
         errors={name: record.error for name, record in manifest.layers.items()} if manifest else {},
     )
-    report = report.model_copy(update={"quality": manifest and manifest.quality})
+    cache = cache_size(stored.config, survey, 1 if stored.declared.cache_scales else 2)
+    report = report.model_copy(update={"quality": manifest and manifest.quality, "cache": cache})
     if ADAPTER_CONFIG in stored.checkpoint.files:
         note = "An adapter lies beside these weights, and is not counted here. transformers and lowbit load it too."
         return report.model_copy(update={"warnings": [*report.warnings, note]})

@@ -43,6 +43,8 @@ Device = Annotated[DeviceName, Option(metavar="NAME", case_sensitive=False, help
 ShardSize = Annotated[str, Option(metavar="SIZE", help="The largest weight file.")]
 Size = Annotated[str | None, Option("--size", metavar="SIZE", help="Choose widths to fit this size, such as 4.5GB.")]
 Bits = Annotated[float | None, Option(metavar="X", help="Choose widths with this mean, such as 3.5.")]
+Fit = Annotated[str | None, Option(metavar="SIZE", help="Choose widths to run in this memory, such as 24GB.")]
+FitContext = Annotated[str | None, Option(metavar="N", help="Tokens of cache that --fit leaves room for: 8k.")]
 Calibration = Annotated[
     str | None,
     Option(

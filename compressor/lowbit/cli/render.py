@@ -60,6 +60,7 @@ def compress(report: reports.CompressReport) -> Page:
         weights = f"{size(report.source_bytes)} -> {size(report.bytes)} ({share:.0%}), {_bits(report)}"
         yield "Size", [text(weights), text(f"{size(report.folder_bytes)} with the tokenizer and the other files")]
         yield from _contents(report)
+        yield "Leaves", [text(str(report.fit))] if report.fit else []
         patterns = [match for match in report.matches if match.names != [match.pattern]]
         yield "Matched", [text(f"{m.pattern}: {some(condensed(m.names))} ({len(m.names)})") for m in patterns]
         yield "Not copied", _left_out(report.left_out)
@@ -229,6 +230,7 @@ def _contents(report: reports.InspectReport) -> Rows:
         names = condensed(name.removesuffix(".weight") for name in group.names)
         dense.append(text(f"{size(group.bytes)}, {group.reason}: ").append(text(some(names, 1), "dim")))
     yield "Dense", dense
+    yield "Cache", [text(str(report.cache))] if report.cache else []
 
 
 def _errors(errors: dict[str, float], kind: str) -> list[Text]:

@@ -24,6 +24,7 @@ from lowbit.reporting.reports import CompressReport, Distillation, Quality, Veri
 from lowbit.verification.gate import gentler_recipe, plan_gate
 
 if TYPE_CHECKING:
+    from lowbit.job.budget import Search
     from lowbit.job.calibrated import CalibratedRun
     from lowbit.job.distilled import DistilledRun
 
@@ -34,21 +35,21 @@ class Job:
     def __init__(self, origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> None:
         self.settings, self.progress, began = settings, progress, time.perf_counter()
         progress.start("Planning")
-        self.source = source = Source(origin, recipe, settings)
+        source = Source(origin, recipe, settings)
+        self.search: Search | None = None
         scored_text = settings.evaluation.text if settings.evaluation else None
         if recipe.budget:
-            from lowbit.job.budget import plan_within
+            from lowbit.job import budget
 
-            self.planned, advice = plan_within(recipe.budget, source, progress)
-        else:
-            self.planned, advice = PlannedOutput(source, source.recipe), None
+            self.search = budget.Search(recipe.budget, source, progress)
+        self.planned = self.search.plan() if self.search else PlannedOutput(source, source.recipe)
+        self.source = source = self.planned.source  # a budget may have untied the head
         self.planned.check_readers()
         self.plan, self.output, self.warnings = self.planned.plan, self.planned.output, self.planned.warnings
-        self.uses_text = bool(self.plan.calibration or recipe.budget)
+        self.uses_text = bool(self.plan.calibration or (self.search and self.search.has_measured))
         self.calibrated, self.distilled = self._calibrated_run(), self._distilled_run()
         self.warnings += [warning for run in (self.calibrated, self.distilled) if run for warning in run.warnings]
         self.gate = plan_gate(self.plan, source.survey, source.model, settings.max_kl, scored_text, progress)
-        self.advice = advice or gentler_recipe(self.plan, self.gate)  # in case the gate refuses the model
         self._check_space()
         self.planning_seconds = time.perf_counter() - began
 
@@ -79,6 +80,10 @@ class Job:
         for warning in self.warnings:
             self.progress.warn(warning)
 
+    def advice(self) -> str:
+        """For a model that the gate refuses."""
+        return (self.search and self.search.advice(self.plan)) or gentler_recipe(self.plan, self.gate)
+
     def errors(self) -> dict[str, float]:
         return {name: record.error for name, record in self.records.items()}
 
@@ -101,6 +106,7 @@ class Job:
             quality_command=None if self.gate.tokens is not None else self._quality_command(),
             resumed=self.resumed,
             distillation=self.distillation,
+            fit=self.search.fit(self.planned) if self.search else None,
             chosen_recipe=self.settings.choice,
         )
 

@@ -5,9 +5,10 @@ import glob
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,18 +20,19 @@ from lowbit.calibration.sampling import check_own_code, longest_context
 from lowbit.checkpoint.staging import journal_of
 from lowbit.equalize.balance import EqualizedModel
 from lowbit.errors import InputError
+from lowbit.job.limits import Limit, Memory, Size, limit_of
 from lowbit.job.planning import PlannedOutput, Source
 from lowbit.methods import LayerMethods, Needs, compress_layer
 from lowbit.models.roles import Role, Survey
-from lowbit.models.stored import layer_specs
 from lowbit.plan import Plan
 from lowbit.plan.selection import select
 from lowbit.quant.pieces import copied_pieces, require_finite
 from lowbit.quant.scheme import Layer
-from lowbit.recipe.load import load_recipe
-from lowbit.recipe.schema import TYPES, Budget, Calibration, Override, Quantize, Recipe
+from lowbit.readers.needs import packed_tables
+from lowbit.recipe.load import load_recipe, with_choices
+from lowbit.recipe.schema import TYPES, Budget, Calibration, Quantize, Recipe
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.wording import size
+from lowbit.reporting.reports import Fit
 from lowbit.runtime.language import require_language_model
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.targets import TARGETS, settled
@@ -51,49 +53,116 @@ Sets = Sequence[Sequence[str]]  # of the layers that share a choice
 Options = Sequence[Mapping[str, Layer]]  # the layers under each choice
 
 
-def plan_within(budget: Budget, source: Source, progress: Progress) -> tuple[PlannedOutput, str | None]:
-    """The plan whose widths or types lose the least within the budget, and advice in case it ruins the model.
+class Search:
+    """Finds the plan whose widths or types lose the least within a budget. An impossible one is refused at once."""
 
-    A budget that cannot be met is refused before any work.
-    """
-    survey, target, choices = source.survey, source.target, _choices(budget, source.recipe)
-    recipe, tables = _with_tables(budget, source)
-    uniform = [with_choices(recipe, {}, dict.fromkeys(tables.values(), choice), choice) for choice in choices]
-    narrowest = PlannedOutput(source, uniform[0])
-    sets = tied_sets(narrowest.plan, survey) + [[name] for name in tables]
-    measure = _Size(budget.size) if budget.size else _MeanBits(budget, narrowest.plan, sets)
-    if (least := measure.used(narrowest)) > measure.limit(narrowest):
-        raise InputError(f"{measure.refusal(narrowest)} {measure.safe_choice(source, recipe)}")
-    if not (sets := [names for names in sets if measure.uncounted.isdisjoint(names)]):
-        raise InputError("Overrides set every layer, so the budget has nothing to choose. Remove it, or some of them.")
-    options = [select(target, one, source.model, survey, {}).layers for one in uniform]
-    entry = _sensitivity(narrowest, sets, options, progress)
-    costs = [[sum(entry["losses"][name][i] for name in names) for i in range(len(options))] for names in sets]
-    sizes = [[sum(measure.of(layers[name]) for name in names) for layers in options] for names in sets]
+    def __init__(self, budget: Budget, source: Source, progress: Progress) -> None:
+        self.budget, self.progress = budget, progress
+        self.menus = [usual := _Menu(budget, source), *_with_packed_tables(budget, source, source.settings.reader)]
+        self.limit = limit_of(budget, usual.narrowest.plan, [name for names in usual.sets for name in names])
+        if self.limit.room(smallest := min((menu.narrowest for menu in self.menus), key=self.limit.used)) < 0:
+            raise InputError(f"{self.limit.refusal(smallest)} {self._safe_choice()}")
+        if not usual.counted_sets(self.limit):
+            raise InputError(
+                "Overrides set every layer, so the budget has nothing to choose. Remove it, or some of them."
+            )
+        self.has_measured = False
 
-    smallest = sum(map(min, sizes))
-    room = measure.limit(narrowest) - least
-    while True:  # overrides lengthen the config, the recipe and the card, so the first choice may be too large
-        picked = zip(sets, cheapest(sizes, costs, smallest + max(room, 0)), strict=True)
-        chosen = {name: choices[index] for names, index in picked for name in names}
-        patterns = {_pattern(name, survey, target): choice for name, choice in chosen.items() if name not in tables}
-        ((main, _),) = Counter([chosen[name] for name in chosen if name not in tables] or choices).most_common(1)
-        sections = {section: chosen[name] for name, section in tables.items()}
-        planned = PlannedOutput(source, with_choices(recipe, patterns, sections, main))
-        if (excess := measure.used(planned) - measure.limit(planned)) <= 0:
-            break
-        if room < 0:
-            raise InputError(measure.refusal(planned))
-        spent = sum(measure.of(planned.plan.layers[name]) for names in sets for name in names) - smallest
-        room = min(room, spent) - excess
-    if (short := 1 - measure.used(planned) / measure.limit(planned)) > NEAR:
-        planned.warnings.append(
-            f"The result is {short:.0%} under its budget. Nothing more fits: experts and fused layers share a width, "
-            f"and the widest is {budget.widths[-1]} bits."
-        )
-    planned.journal_entries[_ENTRY] = entry
-    is_risky = min(planned.plan.layers[name].grid.bits for name in chosen) < SAFE_BITS <= budget.widths[-1]
-    return planned, measure.safe_choice(source, recipe) if is_risky else None
+    def plan(self) -> PlannedOutput:
+        planned = self.menus[0].widest(self.limit)
+        if self.limit.room(planned) < 0:
+            entry, self.has_measured = _sensitivity(self.menus[-1], self.progress), True
+            fitting = (menu for menu in self.menus if self.limit.room(menu.narrowest) >= 0)
+            _, planned = min((menu.cheapest(entry["losses"], self.limit) for menu in fitting), key=itemgetter(0))
+            planned.journal_entries[_ENTRY] = entry
+        if (short := self.limit.room(planned) / self.limit.most(planned)) > NEAR:
+            reason = "experts and fused layers share a width, and " * self.has_measured
+            planned.warnings.append(
+                f"The result is {short:.0%} under its budget. Nothing more fits: {reason}the widest choice is "
+                f"{self.budget.widths[-1]} bits."
+            )
+        return planned
+
+    def advice(self, plan: Plan) -> str | None:
+        """In case the plan ruins the model."""
+        narrowest = min(plan.layers[name].grid.bits for names in self.menus[0].sets for name in names)
+        return self._safe_choice() if narrowest < SAFE_BITS <= self.budget.widths[-1] else None
+
+    def fit(self, planned: PlannedOutput) -> Fit | None:
+        return self.limit.fit(planned) if isinstance(self.limit, Memory) else None
+
+    def _safe_choice(self) -> str:
+        """The least budget that has room for safe widths, and the other programs for which a smaller one has."""
+        if not isinstance(limit := self.limit, Size):
+            return "Raise --bits." + (f" A mean of {SAFE_BITS} is safe." if (self.budget.bits or 0) < SAFE_BITS else "")
+        source = self.menus[0].source
+        safe = min((menu.safe() for menu in self.menus), key=limit.used)
+        advice = f"{limit.option} {limit.needed(safe)} leaves room for {SAFE_BITS} bits in every layer."
+        for options, other in _other_programs(self.budget, source):
+            with contextlib.suppress(InputError):
+                if limit.used(other) < limit.used(safe):
+                    advice += f" With {options}, which packs the embedding too, {limit.needed(other)} does."
+        return advice
+
+
+class _Menu:
+    """The layers whose widths a budget chooses, in the sets that share one, and what each choice makes of them."""
+
+    def __init__(self, budget: Budget, source: Source, table_widths: Mapping[str, Sequence[int]] | None = None) -> None:
+        self.source, self.table_widths = source, table_widths or {}
+        self.choices = _choices(budget, source.recipe)
+        self.recipe, self.tables = _with_tables(budget, source, is_stated=not table_widths)
+        self.narrowest = PlannedOutput(source, self._uniform(self.choices[0]))
+        self.sets = tied_sets(self.narrowest.plan, source.survey) + [[name] for name in self.tables]
+
+    @cached_property
+    def options(self) -> Options:
+        source = self.source
+        return [select(source.target, self._uniform(x), source.model, source.survey, {}).layers for x in self.choices]
+
+    def counted_sets(self, limit: Limit) -> Sets:
+        return [names for names in self.sets if not any(name in limit.uncounted for name in names)]
+
+    def safe(self) -> PlannedOutput:
+        return PlannedOutput(self.source, self._uniform(Quantize(bits=SAFE_BITS), is_safe=True))
+
+    def widest(self, limit: Limit) -> PlannedOutput:
+        return self._planned({name: self.choices[-1] for names in self.counted_sets(limit) for name in names})
+
+    def cheapest(self, losses: Mapping[str, Sequence[float]], limit: Limit) -> tuple[float, PlannedOutput]:
+        """The least loss within the limit, and its plan. The narrowest plan must fit."""
+        sets = self.counted_sets(limit)
+        costs = [[sum(losses[name][i] for name in names) for i in range(len(self.choices))] for names in sets]
+        sizes = [[sum(limit.of(layers[name]) for name in names) for layers in self.options] for names in sets]
+        smallest, room = sum(map(min, sizes)), limit.room(self.narrowest)
+        while True:  # overrides lengthen the config, the recipe and the card, so the first choice may be too large
+            picked = cheapest(sizes, costs, smallest + max(room, 0))
+            planned = self._planned(
+                {name: self.choices[i] for names, i in zip(sets, picked, strict=True) for name in names}
+            )
+            if (left := limit.room(planned)) >= 0:
+                return sum(prices[i] for prices, i in zip(costs, picked, strict=True)), planned
+            if room < 0:
+                raise InputError(limit.refusal(planned))
+            spent = sum(limit.of(planned.plan.layers[name]) for names in sets for name in names) - smallest
+            room = min(room, spent) + left
+
+    def _planned(self, chosen: Mapping[str, Quantize]) -> PlannedOutput:
+        source, layers = self.source, {name: choice for name, choice in chosen.items() if name not in self.tables}
+        patterns = {_pattern(name, source.survey, source.target): choice for name, choice in layers.items()}
+        ((main, _),) = Counter([*layers.values()] or self.choices).most_common(1)
+        sections = {section: self._for_table(section, chosen[name]) for name, section in self.tables.items()}
+        return PlannedOutput(source, with_choices(self.recipe, patterns, sections, main))
+
+    def _uniform(self, choice: Quantize, is_safe: bool = False) -> Recipe:
+        """One choice for all. Beside safe layers, the tables stay as the target would have them."""
+        tables = self.table_widths if is_safe else self.tables.values()
+        return with_choices(self.recipe, {}, {section: self._for_table(section, choice) for section in tables}, choice)
+
+    def _for_table(self, section: str, choice: Quantize) -> Quantize:
+        """A choice, widened to the next that the reader takes."""
+        widths = self.table_widths.get(section)
+        return Quantize(bits=min(bits for bits in widths if bits >= (choice.bits or 0))) if widths else choice
 
 
 def _choices(budget: Budget, recipe: Recipe) -> list[Quantize]:
@@ -103,89 +172,55 @@ def _choices(budget: Budget, recipe: Recipe) -> list[Quantize]:
     return [one for one in types if one.resolved().bits in budget.widths] or [Quantize(bits=n) for n in budget.widths]
 
 
-def _with_tables(budget: Budget, source: Source) -> tuple[Recipe, dict[str, str]]:
+def _with_tables(budget: Budget, source: Source, is_stated: bool) -> tuple[Recipe, dict[str, str]]:
     """The recipe with the target's embedding and head, and those of them that the budget chooses for: name -> section.
 
-    A size chooses for them unless the recipe does. A mean leaves them as they would be beside at most 4 bits.
+    It does not choose for those that the user has stated. A mean leaves them as they would be beside at most 4 bits.
     """
     assert source.recipe.quantize is not None
     bits = max(budget.widths[0], min(source.recipe.quantize.resolved().bits or SAFE_BITS, SAFE_BITS))
     sections = source.target.completed(with_choices(source.asked, {}, {}, Quantize(bits=bits)), source.survey).sections
     recipe = source.recipe.model_copy(update=sections)
-    if not budget.size or source.asked.sections:
+    if budget.bits or (is_stated and source.asked.sections):
         return recipe, {}
     packed = select(source.target, recipe, source.model, source.survey, {}).layers
     return recipe, {name: section for name in packed if (section := source.survey.module(name).section)}
 
 
-class _Size:
-    """Counts bytes, of every file in the folder."""
-
-    def __init__(self, most: int) -> None:
-        self.most, self.uncounted = most, set[str]()
-
-    def of(self, layer: Layer) -> int:
-        return sum(spec.nbytes for spec in layer_specs(layer).values())
-
-    def limit(self, planned: PlannedOutput) -> int:
-        return self.most
-
-    def used(self, planned: PlannedOutput) -> int:
-        return planned.most_bytes()
-
-    def refusal(self, planned: PlannedOutput) -> str:
-        return (
-            f"The model cannot fit in {size(self.most)}. The smallest that this recipe gives is {_megabytes(planned)}."
+def _with_packed_tables(budget: Budget, source: Source, program: str | None) -> list[_Menu]:
+    """A second menu, if the program loads the embedding or the head packed. A tied table is then stored twice."""
+    asked, widths = source.asked, packed_tables(program, source.model.config)
+    if budget.bits or asked.sections or program not in source.target.programs or not widths:
+        return []
+    table = Quantize(bits=8, clip=asked.quantize and asked.quantize.clip)
+    with contextlib.suppress(InputError):
+        recipe, settings = (
+            asked.model_copy(update=dict.fromkeys(widths, table)),
+            replace(source.settings, reader=program),
         )
-
-    def safe_choice(self, source: Source, recipe: Recipe) -> str:
-        safe = PlannedOutput(source, with_choices(recipe, {}, {}, Quantize(bits=SAFE_BITS)))
-        advice = f"--size {_megabytes(safe)} leaves room for {SAFE_BITS} bits in every layer."
-        for name in (target.safe_recipe for target in TARGETS if target.packs_tables):
-            with contextlib.suppress(InputError):  # that target may not know the family
-                other = Source(source.origin, settled(load_recipe(name)[1], has_text=False), source.settings)
-                if (packed := PlannedOutput(other, other.recipe)).most_bytes() < safe.most_bytes():
-                    advice += (
-                        f" --recipe {name} with no --size packs the embedding too, and takes {_megabytes(packed)}."
-                    )
-        return advice
+        menu = _Menu(budget, Source(source.origin, recipe, settings), widths)
+        menu.narrowest.check_readers()
+        return [menu] if menu.tables.keys() <= menu.narrowest.plan.layers.keys() else []
+    return []
 
 
-def _megabytes(planned: PlannedOutput) -> str:
-    return f"{math.ceil(planned.most_bytes() / 10**4) / 100:.2f}MB"
+def _other_programs(budget: Budget, source: Source) -> Iterator[tuple[str, PlannedOutput]]:
+    """Options of the command under which the tables are packed too, each with its plan of safe widths."""
+    for program in [] if source.settings.reader else source.target.programs:
+        menus = _with_packed_tables(budget, source, program)
+        yield from ((f"--for {program}", menu.safe()) for menu in menus if "embeddings" in menu.table_widths)
+    for target in (target for target in TARGETS if target.packs_tables and target != source.target):
+        with contextlib.suppress(InputError):  # that target may not know the family
+            other = Source(source.origin, settled(load_recipe(target.safe_recipe)[1], has_text=False), source.settings)
+            yield (
+                f"--for {next(iter(target.programs))} --recipe {target.safe_recipe}",
+                PlannedOutput(other, other.recipe),
+            )
 
 
-class _MeanBits:
-    """Counts the bits of the codes, in the blocks' layers. Those whose shape allows no type so narrow are left out."""
-
-    def __init__(self, budget: Budget, narrowest: Plan, sets: Sets) -> None:
-        self.mean, names = budget.bits or 0, {name for names in sets for name in names}
-        too_wide = {name for name in names if narrowest.layers[name].grid.bits > max(self.mean, budget.widths[0])}
-        self.uncounted = set() if too_wide == names else too_wide
-
-    def of(self, layer: Layer) -> int:
-        return round(layer.size * (layer.grid.nominal_bits or layer.grid.bits))
-
-    def limit(self, planned: PlannedOutput) -> int:
-        return math.floor(self.mean * sum(layer.size for layer in self._layers(planned)))
-
-    def used(self, planned: PlannedOutput) -> int:
-        return sum(map(self.of, self._layers(planned)))
-
-    def refusal(self, planned: PlannedOutput) -> str:
-        least = math.ceil(100 * self.used(planned) / sum(layer.size for layer in self._layers(planned))) / 100
-        return f"The mean width cannot be {self.mean:g} bits. The least that this recipe gives is {least:g}."
-
-    def safe_choice(self, source: Source, recipe: Recipe) -> str:
-        return "Raise --bits." + (f" A mean of {SAFE_BITS} is safe." if self.mean < SAFE_BITS else "")
-
-    def _layers(self, planned: PlannedOutput) -> list[Layer]:
-        counted = (x for x in planned.plan.layers.values() if x.scheme.weights and x.name not in self.uncounted)
-        return [x for x in counted if not planned.source.survey.module(x.name).section]
-
-
-def _sensitivity(planned: PlannedOutput, sets: Sets, options: Options, progress: Progress) -> dict[str, Any]:
+def _sensitivity(menu: _Menu, progress: Progress) -> dict[str, Any]:
     """The journal entry with each layer's losses. An earlier run's is reused if nothing has changed."""
+    planned, sets, options = menu.narrowest, menu.sets, menu.options
     settings, wanted = planned.source.settings, planned.source.recipe.calibration or Calibration()
     lazy, text, seed = LazyModel(planned.source.model, settings.device), settings.text, wanted.seed
     require_language_model(lazy.model, "A budget needs that to choose widths. Leave it out, and set 'bits'.")
@@ -256,22 +291,6 @@ def sampled_rows(matrix: Tensor, fisher: Tensor, count: int) -> tuple[Tensor, Te
 def _weighted_squares(values: Tensor, fisher: Tensor) -> Tensor:
     """For each row. It overwrites `values`."""
     return (in_groups(values.square_()).sum(2) * fisher).sum(1)
-
-
-def with_choices(
-    recipe: Recipe, patterns: Mapping[str, Quantize], sections: Mapping[str, Quantize], main: Quantize
-) -> Recipe:
-    """The recipe with no budget. `main` goes wherever no override or section states other keys."""
-    overrides = [
-        Override(match=o.match, quantize=o.quantize.over(recipe.quantize).resolved()) for o in recipe.overrides
-    ]
-    for choice in dict.fromkeys(patterns.values()):
-        if choice != main:
-            match = tuple(pattern for pattern in patterns if patterns[pattern] == choice)
-            overrides.append(Override(match=match, quantize=choice.over(recipe.quantize)))
-    update = {section: choice.over(recipe.sections[section]) for section, choice in sections.items()}
-    layers = {"quantize": main.over(recipe.quantize), "shared": None, "overrides": tuple(overrides)}
-    return recipe.model_copy(update={**layers, **update, "budget": None})
 
 
 def tied_sets(plan: Plan, survey: Survey) -> list[list[str]]:

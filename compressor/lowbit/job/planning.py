@@ -17,6 +17,7 @@ from lowbit.job.choice import target_of_program
 from lowbit.job.output import arrange
 from lowbit.job.settings import Settings
 from lowbit.job.steps import CacheScale, Compress, Step, dense_steps
+from lowbit.models.cache import cache_size
 from lowbit.models.families import family_of
 from lowbit.plan import make_plan
 from lowbit.plan.selection import with_targeted_layers, without_idle_patterns
@@ -49,6 +50,7 @@ class Source:
         self.survey = with_targeted_layers(self.target.survey(self.model), self.model.specs(), recipe)
         self.recipe, idle = without_idle_patterns(self.target.completed(recipe, self.survey), self.survey)
         self.measured = measure(self.target, self.model, self.survey, self.recipe)
+        self.cache = cache_size(self.model.config, self.survey, 1 if recipe.kv_cache else 2)
         self.schemes = source_schemes(self.model)
         self.card, unread = source_card(checkpoint, settings.data_files)
         self.side_files = side_files(self.model.checkpoint, settings.include, settings.data_files)
@@ -118,7 +120,8 @@ class PlannedOutput:
         plan, output = self.plan, self.output
         report = describe(self.contents, self.readers, plan.plain, output.shard_bytes, plan.dense, errors)
         own_bytes = sum(shard.nbytes for shard in output.shards if not is_projector(shard.name))
-        return report.model_copy(update={"bits_per_parameter": round(8 * own_bytes / report.parameters, 3)})
+        bits = round(8 * own_bytes / report.parameters, 3)
+        return report.model_copy(update={"bits_per_parameter": bits, "cache": self.source.cache})
 
     def card(self, manifest: Manifest) -> bytes:
         recipe = self.plan.documents[RECIPE].decode()

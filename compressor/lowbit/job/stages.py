@@ -138,7 +138,7 @@ def judge(job: Job, staging: Staging) -> None:
         limits = "--max-kl none" if gate.unscored else "--max-kl none, or a higher limit"
         raise CheckError(
             f"{' '.join(objections)} Nothing was published.",
-            job.advice,
+            job.advice(),
             f"To accept this model, repeat the command with {limits}. Its work is kept in {staging.work}.",
             report=job.report().model_copy(update={"ok": False}),
         )

@@ -55,6 +55,12 @@ def serves(config: Mapping[str, Any]) -> bool:
     return isinstance(stated, list) and any(str(name) in _architectures() | _ON_TRANSFORMERS_BACKEND for name in stated)
 
 
+def packed_sections(config: Mapping[str, Any]) -> list[str]:
+    """Of the embedding and the head, those that it can load packed in this family."""
+    kind = text_config(config).get("model_type")
+    return [*["embeddings"] * (kind in _PACKED_EMBEDDINGS), *["head"] * (kind not in _DENSE_HEADS)]
+
+
 def obstacles(layers: Sequence[Layer], config: Mapping[str, Any], survey: Survey) -> dict[str, str]:
     if not serves(config):
         return {x.name: NO_READER for x in experts_among(layers, survey) if transformers.loses_experts(survey)}
@@ -131,12 +137,12 @@ def _refusals(contents: Contents) -> Iterator[str]:
             yield "its kernels need blocks of 128 x 128"
         if _is_w4a8(scheme) and (scheme.group_size or 32) < 32:
             yield "its kernels need groups of 32 or more with 8-bit activations"
-    kind = str(text_config(contents.config).get("model_type"))
+    packable = packed_sections(contents.config)
     for layer in layers:
         section = contents.survey.module(layer.name).section
-        if section == "head" and (kind in _DENSE_HEADS or _has_blocks(layer.scheme)):
+        if section == "head" and (section not in packable or _has_blocks(layer.scheme)):
             yield "it cannot load this model's head packed in this way"
-        if section == "embeddings" and not (kind in _PACKED_EMBEDDINGS and _takes_embedding(layer.scheme)):
+        if section == "embeddings" and not (section in packable and _takes_embedding(layer.scheme)):
             yield "it takes a packed embedding in some families only, and there at 2, 4 or 8 bits with no zero points"
         fits_hopper = layer.scheme.group_size == 128 and layer.rows % 128 == 0 and layer.format == "pack-quantized"
         if _is_w4_fp8(layer.scheme) and not fits_hopper:

@@ -18,7 +18,7 @@ from lowbit.errors import InputError
 from lowbit.quant.ggml import GGML_GRIDS
 from lowbit.recipe.bundled import bundled_recipes, short_name
 from lowbit.recipe.llm_compressor import TranslatedRecipe, is_llm_compressor, translate
-from lowbit.recipe.schema import Quantize, Recipe, advice_on_key
+from lowbit.recipe.schema import Override, Quantize, Recipe, advice_on_key
 from lowbit.reporting.wording import suggestion
 
 LARGEST_RECIPE = 256_000
@@ -30,6 +30,7 @@ _TO_PLAIN_TEXT = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u2
 _MAIN_TYPES = {"iq3_m": "iq3_s", "iq3_xs": "iq3_s", "iq2_m": "iq2_s", "iq1_m": "iq2_xxs", "iq1_s": "iq2_xxs"}
 _MAIN_TYPES |= {"q5_1": "q5_k", "tq1_0": "tq2_0"}
 _NEAREST_RECIPES = {"tq2": "gguf-ternary", "q2": "gguf-q2", "q3": "gguf-q3", "q4": "gguf-q4", "q8": "gguf-q8"}
+_BUDGET_OPTIONS = {"size": "--size", "bits": "--bits", "memory": "--fit", "context": "--context"}
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
@@ -75,16 +76,33 @@ def _by_llama_cpp_name(name: str) -> Recipe | None:
     return recipe.model_copy(update={"quantize": Quantize(type=type).over(recipe.quantize), "budget": None})
 
 
-def with_budget(recipe: Recipe, size: int | None, bits: float | None) -> Recipe:
-    """The recipe with `--size` or `--bits` in place of its own budget. Its `budget.choices` are kept."""
-    if size is None and bits is None:
+def with_budget(recipe: Recipe, limits: Mapping[str, object]) -> Recipe:
+    """The recipe with the command's `limits`, by the keys of `budget`, in place of its own. Its choices are kept."""
+    if not (given := {key: limit for key, limit in limits.items() if limit is not None}):
         return recipe
-    budget = (recipe.budget.model_dump() if recipe.budget else {}) | {"size": size, "bits": bits}
+    kept = {"choices", "memory"} if given.keys() == {"context"} else {"choices"}
+    budget = (recipe.budget.model_dump(include=kept) if recipe.budget else {}) | given
     checked = _validate(
         {"quantize": recipe.quantize, "prune": recipe.prune, "overrides": recipe.overrides, "budget": budget},
-        "--size or --bits",
+        " and ".join(_BUDGET_OPTIONS[key] for key in given),
     )
     return recipe.model_copy(update={"budget": checked.budget})
+
+
+def with_choices(
+    recipe: Recipe, patterns: Mapping[str, Quantize], sections: Mapping[str, Quantize], main: Quantize
+) -> Recipe:
+    """The recipe with no budget. `main` goes wherever no override or section states other keys."""
+    overrides = [
+        Override(match=o.match, quantize=o.quantize.over(recipe.quantize).resolved()) for o in recipe.overrides
+    ]
+    for choice in dict.fromkeys(patterns.values()):
+        if choice != main:
+            match = tuple(pattern for pattern in patterns if patterns[pattern] == choice)
+            overrides.append(Override(match=match, quantize=choice.over(recipe.quantize)))
+    update = {section: choice.over(recipe.sections[section]) for section, choice in sections.items()}
+    layers = {"quantize": main.over(recipe.quantize), "shared": None, "overrides": tuple(overrides)}
+    return recipe.model_copy(update={**layers, **update, "budget": None})
 
 
 def dump_recipe(recipe: Recipe) -> bytes:

@@ -39,6 +39,13 @@ def byte_size(size: object) -> int:
         raise ValueError(f"'{size}' is no size. Write it like 2GB or 500MB.") from None
 
 
+def token_count(count: object) -> int:
+    """Tokens, from a number or from text such as `32k`, which is 32,768."""
+    if not (found := re.fullmatch(r"([1-9][0-9]{0,8}) ?([km]?)", str(count).strip().lower())):
+        raise ValueError(f"'{count}' is no number of tokens. Write it like 32k or 4096.")
+    return int(found[1]) * {"": 1, "k": 2**10, "m": 2**20}[found[2]]
+
+
 TYPES: dict[str, type[Grid]] = {**GRIDS, **GGML_GRIDS}
 
 
@@ -250,6 +257,8 @@ class Calibration(Section):
 class Budget(Section):
     size: Annotated[int, BeforeValidator(byte_size)] | None = None
     bits: Annotated[float, Field(gt=0, le=8)] | None = None
+    memory: Annotated[int, BeforeValidator(byte_size)] | None = None  # for the weights, the cache and the reader
+    context: Annotated[int, BeforeValidator(token_count)] | None = None  # tokens in that cache
     choices: Annotated[tuple[Annotated[int, Field(ge=2, le=8)], ...], Field(min_length=1)] = tuple(range(2, 9))
 
     @property
@@ -258,8 +267,10 @@ class Budget(Section):
 
     @model_validator(mode="after")
     def _has_one_limit(self) -> Self:
-        if (self.size is None) == (self.bits is None):
-            raise ValueError("give either a size, such as 4.5GB, or a mean number of bits, such as 3.5.")
+        if self.context and not self.memory:
+            raise ValueError("a context belongs to the memory to fit in. Add --fit, or leave it out.")
+        if sum(limit is not None for limit in (self.size, self.bits, self.memory)) != 1:
+            raise ValueError("give either a size, such as 4.5GB, or a mean number of bits, or the memory to fit in.")
         return self
 
 

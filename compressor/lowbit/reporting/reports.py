@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from lowbit.reporting.wording import count, duration
+from lowbit.reporting.wording import count, duration, size
 
 Status = Literal["passed", "failed", "not checked"]
 # What an output may say of the text that it was scored on. The names of the user's files are private.
@@ -83,6 +83,35 @@ class Quality(BaseModel, frozen=True):
         return self if is_public else self.model_copy(update={"text": GIVEN_TEXT})
 
 
+class CacheSize(BaseModel, frozen=True):
+    """The memory that one sequence takes in a language model."""
+
+    bytes_per_token: int  # in the layers that attend to the whole context
+    window_bytes_per_token: int  # in those that see only the last `window` tokens
+    window: int
+    state_bytes: int  # in recurrent layers, whatever the length
+
+    def __str__(self) -> str:
+        parts = {
+            "for each token": self.bytes_per_token,
+            f"for each of the last {self.window:,} tokens": self.window_bytes_per_token,
+            "of recurrent state": self.state_bytes,
+        }
+        return ", and ".join(f"{size(number)} {what}" for what, number in parts.items() if number)
+
+
+class Fit(BaseModel, frozen=True):
+    """What a budget of memory leaves room for, beside the weights."""
+
+    context: int
+    cache_bytes: int
+    reader_bytes: int
+
+    def __str__(self) -> str:
+        cache = f"{size(self.cache_bytes)} of cache at {self.context:,} tokens"
+        return f"beside the weights, {cache}, and {size(self.reader_bytes)} for the reader"
+
+
 class InspectReport(Report, frozen=True):
     """What a checkpoint holds. Sizes count the weight files, and bits count scales and zero points."""
 
@@ -97,6 +126,7 @@ class InspectReport(Report, frozen=True):
     dense: list[DenseGroup]
     readers: list[Reader]
     tensor_parallel: list[int]  # GPU counts, up to 8, that vLLM can split it over; empty if that is not known
+    cache: CacheSize | None = None  # None if the model is no decoder, or lowbit does not know its layers
     quality: Quality | None = None
 
 
@@ -213,6 +243,7 @@ class CompressReport(InspectReport, frozen=True):
     pushed: PushReport | None = None
     distillation: Distillation | None = None
     estimate: Estimate | None = None  # in a dry run
+    fit: Fit | None = None  # with --fit
     chosen_recipe: RecipeChoice | None = None  # if none was given
 
 

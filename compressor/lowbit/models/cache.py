@@ -1,0 +1,84 @@
+"""The memory in which a language model keeps a sequence: keys and values, latents, and recurrent states."""
+
+import re
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from lowbit.models.roles import Survey
+from lowbit.reporting.reports import CacheSize
+
+_DECODER = re.compile("ForCausalLM|LMHeadModel|ForConditionalGeneration")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+# By transformers' names for the types of layer.
+_WHOLE_CONTEXT = (_FULL, "indexed_attention", "hybrid")
+_WINDOWS = {_SLIDING: "sliding_window", "chunked_attention": "attention_chunk_size"}
+_RECURRENT = ("linear_attention", "conv", "hybrid")
+_STATELESS = ("mlp", "moe")
+
+
+def cache_size(config: Mapping[str, Any], survey: Survey, value_bytes: int = 2) -> CacheSize | None:
+    """None for a model that is no decoder, or has a type of layer whose state lowbit does not know."""
+    if survey.guessed or config.get("is_encoder_decoder") or not _DECODER.search(str(config.get("architectures"))):
+        return None
+    text = _text_config(config, survey)
+    whole = windowed = window = state = 0
+    try:
+        for index, kind in enumerate(_layer_types(text)):
+            layer = text.per_layer_config[index] if getattr(text, "is_heterogeneous", False) else text
+            if kind not in (*_WHOLE_CONTEXT, *_WINDOWS, *_RECURRENT, *_STATELESS):
+                return None
+            if kind in _WHOLE_CONTEXT:
+                whole += value_bytes * _values_per_token(layer)
+            if kind in _WINDOWS:
+                windowed += value_bytes * _values_per_token(layer)
+                window = max(window, getattr(layer, _WINDOWS[kind]))
+            if kind in _RECURRENT:
+                state += 4 * _state_values(layer, kind)
+    except (AttributeError, TypeError):  # the family has other names for these sizes
+        return None
+    return CacheSize(bytes_per_token=whole, window_bytes_per_token=windowed, window=window, state_bytes=state)
+
+
+def _text_config(config: Mapping[str, Any], survey: Survey) -> Any:
+    """With transformers' defaults. A plain Llama states all that matters, and is read without that import."""
+    if survey.llama_like and survey.family.llama_like and not config.get("use_sliding_window"):
+        has_window = bool(survey.family.block and survey.family.block.one_window)
+        own = {"head_dim": config.get("head_dim") or survey.family.llama_like.head_dim, "layer_types": None}
+        own["sliding_window"] = config.get("sliding_window", 4096) if has_window else None
+        sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads")
+        return SimpleNamespace(**own, **{key: config[key] for key in sizes})
+    from lowbit.models.skeleton import checked_parse
+
+    return checked_parse(config).get_text_config()
+
+
+def _layer_types(text: Any) -> list[str]:
+    """Of the layers that have a cache of their own. Gemma's last ones read those of earlier layers."""
+    usual = _SLIDING if getattr(text, "sliding_window", None) else _FULL
+    kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
+    return kinds[: len(kinds) - getattr(text, "num_kv_shared_layers", 0)]
+
+
+def _values_per_token(layer: Any) -> int:
+    if rank := getattr(layer, "kv_lora_rank", None):  # latent attention: the latent, a rotary key, and any index key
+        return int(rank + layer.qk_rope_head_dim + getattr(layer, "index_head_dim", 0))
+    key = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    return int(heads * (key + (getattr(layer, "v_head_dim", None) or key)))
+
+
+def _state_values(layer: Any, kind: str) -> int:
+    """The inputs that a causal convolution still needs, and the state of a delta net or of Mamba 2."""
+    if kind == "conv":
+        return int((layer.conv_L_cache - 1) * layer.hidden_size)
+    if hasattr(layer, "linear_num_value_heads"):
+        values, state = layer.linear_num_value_heads * layer.linear_value_head_dim, layer.linear_key_head_dim
+        groups, kernel = layer.linear_num_key_heads, layer.linear_conv_kernel_dim
+    elif hasattr(layer, "ssm_state_size"):
+        values, state = layer.mamba_num_heads * layer.mamba_head_dim, layer.ssm_state_size
+        groups, kernel = layer.n_groups, layer.conv_kernel
+    else:
+        values, state = layer.mamba_n_heads * layer.mamba_d_head, layer.mamba_d_state
+        groups, kernel = layer.mamba_n_groups, layer.mamba_d_conv
+    return int((kernel - 1) * (values + 2 * groups * state) + values * state)
