@@ -21,7 +21,7 @@ from lowbit.reporting.progress import Progress
 
 HOST_BUDGET = 2 << 30
 MOST_GPU_THREADS = 12
-_LARGE_TASK = 256 << 20  # bytes; beside such a task, trimming the heap takes no time to speak of
+_LARGE_TASK = 256 << 20  # bytes; such a task sets the peak of memory, so what the others free must not add to it
 _GPU_TEMPORARIES = 512 << 20  # of one thread
 
 
@@ -71,19 +71,15 @@ def usable_cores() -> int:
 
 def run_tasks(tasks: Sequence[Task], device: torch.device, progress: Progress, cores: int = 0) -> list[Any]:
     """The results, in the tasks' order. The first failure cancels what has not begun, and is raised."""
-    with _pool(max((task.memory for task in tasks), default=0), device, cores or usable_cores()) as pool:
-        sizes = {pool.submit(_run, task): task.size for task in tasks}
+    largest = max((task.memory for task in tasks), default=0)
+    with _pool(largest, device, cores or usable_cores()) as pool:
+        sizes = {pool.submit(torch.inference_mode()(task.run)): task.size for task in tasks}
         for future in as_completed(sizes):
             future.result()
             progress.advance(sizes[future])
+            if device == CPU and largest >= _LARGE_TASK:
+                return_free_memory()
     return [future.result() for future in sizes]
-
-
-@torch.inference_mode()
-def _run(task: Task) -> Any:
-    if task.memory >= _LARGE_TASK:
-        return_free_memory()
-    return task.run()
 
 
 @contextmanager

@@ -113,9 +113,13 @@ def search_scales(matrix: Tensor, grid: Grid, importance: Tensor | None = None) 
     if importance is not None:
         importance = (importance / importance.mean()).nan_to_num(1) + _IMPORTANCE_FLOOR
         importance = importance.view(-1, size).t()[:, None]
-    found = [_ScaleSearch(values, size, importance, grid).search() for _, values in copied_pieces(matrix)]
-    zeros = [zeros for _, zeros in found if zeros is not None]
-    return torch.cat([scales for scales, _ in found]), torch.cat(zeros) if zeros else None
+    whole: list[Tensor] = []  # filled in place, since each piece's results would pin its temporaries in the heap
+    for rows, values in copied_pieces(matrix):
+        found = [part for part in _ScaleSearch(values, size, importance, grid).search() if part is not None]
+        whole = whole or [empty((len(matrix), part.shape[1]), part.dtype, matrix.device) for part in found]
+        for out, part in zip(whole, found, strict=True):
+            out[rows] = part
+    return whole[0], whole[1] if whole[1:] else None
 
 
 class _ScaleSearch:
