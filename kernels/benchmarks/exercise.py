@@ -63,6 +63,12 @@ def trellis_codes() -> None:
             layer(random(BF16, m, layer.in_features))
         # Not through a large batch, since racecheck reports hazards in cuBLAS's own kernels.
         trellis_linear.expand(layer.codes, layer.suh, layer.floats("svh"), layer.parts, layer.book, BF16)
+    for book in ("mul1", "mcg"):
+        up, down = ([trellis(3, book, n, k) for _ in range(count)] for n, k, count in ((128, 384, 10), (384, 128, 5)))
+        mixture = PackedExperts(ExpertLinear(up, 5), ExpertLinear(down, 5), "silu")
+        for tokens in (1, 7, 45):
+            choices = torch.randint(-1, 6, (tokens, 2), device="cuda")
+            mixture(random(BF16, tokens, 384), choices, random(BF16, tokens, 2))
     for bits in (1, 3, 8):  # rings of 8 positions, since racecheck is too slow for 256
         viterbi.search(random(INT8, 2, 8).int().abs() * 16, bits)
 

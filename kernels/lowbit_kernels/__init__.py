@@ -2,10 +2,10 @@
 
 from lowbit_kernels.activations import ActivationFormat, fake_quantize
 from lowbit_kernels.errors import KernelError, UnsupportedError
-from lowbit_kernels.experts import ExpertLinear, PackedExperts
+from lowbit_kernels.experts import ExpertLinear, PackedExperts, expert_product
 from lowbit_kernels.fp4 import FP4Linear
 from lowbit_kernels.launcher import check_gpu
-from lowbit_kernels.ops import PackedLinear
+from lowbit_kernels.ops import PackedLinear, SideBySide
 from lowbit_kernels.rounding import rounding_twin
 from lowbit_kernels.routing import Routes, combine, dispatch
 from lowbit_kernels.sparse24 import Sparse24Linear
@@ -22,6 +22,7 @@ __all__ = [
     "PackedExperts",
     "PackedLinear",
     "Routes",
+    "SideBySide",
     "Sparse24Linear",
     "TrellisLinear",
     "UnsupportedError",
@@ -31,6 +32,7 @@ __all__ = [
     "check_gpu",
     "combine",
     "dispatch",
+    "expert_product",
     "fake_quantize",
     "rounding_twin",
 ]

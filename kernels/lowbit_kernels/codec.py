@@ -17,6 +17,12 @@ class RouteOperands(ctypes.Structure):
     )
 
 
+class OwnerOperands(ctypes.Structure):
+    """`Owners` in `cuda/routes.cuh`."""
+
+    _fields_ = (("experts", ctypes.c_void_p), *((name, ctypes.c_int) for name in ("stride", "count")))
+
+
 class Operands(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("codes", "scales", "extra", "x", "x_scales", "bias", "y")),

@@ -6,21 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lowbit_kernels import pointwise, product, tiling
+from lowbit_kernels import pointwise
 from lowbit_kernels.activations import fake_quantize
-from lowbit_kernels.codec import Operands, Packed, RouteOperands
 from lowbit_kernels.errors import UnsupportedError
-from lowbit_kernels.launcher import architecture, launch, multiprocessors, pointer
-from lowbit_kernels.layout import STEP_COLUMNS, TILE_ROWS, aligned
+from lowbit_kernels.layout import TILE_ROWS, aligned
 from lowbit_kernels.ops import PackedLinear
+from lowbit_kernels.product import launch_routed
 from lowbit_kernels.rounding import round_activations, rounding_twin
 from lowbit_kernels.routing import Routes, combine, dispatch
-from lowbit_kernels.tiled import launch_tiled
 from lowbit_kernels.trellis_linear import TrellisLinear
 from lowbit_kernels.unpacking import UnpackingLinear
 from lowbit_kernels.w8a8 import W8A8Linear
-
-_MOST_BATCHES = 65535  # the depth of a grid
 
 
 class ExpertLinear(torch.nn.Module):
@@ -52,11 +48,9 @@ class ExpertLinear(torch.nn.Module):
     @staticmethod
     def obstacle(layers: Sequence[PackedLinear], experts: int) -> str | None:
         """What the kernel needs and these layers lack, if anything."""
-        if any(isinstance(layer, TrellisLinear) for layer in layers):
-            return "weights other than trellis codes"
-        outputs = [layer.out_features for layer in layers]
-        if any(size % TILE_ROWS for size in (sum(outputs) // experts, *outputs)):
-            return f"matrices whose outputs are a multiple of {TILE_ROWS}"
+        outputs, multiple = [layer.out_features for layer in layers], layers[0].joins_at
+        if any(size % multiple for size in (sum(outputs) // experts, *outputs)):
+            return f"matrices whose outputs are a multiple of {multiple}"
         scales = _input_scales(layers, experts)
         if scales is not None and (scales != scales[:, :1]).any():
             return "one input scale for an expert's gate and up projections"
@@ -80,10 +74,12 @@ class ExpertLinear(torch.nn.Module):
             return rows.new_empty(0, self.out_features)
         if not rows.is_cuda:
             return self.twin(rows, routes)
+        if isinstance(self.stack, TrellisLinear):
+            return self.stack.multiply_routed(rows, routes, settled)
         weights, bias = self.stack.packed(rows.dtype), self.stack.bias_as(rows.dtype)
         x, x_scales = self._rounded(rows, routes, weights.codec.activations)
         y = rows.new_empty(total, self.out_features)
-        _multiply(weights, aligned(x), x_scales, bias, y, routes, settled)
+        launch_routed(weights, aligned(x), x_scales, bias, y, routes, settled)
         return y
 
     def twin(self, rows: Tensor, routes: Routes) -> Tensor:
@@ -121,13 +117,35 @@ class ExpertLinear(torch.nn.Module):
         return f"experts={self.experts}, in_features={self.in_features}, out_features={self.out_features}"
 
 
+class _GateAndUp(torch.nn.Module):
+    """Two projections that are too unlike to share a product."""
+
+    def __init__(self, gate: ExpertLinear, up: ExpertLinear) -> None:
+        super().__init__()
+        self.gate, self.up = gate, up
+        self.experts, self.in_features, self.out_features = up.experts, up.in_features, 2 * up.out_features
+
+    def forward(self, rows: Tensor, routes: Routes, *, settled: bool = False) -> Tensor:
+        return torch.cat([self.gate(rows, routes, settled=settled), self.up(rows, routes, settled=True)], 1)
+
+
+ExpertProduct = ExpertLinear | _GateAndUp
+
+
+def expert_product(layers: Sequence[PackedLinear], experts: int) -> ExpertProduct:
+    """As `ExpertLinear`, but the experts' gates may have another scheme than their up projections."""
+    if len(layers) == 2 * experts and ExpertLinear.obstacle(layers, experts):
+        return _GateAndUp(ExpertLinear(layers[::2], experts), ExpertLinear(layers[1::2], experts))
+    return ExpertLinear(layers, experts)
+
+
 class PackedExperts(torch.nn.Module):
     """A mixture of experts, each of which computes down(activation(up(x))).
 
     `activation` is a function of each row, or the name of one that gates the second half of a row with the first.
     """
 
-    def __init__(self, up: ExpertLinear, down: ExpertLinear, activation: str | Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, up: ExpertProduct, down: ExpertProduct, activation: str | Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         if up.experts != down.experts:
             raise ValueError(f"the up projection has {up.experts} experts, but the down projection {down.experts}")
@@ -164,27 +182,3 @@ def _without_input_scales(layers: Sequence[PackedLinear]) -> list[PackedLinear]:
 
 def _one_for_each_choice(rows: Tensor, routes: Routes) -> Tensor:
     return rows if len(rows) == routes.choices.numel() else rows.repeat_interleave(routes.choices.shape[1], 0)
-
-
-def _multiply(
-    weights: Packed, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, y: Tensor, routes: Routes, settled: bool
-) -> None:
-    codec, codes, scales, extra = weights
-    (total, n), (m, k) = y.shape, x.shape
-    if routes.batches is None:
-        batches, parts = m, total // m
-    else:
-        batches, parts = len(routes.batches), -(-routes.batch_size // tiling.LARGEST_BATCH)
-    if batches > _MOST_BATCHES:
-        raise UnsupportedError(f"{len(routes.choices)} tokens are too many for one expert product; pass them in parts")
-    where = RouteOperands(pointer(routes.batches), pointer(routes.choices), routes.experts, settled)
-    operands = Operands(*map(pointer, (codes, scales, extra, x, x_scales, bias, y)), m, n, k, where)
-    if tiling.prefers_tiled(codec, routes.batch_size, architecture(x.device)):
-        block = tiling.choose_expert_block(codec, routes.batch_size)
-        launch_tiled(codec, block, 1, operands, (codes, scales, extra, x), y.dtype, batches)
-        return
-    tiles, steps = n // TILE_ROWS, codes.shape[1]
-    all_tiles = batches * parts * tiles
-    shape = tiling.choose_expert_tiling(codec, routes.batch_size, all_tiles, steps, multiprocessors(x.device))
-    kernel = product.kernel(codec, y.dtype, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds=False, experts=True)
-    launch(kernel, x.device, (-(-tiles // shape.tiles), parts, batches), 32 * shape.warps, [operands])

@@ -112,7 +112,7 @@ class PackedLinear(torch.nn.Module):
 
     @staticmethod
     def alike(layers: Sequence[torch.nn.Module]) -> bool:
-        """Whether they are packed layers of whole tiles, which differ only in their outputs."""
+        """Whether they are single packed layers of whole tiles, which differ only in their outputs."""
 
         def traits(layer: torch.nn.Module) -> object:
             settings = {key: value for key, value in vars(layer).items() if key[0] != "_" and key != "out_features"}
@@ -123,7 +123,7 @@ class PackedLinear(torch.nn.Module):
 
         first = traits(layers[0])
         whole = all(isinstance(layer, PackedLinear) and layer.out_features % layer.joins_at == 0 for layer in layers)
-        return whole and all(traits(layer) == first for layer in layers)
+        return whole and not [*layers[0].children()] and all(traits(layer) == first for layer in layers)
 
     @staticmethod
     def joined(layers: Sequence[torch.nn.Module]) -> "PackedLinear | None":
@@ -157,3 +157,23 @@ class PackedLinear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
+
+
+class SideBySide(PackedLinear):
+    """Layers that share an input, and are too unlike to be joined. Their own biases are not used."""
+
+    def __init__(self, layers: Sequence[PackedLinear], bias: Tensor | None = None) -> None:
+        shape = sum(layer.out_features for layer in layers), layers[0].in_features
+        super().__init__(next(layers[0].buffers()).new_empty(()).expand(shape), bias)
+        self.layers = torch.nn.ModuleList(layers)
+
+    @classmethod
+    def of(cls, layers: Sequence[PackedLinear], bias: Tensor | None = None) -> PackedLinear:
+        """One layer with all their outputs, in one product if it can be."""
+        if (joined := layers[0] if len(layers) == 1 else PackedLinear.joined(layers)) is None:
+            return cls(layers, bias)
+        return joined.with_buffers(joined.out_features, bias=bias)
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = torch.cat([cast(PackedLinear, layer).multiply(x, None) for layer in self.layers], 1)
+        return y if bias is None else y + bias

@@ -4,12 +4,16 @@ import torch
 from torch import Tensor
 
 from lowbit_kernels import tiling
-from lowbit_kernels.codec import Codec, Operands
+from lowbit_kernels.codec import Codec, Operands, Packed, RouteOperands
 from lowbit_kernels.compiler import Kernel
+from lowbit_kernels.errors import UnsupportedError
 from lowbit_kernels.launcher import CUDA_TYPES, architecture, launch, multiprocessors, pointer
-from lowbit_kernels.layout import STEP_COLUMNS, aligned
+from lowbit_kernels.layout import STEP_COLUMNS, TILE_ROWS, aligned
 from lowbit_kernels.rounding import round_activations
+from lowbit_kernels.routing import Routes
 from lowbit_kernels.tiled import launch_tiled
+
+_MOST_BATCHES = 65535  # the depth of a grid
 
 
 def kernel(
@@ -64,3 +68,28 @@ def launch_product(codec: Codec, operands: Operands, codes: Tensor, out: torch.d
         arguments=[operands],
         shared_bytes=k if rounds else 0,
     )
+
+
+def launch_routed(
+    weights: Packed, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, y: Tensor, routes: Routes, settled: bool
+) -> None:
+    """The product of a stack of experts, into `y`. Rotated weights have as many rows of `x` as `y` for each part."""
+    codec, codes, scales, extra = weights
+    (total, n), m, k = y.shape, min(len(x), len(y)), x.shape[1]
+    if routes.batches is None:
+        batches, parts = m, total // m
+    else:
+        batches, parts = len(routes.batches), -(-routes.batch_size // tiling.LARGEST_BATCH)
+    if batches > _MOST_BATCHES:
+        raise UnsupportedError(f"{len(routes.choices)} tokens are too many for one expert product; pass them in parts")
+    where = RouteOperands(pointer(routes.batches), pointer(routes.choices), routes.experts, settled)
+    operands = Operands(*map(pointer, (codes, scales, extra, x, x_scales, bias, y)), m, n, k, where)
+    if tiling.prefers_tiled(codec, routes.batch_size, architecture(x.device)):
+        block = tiling.choose_expert_block(codec, routes.batch_size)
+        launch_tiled(codec, block, 1, operands, (codes, scales, extra, x), y.dtype, batches)
+        return
+    tiles, steps = n // TILE_ROWS, codes.shape[1]
+    all_tiles = batches * parts * tiles
+    shape = tiling.choose_expert_tiling(codec, routes.batch_size, all_tiles, steps, multiprocessors(x.device))
+    chosen = kernel(codec, y.dtype, shape, k % (STEP_COLUMNS * shape.unroll) != 0, rounds=False, experts=True)
+    launch(chosen, x.device, (-(-tiles // shape.tiles), parts, batches), 32 * shape.warps, [operands])

@@ -110,6 +110,8 @@ def choose_expert_tiling(codec: Codec, batch_size: int, tiles: int, steps: int, 
 
 def choose_expert_block(codec: Codec, batch_size: int) -> Block:
     """An expert's blocks are short, so several share a multiprocessor: one multiplies while another starts or ends."""
+    if codec.slow_to_unpack:
+        return Block(groups=2, tiles=1, batch=batch_size, resident=2 if batch_size < 128 else 1)
     if batch_size == 32:
         return Block(groups=1, tiles=2, batch=32, resident=3 if codec.code_bytes <= 1024 else 2)
     return Block(2, 1, 64, 2) if batch_size == 64 else Block(2, 2, 128, 1)

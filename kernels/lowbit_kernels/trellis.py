@@ -14,7 +14,7 @@ from torch import Tensor
 BOOKS = ("mul1", "mcg", "3inst")
 RATES = (1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8)
 BLOCK = 128  # the side of a Hadamard matrix, to whose multiples a layer is padded
-POSITIONS = 256
+TILE, POSITIONS = 16, 256  # a tile's side, and its weights
 STATES = 1 << 16
 
 # MUL1's values are these two float16 numbers away from the sums of its bytes: (1024 + sum) x step + start.

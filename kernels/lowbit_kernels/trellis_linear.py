@@ -10,14 +10,15 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from lowbit_kernels import tiling
-from lowbit_kernels.codec import Codec, Operands
+from lowbit_kernels.codec import Codec, Operands, OwnerOperands, Packed, RouteOperands
 from lowbit_kernels.compiler import Kernel
 from lowbit_kernels.launcher import CUDA_TYPES, architecture, launch, multiprocessors, pointer
 from lowbit_kernels.layout import TILE_ROWS, aligned
 from lowbit_kernels.ops import PackedLinear, define
-from lowbit_kernels.product import launch_product
+from lowbit_kernels.product import launch_product, launch_routed
+from lowbit_kernels.routing import Routes
 from lowbit_kernels.tiled import launch_tiled
-from lowbit_kernels.trellis import BLOCK, check_book, hadamard, rate, swap_pairs, values
+from lowbit_kernels.trellis import BLOCK, check_book, decode, rate, swap_pairs
 from lowbit_kernels.unpacking import LARGEST_UNTILED_BATCH
 
 _BOOKS = {"mul1": "MUL1", "mcg": "MCG", "3inst": "INST3"}
@@ -35,6 +36,7 @@ class TrellisLinear(PackedLinear):
 
     codes: Tensor
     suh: Tensor  # float16 kept as int16, [parts, inputs]
+    svh: Tensor  # float32 kept as int32
     parts: Tensor  # the part that each 128 outputs belong to
     joins_at = BLOCK
 
@@ -78,6 +80,34 @@ class TrellisLinear(PackedLinear):
         y: Tensor = _op(x, self.codes, self.suh, self.floats("svh"), self.parts, bias, self.book, self._widest)
         return y[:, : self.out_features].contiguous()
 
+    def multiply_routed(self, rows: Tensor, routes: Routes, settled: bool) -> Tensor:
+        """`ExpertLinear`'s product on a GPU, for a layer that joins all the experts."""
+        total, n, svh = routes.choices.numel(), self.out_features // routes.experts, self.svh.view(torch.float32)
+        bias, code_bytes = self.bias_as(rows.dtype), self.codes.shape[2]
+        if routes.places is None and self.book == "mul1":
+            sums = _few_rows(rows, self.codes, self.suh, self.parts, routes, settled)
+            return _rotate_outputs(sums, svh, None, bias, rows.dtype, routes)
+        tiled = tiling.prefers_tiled(codec(self.book, code_bytes), routes.batch_size, architecture(rows.device))
+        rotated, x_scales = _rotate_inputs(rows, self.suh, tiled, routes)
+        y = rows.new_empty(total, n, dtype=rows.dtype if tiled else torch.float32)
+        weights = Packed(codec(self.book, code_bytes, tiled), self.codes, svh, self.parts)
+        launch_routed(weights, rotated, x_scales, bias if tiled else None, y, routes, settled=True)
+        return y if tiled else _rotate_outputs(y[None], svh, x_scales, bias, rows.dtype, routes)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """The weights, decoded anew."""
+        svh = self.svh.view(torch.float32)
+        if self.codes.is_cuda:
+            whole = expand(self.codes, self.suh, svh, self.parts, self.book, dtype)
+        else:
+            whole = _expand_twin(self.codes, self.suh, svh, self.parts, self.book).to(dtype)
+        return whole[: self.out_features, : self.in_features]
+
+    def with_buffers(self, out_features: int, **buffers: Tensor | None) -> Self:
+        if (parts := buffers.get("parts")) is not None:  # one expert's, from a stack
+            buffers["parts"] = parts - parts[0]
+        return super().with_buffers(out_features, **buffers)
+
     def hold_joined(self, layers: Sequence[Self]) -> None:
         super().hold_joined(layers)
         first = [sum(len(earlier.suh) for earlier in layers[:i]) for i in range(len(layers))]
@@ -113,8 +143,8 @@ def codec(book: str, code_bytes: int, tiled: bool = False) -> Codec:
     return Codec("trellis.cu", name, code_bytes, slow_to_unpack=True)
 
 
-def few_rows_kernel(dtype: torch.dtype, code_bytes: int, rows: int, shape: tiling.Tiling) -> Kernel:
-    numbers = code_bytes // 128, rows, shape.tiles, shape.warps, shape.resident, shape.unroll
+def few_rows_kernel(dtype: torch.dtype, code_bytes: int, rows: int, shape: tiling.Tiling, experts: bool) -> Kernel:
+    numbers = code_bytes // 128, rows, shape.tiles, shape.warps, shape.resident, shape.unroll, int(experts)
     return Kernel("trellis.cu", f"few_rows<{CUDA_TYPES[dtype]},{','.join(map(str, numbers))}>")
 
 
@@ -130,34 +160,58 @@ def expand_kernel(dtype: torch.dtype, codec: Codec) -> Kernel:
     return Kernel("rotations.cu", f"expand_rotated<{codec.name},{CUDA_TYPES[dtype]}>")
 
 
-def _rotate_inputs(x: Tensor, suh: Tensor, tiled: bool) -> tuple[Tensor, Tensor]:
-    """(x * suh) H for each part, as float16 [parts x M, K] in a kernel's order of columns, and a scale for each row."""
-    x, m, (parts, k) = aligned(x), len(x), suh.shape
+def _owners(routes: Routes | None) -> OwnerOperands:
+    if routes is None:
+        return OwnerOperands()
+    return OwnerOperands(pointer(routes.row_experts), routes.row_experts.itemsize // 4, routes.experts)
+
+
+def _rotate_inputs(x: Tensor, suh: Tensor, tiled: bool, routes: Routes | None = None) -> tuple[Tensor, Tensor]:
+    """(x * suh) H for each part, as float16 [parts x M, K] in a kernel's order of columns, and a scale for each row.
+
+    With `routes`, there is a row for each choice, with its expert's `suh`.
+    """
+    x, k = aligned(x), suh.shape[1]
+    m, parts = (routes.choices.numel(), len(suh) // routes.experts) if routes else (len(x), len(suh))
     rotated, scales = x.new_empty(parts * m, k, dtype=torch.float16), x.new_empty(m, dtype=torch.float32)
     across = min(-(-k // (8 * _INPUT_THREADS)), -(-4 * multiprocessors(x.device) // (m * parts)))
-    arguments = [*map(pointer, (x, suh, rotated, scales)), *map(ctypes.c_int, (x.shape[1], k))]
+    sizes = map(ctypes.c_int, (x.shape[1], k, m // len(x)))
+    arguments = [*map(pointer, (x, suh, rotated, scales)), *sizes, _owners(routes)]
     launch(input_kernel(x.dtype, tiled), x.device, (m, across, parts), _INPUT_THREADS, arguments)
     return rotated, scales
 
 
 def _rotate_outputs(
-    sums: Tensor, svh: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    sums: Tensor,
+    svh: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    routes: Routes | None = None,
 ) -> Tensor:
     splits, m, n = sums.shape
     y = sums.new_empty(m, n, dtype=dtype)
-    arguments = [*map(pointer, (sums, svh, scales, bias, y)), ctypes.c_int(n)]
+    arguments = [*map(pointer, (sums, svh, scales, bias, y)), ctypes.c_int(n), _owners(routes)]
     launch(output_kernel(dtype, splits), y.device, (m, -(-n // (4 * _OUTPUT_THREADS))), _OUTPUT_THREADS, arguments)
     return y
 
 
-def _few_rows(x: Tensor, codes: Tensor, suh: Tensor, parts: Tensor) -> Tensor:
-    """((x * suh) H) Q, as float32 [splits of K, M, N]."""
-    x, m, (tiles, steps, code_bytes) = aligned(x), len(x), codes.shape
-    shape = tiling.choose_few_rows(m, tiles, steps, multiprocessors(x.device))
-    sums = x.new_empty(-(-steps // shape.warps), m, tiles * TILE_ROWS, dtype=torch.float32)
-    operands = Operands(*map(pointer, (codes, suh, parts, x, None, None, sums)), m, sums.shape[2], suh.shape[1])
-    grid, arguments = (len(sums), tiles // shape.tiles), [operands, ctypes.c_int(x.shape[1])]
-    launch(few_rows_kernel(x.dtype, code_bytes, m, shape), x.device, grid, 32 * shape.warps, arguments)
+def _few_rows(
+    x: Tensor, codes: Tensor, suh: Tensor, parts: Tensor, routes: Routes | None = None, settled: bool = False
+) -> Tensor:
+    """((x * suh) H) Q, as float32 [splits of K, M, N]. With `routes`, each choice is a product of one row."""
+    x, (tiles, steps, code_bytes) = aligned(x), codes.shape
+    rows, products, where = len(x), 1, RouteOperands()
+    if routes:
+        rows, products, tiles = 1, routes.choices.numel(), tiles // routes.experts
+        where = RouteOperands(None, pointer(routes.choices), routes.experts, settled)
+    shape = tiling.choose_few_rows(rows, products * tiles, steps, multiprocessors(x.device))
+    sums = x.new_empty(-(-steps // shape.warps), products * rows, tiles * TILE_ROWS, dtype=torch.float32)
+    sizes = len(x), sums.shape[2], suh.shape[1]
+    operands = Operands(*map(pointer, (codes, suh, parts, x, None, None, sums)), *sizes, where)
+    kernel = few_rows_kernel(x.dtype, code_bytes, rows, shape, experts=bool(routes))
+    grid = len(sums), tiles // shape.tiles, products
+    launch(kernel, x.device, grid, 32 * shape.warps, [operands, ctypes.c_int(x.shape[1])])
     return sums
 
 
@@ -192,13 +246,17 @@ def _cuda(
     return _rotate_outputs(y[None], svh, x_scales, bias, x.dtype)
 
 
+def _expand_twin(codes: Tensor, suh: Tensor, svh: Tensor, parts: Tensor, book: str) -> Tensor:
+    sizes = parts.bincount() * BLOCK
+    trellises = map(_restore, codes.split((sizes // TILE_ROWS).tolist()))
+    by_part = zip(trellises, suh.view(torch.float16), svh.split(sizes.tolist()), strict=True)
+    return torch.cat([decode(*tensors, book) for tensors in by_part])
+
+
 def _twin(
     x: Tensor, codes: Tensor, suh: Tensor, svh: Tensor, parts: Tensor, bias: Tensor | None, book: str, widest: int
 ) -> Tensor:
-    padded, sums = pad(x.float(), (0, suh.shape[1] - x.shape[1])), []
-    for scales, own in zip(suh.view(torch.float16), codes.split((parts.bincount() * 8).tolist()), strict=True):
-        sums.append(hadamard(padded * scales) @ values(_restore(own), book).float())
-    y = hadamard(torch.cat(sums, 1)) * svh
+    y = x.float() @ _expand_twin(codes, suh, svh, parts, book)[:, : x.shape[1]].t()
     return (y if bias is None else y + bias).to(x.dtype)
 
 

@@ -89,7 +89,8 @@ def kernels(arch):
     yield attention.attend_kernel(BF16, 100, cluster=arch == 90, resident=2 if arch == 90 else 3)
     yield from (activations.kernel(BF16, "fp4", 16, "e4m3"), activations.kernel(FP16, "fp8", 32, "e8m0"))
     yield from (activations.kernel(BF16, "int8", 0, "input"), activations.kernel(FP16, "fp8", 0, "fixed"))
-    yield trellis_linear.few_rows_kernel(BF16, 1024, 4, choose_few_rows(4, 256, 32, 132))
+    yield trellis_linear.few_rows_kernel(BF16, 1024, 4, choose_few_rows(4, 256, 32, 132), experts=False)
+    yield trellis_linear.few_rows_kernel(FP16, 768, 1, choose_few_rows(1, 768, 16, 132), experts=True)
     yield from (trellis_linear.input_kernel(BF16, arch == 90), trellis_linear.output_kernel(FP16, 4), viterbi.kernel(4))
     if arch == 80:
         codec = trellis_linear.codec("mcg", 768)

@@ -1,11 +1,25 @@
 """The EXL3 layout against its definition, its layer against float64, and the search against known errors."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowbit_kernels import ExpertLinear, PackedLinear, TrellisLinear, UnsupportedError, tiling, trellis, viterbi
+from lowbit_kernels import (
+    ExpertLinear,
+    PackedExperts,
+    PackedLinear,
+    SideBySide,
+    TrellisLinear,
+    UnsupportedError,
+    dispatch,
+    expert_product,
+    tiling,
+    trellis,
+    viterbi,
+)
 from random_layers import BF16, FP16, LARGE, assert_matches, signed_scales
 
 CPU = torch.device("cpu")
@@ -189,9 +203,56 @@ def test_bad_tensors_are_refused(change, words):
         TrellisLinear(**good | change)
 
 
-def test_experts_are_refused():
-    with pytest.raises(UnsupportedError, match="trellis"):
-        ExpertLinear([coded(4, 128, 128, "cpu")[0] for _ in range(2)], 2)
+@pytest.mark.parametrize(("book", "gate_bits", "dtype"), [("mul1", 3, BF16), ("mul1", 2.5, FP16), ("mcg", 3, BF16)])
+def test_experts_each_have_their_own_scales(device, book, gate_bits, dtype):
+    """The batches reach every path: unsorted rows, and sorted ones on either kernel. Some choices are no expert."""
+    count, rows, columns = 9, 384, 200
+    layers, weights = zip(*(coded(bits, rows, columns, device, book) for bits in (gate_bits, 3) * count), strict=True)
+    stack = torch.cat(weights).view(count, -1, columns)
+    biases = torch.cat([layer.bias for layer in layers]).view(count, -1).to(dtype)
+    product = expert_product(layers, count)
+    for tokens in (1, 5, 30, 100, 400, 1000) if device == "cuda" else (1, 5):
+        x, choices = torch.randn(tokens, columns, device=device).to(dtype), torch.randint(-1, count, (tokens, 2))
+        choices[0, 0] = count - 1
+        choices = choices.to(device)
+        inputs, routes = dispatch(x, choices, count)
+        y = product(inputs, routes)
+        found, chosen = y if routes.places is None else y[routes.places], choices.flatten() >= 0
+        expected = (torch.einsum("tk,enk->ten", x.double(), stack) + biases).take_along_dim(choices.abs()[..., None], 1)
+        errors = (found - expected.flatten(0, 1)).norm(dim=1) / expected.flatten(0, 1).norm(dim=1)
+        assert errors[chosen].max() < 4e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 300])
+def test_a_mixture_in_a_cuda_graph_follows_new_choices(tokens):
+    up, down = ([coded(4, n, k, "cuda")[0] for _ in range(count)] for n, k, count in ((256, 512, 32), (512, 256, 16)))
+    mixture = PackedExperts(ExpertLinear(up, 16), ExpertLinear(down, 16), "silu")
+    x, gains = torch.randn(tokens, 512, device="cuda").to(BF16) / 8, torch.rand(tokens, 4, device="cuda")
+    scores = torch.randn(tokens, 16, device="cuda")
+    mixture(x, scores.topk(4).indices, gains)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = mixture(x, scores.topk(4).indices, gains)
+    for _ in range(3):
+        scores.normal_()
+        graph.replay()
+        expected = copy.deepcopy(mixture).cpu()(x.cpu(), scores.topk(4).indices.cpu(), gains.cpu()).float()
+        assert (captured.cpu() - expected).norm() < 0.01 * expected.norm()
+
+
+def test_padded_experts_are_refused():
+    with pytest.raises(UnsupportedError, match="multiple of 128"):
+        ExpertLinear([coded(4, 64, 128, "cpu")[0] for _ in range(2)], 2)
+
+
+def test_unlike_layers_run_side_by_side(device):
+    layers, weights = zip(*(coded(bits, n, 128, device, biased=False) for bits, n in ((3, 128), (4, 70))), strict=True)
+    assert_matches(SideBySide.of(layers, torch.randn(198, device=device)), torch.cat(weights), FP16, batches=(1, 13))
+
+
+def test_a_layer_gives_its_weights(device):
+    layer, weights = coded(3, 330, 200, device)
+    assert (layer.dense(FP16) - weights).norm() < 1e-3 * weights.norm()
 
 
 def squared_errors(tiles, bits):

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 
 from lowbit.models.families import ExpertNames
 from lowbit.models.matrix import ExpertLayout, takes_equal_batches
-from lowbit_kernels import ExpertLinear, PackedLinear, combine, dispatch, pointwise
+from lowbit_kernels import ExpertLinear, PackedLinear, combine, dispatch, expert_product, pointwise
 
 
 class SeparateExperts(nn.Module):
@@ -97,12 +97,12 @@ class GroupedExperts(nn.Module):
         for name, child in stacked.named_children():  # so that they move with the model
             self.add_module(name, child)
 
-    def _grouped(self, layers: list[PackedLinear], biases: Tensor | None, interleaved: bool) -> ExpertLinear:
+    def _grouped(self, layers: list[PackedLinear], biases: Tensor | None, interleaved: bool) -> nn.Module:
         if biases is not None:
             biases = biases.unflatten(1, (-1, 2)).mT if interleaved else biases
             by_layer = zip(layers, biases.reshape(len(layers), -1), strict=True)
             layers = [layer.with_buffers(layer.out_features, bias=bias) for layer, bias in by_layer]
-        return ExpertLinear(layers, self.num_experts)
+        return expert_product(layers, self.num_experts)
 
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         rows, routes = dispatch(hidden, top_k_index, self.num_experts)
@@ -134,7 +134,7 @@ def group_experts(model: nn.Module) -> None:
         if all(type(layer) is nn.Linear for layer in up + down):
             model.set_submodule(path, _restacked(loop))
         elif all(isinstance(layer, PackedLinear) for layer in up + down) and not any(
-            ExpertLinear.obstacle(layers, loop.num_experts) for layers in (up, down)
+            ExpertLinear.obstacle(loop.layers((name,)), loop.num_experts) for name in (*loop.inputs, loop.output)
         ):
             grouped = _GroupedEqualBatches if isinstance(loop, _EqualBatches) else GroupedExperts
             model.set_submodule(path, grouped(loop))

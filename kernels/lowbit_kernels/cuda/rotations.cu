@@ -3,10 +3,11 @@
 
 // Writes (x * suh) H for each part, in the order in which a kernel's lanes hold the weights' columns. That order only
 // permutes the bits of a column's index, which H does not mind. The blocks of a row each find its scale for themselves.
-// x is [M, width], suh [parts, K] with its largest value below 2^16, and `rotated` [parts, M, K].
+// x is [M / share, width], suh [experts, parts, K] with its largest value below 2^16, and `rotated` [parts, M, K].
 template <class T, int THREADS, bool TILED>
 __global__ void __launch_bounds__(THREADS, 2)
-    rotate_inputs(const u32* x, const u32* suh, uint4* rotated, float* scales, int width, int K) {
+    rotate_inputs(const u32* x, const u32* suh, uint4* rotated, float* scales, int width, int K, int share,
+                  const Owners owners) {
   __shared__ u32 largest_of[THREADS / 32];
   const int lane = threadIdx.x % 16, first_pair = lane / 8 * 32 + lane / 4 % 2 * 4 + lane % 4 * (TILED ? 1 : 8);
   const int vectors = K / 8;
@@ -22,11 +23,13 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
   };
   int at = blockIdx.y * THREADS + threadIdx.x;
+  if (owners.experts) wait_for_previous_kernel();  // so that the routes are settled for all later kernels
   release_next_kernel();
-  suh += blockIdx.z * (K / 2), rotated += size_t(blockIdx.z * gridDim.x + blockIdx.x) * vectors;
+  suh += size_t(owners.of(blockIdx.x) * gridDim.z + blockIdx.z) * (K / 2);
+  rotated += size_t(blockIdx.z * gridDim.x + blockIdx.x) * vectors;
   load(gains, suh, at, K / 2);
   wait_for_previous_kernel();
-  x += size_t(blockIdx.x) * (width / 2);
+  x += size_t(blockIdx.x / share) * (width / 2);
   load(inputs, x, at, width / 2);
 
   u32 largest = 0;  // only its exponent counts, so the low halves may stay
@@ -66,13 +69,16 @@ __global__ void __launch_bounds__(THREADS, 2)
 }
 
 // y = sums H * svh * x_scales + bias, for y [M, N]. `sums` is [SPLITS, M, N], to be added up. x_scales may be null.
+// svh and the bias are [experts, N]. The routes are settled.
 template <class T, int THREADS, int SPLITS>
 __global__ void __launch_bounds__(THREADS, 1)
-    rotate_outputs(const float4* sums, const float4* svh, const float* x_scales, const u16* bias, uint2* y, int N) {
+    rotate_outputs(const float4* sums, const float4* svh, const float* x_scales, const u16* bias, uint2* y, int N,
+                   const Owners owners) {
   const int quad = blockIdx.y * THREADS + threadIdx.x;
   release_next_kernel();
   if (quad * 4 >= N) return wait_for_previous_kernel();
-  const uint4 gains = stream((const uint4*)svh + quad);
+  const u32 own = owners.of(blockIdx.x) * (N / 4) + quad;
+  const uint4 gains = stream((const uint4*)svh + own);
   wait_for_previous_kernel();
   const size_t at = size_t(blockIdx.x) * (N / 4) + quad;
   float4 shares[SPLITS];
@@ -81,7 +87,7 @@ __global__ void __launch_bounds__(THREADS, 1)
   const float scale = x_scales ? x_scales[blockIdx.x] : 1;
   float v[4] = {}, biases[4];
 #pragma unroll
-  for (int e = 0; e < 4; e++) biases[e] = bias ? T::read(bias[quad * 4 + e]) : 0;
+  for (int e = 0; e < 4; e++) biases[e] = bias ? T::read(bias[own * 4 + e]) : 0;
   __syncwarp();  // or the compiler moves each load down to its use
 #pragma unroll
   for (const float4& sum : shares) v[0] += sum.x, v[1] += sum.y, v[2] += sum.z, v[3] += sum.w;

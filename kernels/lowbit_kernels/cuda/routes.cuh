@@ -28,3 +28,14 @@ struct Routes {
     return {whole.x, first, whole.z, first};
   }
 };
+
+// The expert of each row, for a kernel that takes rows one by one. A row with none, as in a plain layer, gets the first.
+struct Owners {
+  const u32* experts;
+  int stride, count;
+
+  __device__ u32 of(u32 row) const {
+    const u32 expert = experts ? __ldcg(experts + row * stride) : 0;
+    return expert < count ? expert : 0;
+  }
+};

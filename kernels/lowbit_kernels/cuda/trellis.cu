@@ -156,7 +156,8 @@ __device__ inline void mma(int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 // A warp takes one step of TILES tiles, so it rotates just its own 128 inputs. A block adds up WARPS steps, and writes
 // float32 sums to y [gridDim.x, M, N] for rotate_outputs. x is [M, width], and `scales` is suh.
 // AHEAD: tiles whose weights a warp has in flight.
-template <class T, int WORDS, int ROWS, int TILES, int WARPS, int RESIDENT, int AHEAD>
+// EXPERTS: the codes are a stack, and block z takes the one row of choice z. x has a row for each choice or each token.
+template <class T, int WORDS, int ROWS, int TILES, int WARPS, int RESIDENT, int AHEAD, bool EXPERTS>
 __global__ void __launch_bounds__(WARPS * 32, RESIDENT) few_rows(const Operands op, int width) {
   using Codec = Trellis<MUL1, WORDS, false>;
   constexpr int WIDTH = TILES * TILE_ROWS;
@@ -166,9 +167,21 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) few_rows(const Operands 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int steps = op.K / STEP_COLUMNS, step = min(blockIdx.x * WARPS + warp, steps - 1);
 
-  const u8* codes = (const u8*)op.codes + size_t(blockIdx.y * TILES * steps + step) * Codec::CODE_BYTES;
+  u32 first_tile = blockIdx.y * TILES;
+  const uint2* x = (const uint2*)op.x;
+  float* y = static_cast<float*>(op.y) + size_t(blockIdx.x * ROWS) * op.N;
+  if constexpr (EXPERTS) {
+    if (!op.routes.settled) wait_for_previous_kernel();
+    const unsigned long long choice = __ldcg(op.routes.choices + blockIdx.z);
+    if (choice >= op.routes.experts) return wait_for_previous_kernel();
+    first_tile += choice * op.tiles();
+    x += size_t(blockIdx.z / (gridDim.z / op.M)) * (width / 4);
+    y = static_cast<float*>(op.y) + size_t(blockIdx.x * gridDim.z + blockIdx.z) * op.N;
+  }
+
+  const u8* codes = (const u8*)op.codes + size_t(first_tile * steps + step) * Codec::CODE_BYTES;
   const u32 pitch = steps * Codec::CODE_BYTES;
-  const int part = static_cast<const int*>(op.extra)[blockIdx.y * WIDTH / 128];
+  const int part = static_cast<const int*>(op.extra)[first_tile / 8];
   typename Codec::Tile weights[TILES];
 #pragma unroll
   for (int i = 0; i < AHEAD; i++) weights[i] = Codec::gather(codes + i * pitch);
@@ -180,7 +193,7 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) few_rows(const Operands 
   const int quad = (blockIdx.x * WARPS + warp) * 32 + lane;  // past the last step, x is zero
 #pragma unroll
   for (int row = 0; row < ROWS; row++)
-    inputs[row] = quad * 4 < width ? ((const uint2*)op.x)[row * (width / 4) + quad] : uint2{};
+    inputs[row] = quad * 4 < width ? x[row * (width / 4) + quad] : uint2{};
   float scale, offset;  // of row t
 #pragma unroll
   for (int row = 0; row < ROWS; row++) {
@@ -235,6 +248,6 @@ __global__ void __launch_bounds__(WARPS * 32, RESIDENT) few_rows(const Operands 
     float sum = 0;
 #pragma unroll
     for (int w = 0; w < WARPS; w++) sum += partial[w][out / WIDTH][out % WIDTH];
-    static_cast<float*>(op.y)[size_t(blockIdx.x * ROWS + out / WIDTH) * op.N + blockIdx.y * WIDTH + out % WIDTH] = sum;
+    y[out / WIDTH * op.N + blockIdx.y * WIDTH + out % WIDTH] = sum;
   }
 }
