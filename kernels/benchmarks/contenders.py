@@ -137,6 +137,15 @@ def humming_tuning(layer: Any, rows: int, kind: str) -> dict[str, Any]:
     return next(choice for above, up_to, choice in table if above < rows <= up_to)
 
 
+def exllamav3(bits: int, n: int, k: int) -> Product:
+    """With one input scale for the whole product, which spares it the launches for q, k and v apart."""
+    from exllamav3.modules.quant.exl3 import LinearEXL3
+
+    codes, marker = random(INT8, k // 16, n // 16, 32 * bits).view(torch.int16), torch.tensor(0x83DCD12D).int()
+    layer = LinearEXL3(None, k, n, suh=random(FP16, k), svh=random(FP16, n) / 64, trellis=codes, mul1=marker)
+    return lambda x: layer.forward(x, {})
+
+
 def bitblas(n: int, k: int) -> Product:
     operator, weights = bitblas_backend.matmul(n, k, torch.device("cuda", 0)), random(INT8, n, k // 4)
     return lambda x: operator(x, weights)
@@ -165,6 +174,7 @@ CONTENDERS = {
     "trellis4-mcg": Contender(partial(trellis, 4, "mcg"), 4),
     "trellis3": Contender(partial(trellis, 3, "mul1"), 3),
     "trellis2": Contender(partial(trellis, 2, "mul1"), 2),
+    "exllamav3": Contender(partial(exllamav3, 4), 4, FP16),
     "ternary": Contender(ternary, 2),
     "ternary-from-int8": Contender(partial(from_rounded, ternary), 2, INT8),
     "humming-w2a8": Contender(partial(humming, {"dtype": "int2", "group_size": 0}, {"dtype": "int8"}), 2),

@@ -4,7 +4,7 @@
 
 The floor is the time that the weights' bytes take at the GPU's full read speed. plot.py draws a saved file.
 
-Peers are not dependencies: install humming-kernels or bitblas to time them.
+Peers are not dependencies: install humming-kernels, bitblas or exllamav3 to time them.
 """
 
 import argparse

@@ -16,8 +16,10 @@ from lowbit.methods.gptq import Statistics
 from lowbit.methods.two_sided import TURNS
 from lowbit.models.families import text_config
 from lowbit.models.roles import Role
+from lowbit.quant.scheme import Layer
 from lowbit.reporting.reports import Estimate
 from lowbit.workers import free_memory, usable_cores
+from lowbit_kernels import trellis, viterbi
 
 _PROCESS_BYTES, _TRANSFORMERS_BYTES = 350e6, 300e6
 _DISK_BYTES_PER_SECOND = 700e6  # of the source, which is read, written and verified
@@ -38,6 +40,17 @@ def estimate(job: Job) -> Estimate:
     return Estimate(seconds=math.ceil(seconds), memory_bytes=int(memory), device=job.settings.device.type)
 
 
+def slowness(job: Job) -> list[str]:
+    """A warning, if this is one of the jobs that keep a CPU busy for long."""
+    is_slow = job.settings.device == CPU and (job.distilled or _searched(job))
+    return [f"Running on this CPU takes {estimate(job)}. A GPU is far quicker."] if is_slow else []
+
+
+def _searched(job: Job) -> list[Layer]:
+    layers = (layer for name, layer in job.plan.layers.items() if job.plan.methods[name].quantize)
+    return [layer for layer in layers if layer.grid.rotated]
+
+
 class _Estimator:
     def __init__(self, job: Job) -> None:
         self.job, self.plan, self.device = job, job.plan, job.settings.device
@@ -54,6 +67,7 @@ class _Estimator:
     def costs(self) -> Iterator[_Cost]:
         job = self.job
         yield self._rounding()
+        yield self._searching()
         if job.calibrated:
             yield self._writing(job.calibrated.mix.to_write, job.calibrated.mix.shape[1])
             yield self._calibration(*job.calibrated.mix.shape)
@@ -73,7 +87,7 @@ class _Estimator:
         inputs.add(matrix)
         for name, layer in self.plan.layers.items():
             methods, grid = self.plan.methods[name], layer.scheme.weights
-            if grid and methods.quantize in ("rtn", "imatrix", "gptq"):
+            if grid and not grid.rotated and methods.quantize in ("rtn", "imatrix", "gptq"):
                 seen = inputs if methods.quantizer_needs else None
                 trial = partial(QUANTIZERS["rtn"].run, matrix, grid, seen, None, methods.clip)
                 kinds[trials.setdefault((grid, bool(seen), methods.clip), trial)] += layer.size
@@ -82,6 +96,14 @@ class _Estimator:
         seconds /= 1 if self.job.calibrated else workers
         largest = max(step.memory() for step in self.job.output.steps)
         return _Cost(3 + seconds + 2 * self.weights / _DISK_BYTES_PER_SECOND, 2 * largest)
+
+    def _searching(self) -> _Cost:
+        """Trellis codes. Feedback leaves a GPU only a diagonal of tiles at a time, however few those are."""
+        if not (layers := _searched(self.job)):
+            return _Cost(0, 0)
+        tiles = torch.zeros(4 if self.device == CPU else 256, trellis.POSITIONS, device=self.device)
+        calls = sum(max(x.size / tiles.numel(), (x.rows + x.columns) / trellis.TILE) for x in layers)
+        return _Cost(calls * self._seconds(partial(viterbi.encode, tiles, 4)), 20 * max(x.size for x in layers))
 
     def _forward(self, tokens: int) -> _Cost:
         held = 4 * (self.outside + 2 * self.block) + 8 * min(tokens, 1024) * self.vocabulary

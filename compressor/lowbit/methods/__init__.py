@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lowbit.methods import gptq, pruning
+from lowbit.methods import gptq, pruning, qtip
 from lowbit.methods.codebook import codebook_gptq, round_to_codebook
 from lowbit.methods.gptq import Statistics
 from lowbit.methods.rtn import head_importance, round_to_nearest
@@ -17,6 +17,7 @@ from lowbit.quant.ggml import CodeBook
 from lowbit.quant.grid import Grid, NVFP4Grid
 from lowbit.quant.pieces import empty
 from lowbit.quant.scheme import Layer
+from lowbit.quant.trellis import TrellisGrid
 from lowbit.quant.weights import Weights, regrid
 
 
@@ -42,12 +43,16 @@ class Pruner:
 
 def _nearest(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
     squares = inputs.squares if inputs else None
+    if isinstance(grid, TrellisGrid):
+        return qtip.find_codes(matrix, grid, None)
     if isinstance(grid, CodeBook):
         return round_to_codebook(matrix, grid, squares)
     return round_to_nearest(matrix, grid, clip, squares)
 
 
 def _gptq(matrix: Tensor, grid: Grid, inputs: Statistics | None, mask: Tensor | None, clip: bool) -> Weights:
+    if isinstance(grid, TrellisGrid):
+        return qtip.find_codes(matrix, grid, inputs)
     if isinstance(grid, CodeBook):
         return codebook_gptq(matrix, grid, inputs)
     return gptq.gptq(matrix, grid, inputs, mask, clip)

@@ -33,6 +33,7 @@ class Statistics:
     squares: Tensor  # [K], each column's sum of squares
     hessian: Tensor | None  # [K, K], X^T X
     drift: Tensor | None = None  # [K, K], (D - X)^T X, where D are the dense model's inputs
+    outputs: Tensor | None = None  # [segments, size, size], the diagonal blocks of the Hessian of one layer's outputs
     solvers: dict[int, "Solver"] = field(default_factory=dict)
 
     @classmethod

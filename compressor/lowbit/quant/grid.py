@@ -79,6 +79,7 @@ class Grid(ABC):
     real_zeros: ClassVar[bool] = False  # zero points are float32, and may lie between codes
     superblock: ClassVar[int] = 1  # how many adjacent groups store their scales as multiples of one number
     run: ClassVar[int] = 1  # how many adjacent weights are rounded together
+    rotated: ClassVar[bool] = False  # a matrix is rotated and then coded whole, so no row can be coded alone
     nominal_bits: ClassVar[float | None] = None  # what a budget's mean counts, where types of one width differ in size
 
     bits: int
@@ -103,6 +104,11 @@ class Grid(ABC):
         return not (self.fixed_group or self.inverse_scales)
 
     @property
+    def known_error(self) -> float | None:
+        """A weight's error as a share of its size, where that is the same for any matrix."""
+        return None
+
+    @property
     @abstractmethod
     def limits(self) -> tuple[float, float]:
         """The least and the greatest code."""
@@ -118,9 +124,9 @@ class Grid(ABC):
         half = 1 << self.bits - 1
         return [half / (half + n) for n in (_CLIPPED_CODES_ASYMMETRIC if self.zero_points else _CLIPPED_CODES)]
 
-    @abstractmethod
     def nearest_(self, values: Tensor) -> Tensor:
         """Round float32 values, already divided by their scales, to the nearest codes, in place."""
+        return values.round_()
 
     def rounding_table(self, device: torch.device) -> Tensor | None:
         """For integer codes that are unevenly spaced: the nearest in each interval of 0.5, from the least code up."""
@@ -177,9 +183,6 @@ class IntGrid(Grid):
     def signed_scales(self) -> bool:
         return not (self.positive_scales or self.zero_points)
 
-    def nearest_(self, values: Tensor) -> Tensor:
-        return values.round_()
-
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         least, most = self.limits
         if self.positive_scales:
@@ -206,9 +209,6 @@ class AffineGrid(Grid):
     @property
     def limits(self) -> tuple[float, float]:
         return 0, (1 << self.bits) - 1
-
-    def nearest_(self, values: Tensor) -> Tensor:
-        return values.round_()
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         step = 1 / self.limits[1]
@@ -318,9 +318,6 @@ class TernaryGrid(Grid):
     type, code_dtype = "ternary", torch.int8
     allowed_bits, default_bits = (2,), 2
     limits = (-1, 1)
-
-    def nearest_(self, values: Tensor) -> Tensor:
-        return values.round_()
 
 
 # By the name that a recipe's `type` gives.

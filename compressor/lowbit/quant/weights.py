@@ -129,6 +129,8 @@ def _checksums(matrix: Tensor, layers: int) -> Tensor:
 
 def can_represent(new: Grid, old: Grid, shape: Sequence[int]) -> bool:
     """Whether `new` can represent every matrix on `old` exactly, provided that the scales keep their dtype."""
+    if old.rotated:
+        return new == old
     if new.type != old.type or new.positive_scales:  # nothing says that the old scales are positive
         return False
     needed = old.bits + (old.zero_points and not new.zero_points)  # a code less its zero point takes one more bit
@@ -143,6 +145,8 @@ def _within(inner: int, outer: int, length: int) -> bool:
 def regrid(weights: Weights, grid: Grid) -> Weights:
     """The same matrix on a grid that can represent it. The input scale of the old activations is dropped."""
     assert weights.grid is not None
+    if grid.rotated:
+        return weights
     codes, old, zeros = weights.codes, weights.grid.block, weights.zeros
     scales = _spread(weights.block_scales, old, grid.block, codes.shape).to(grid.scale_dtype)
     if zeros is not None and grid.zero_points:

@@ -13,12 +13,15 @@ from lowbit.formats.microscaled import nibbles
 from lowbit.quant.ggml import GGMLGrid
 from lowbit.quant.grid import TENSOR, AffineGrid, FP4Grid, FP8Grid, Grid, IntGrid, MXFP8Grid, TernaryGrid
 from lowbit.quant.scheme import Scheme
+from lowbit.quant.trellis import JoinedWeights, TrellisWeights
 from lowbit.quant.weights import Weights
 from lowbit_kernels import (
     ActivationFormat,
     FP4Linear,
     PackedLinear,
+    SideBySide,
     Sparse24Linear,
+    TrellisLinear,
     UnsupportedError,
     W2A8Linear,
     W8A8Linear,
@@ -33,6 +36,11 @@ KVTransform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (keys, values
 def packed_linear(weights: Weights, scheme: Scheme, bias: Tensor | None = None) -> PackedLinear:
     """The kernel-backed layer for `scheme`, on the device that `weights` are on."""
     codes, input_scale = weights.codes, weights.input_scale
+    if isinstance(weights, JoinedWeights):
+        return SideBySide.of([packed_linear(part, scheme) for part in weights.parts], bias)
+    if isinstance(weights, TrellisWeights):
+        suh, svh = weights.column_scales, weights.block_scales
+        return TrellisLinear(codes, suh, svh, bias, book=weights.grid.book, shape=weights.shape)
     if scheme.sparse:
         assert weights.mask is not None
         codes = codes.bfloat16() if codes.itemsize == 4 else codes  # there are no fp32 tensor cores

@@ -19,9 +19,11 @@ from lowbit.formats import FORMATS
 from lowbit.methods import LayerMethods
 from lowbit.models.stored import StoredModel
 from lowbit.quant.scheme import Layer
+from lowbit.quant.trellis import TrellisWeights
 from lowbit.quant.weights import Weights, keep_largest
 from lowbit.runtime.layers import round_inputs
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit_kernels import TrellisLinear
 
 GAIN_RATE = 1e-3  # the learning rate of a scale or a norm's weight, relative to its size
 CODE_RATE = 2e-3  # the learning rate of a code, relative to the grid's spacing; five times as much does harm
@@ -158,6 +160,28 @@ class TrainedCodes(StudentLinear):
         return codes + 0.9 * moved
 
 
+class RotatedCodes(nn.Module):
+    """Trains the scales on both sides of trellis codes. The codes stay packed, and are unpacked at each call."""
+
+    def __init__(self, layer: Layer, weights: TrellisWeights, bias: Tensor | None) -> None:
+        super().__init__()
+        self.layer, self.fixed, self.bias = layer, weights, bias
+        self.row_gain, self.column_gain = (Gain(x, x.dtype) for x in (weights.block_scales, weights.column_scales))
+        ones = map(torch.ones_like, (weights.column_scales, weights.block_scales))
+        self.unscaled = TrellisLinear(weights.codes, *ones, shape=layer.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows: Tensor = self.row_gain(self.fixed.block_scales)[: self.layer.rows]
+        columns = self.column_gain(self.fixed.column_scales)[: self.layer.columns]
+        y: Tensor = nn.functional.linear(x * columns, self.unscaled.dense(torch.bfloat16 if x.is_cuda else x.dtype))
+        return (y * rows if self.bias is None else y * rows + self.bias).to(y.dtype)
+
+    @torch.no_grad()
+    def trained(self) -> Weights:
+        rows, columns = self.row_gain(self.fixed.block_scales), self.column_gain(self.fixed.column_scales)
+        return replace(self.fixed, scales=rows.half(), column_scales=columns.half())
+
+
 class Student(LazyModel):
     def __init__(
         self,
@@ -169,7 +193,7 @@ class Student(LazyModel):
     ) -> None:
         super().__init__(written, device)
         self.source, self.methods, self.trains_codes = source, methods, trains_codes
-        self.layers: dict[str, StudentLinear] = {}
+        self.layers: dict[str, StudentLinear | RotatedCodes] = {}
         self._tables: list[str] = []
         self.load(self.parameter_of)
         if self._tables:
@@ -191,7 +215,9 @@ class Student(LazyModel):
     def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
         module: Any = self.module_of(name)
         bias = getattr(module, "bias", None)
-        if self.trains_codes:
+        if isinstance(weights, TrellisWeights):
+            self.layers[layer.name] = RotatedCodes(layer, weights, bias)
+        elif self.trains_codes:
             source = self.source.matrix(layer.name, self.device)
             self.layers[layer.name] = TrainedCodes(layer, weights, bias, source, self.methods[layer.name])
         else:
@@ -210,12 +236,13 @@ class Student(LazyModel):
 
 
 class _Decoded(nn.Module):
-    def __init__(self, table: StudentLinear) -> None:
+    def __init__(self, table: Any) -> None:
         super().__init__()
         self.table = table
 
     def forward(self, placeholder: Tensor) -> Tensor:
-        return self.table.weight
+        weight: Tensor = self.table.weight
+        return weight
 
 
 def _root_mean_square(values: Tensor) -> float:

@@ -1,0 +1,43 @@
+"""What exllamav3 makes of an EXL3 checkpoint."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from typing import Any
+
+from lowbit.formats.exl3 import JoinedLayer
+from lowbit.models.families import text_config
+from lowbit.readers import Contents
+from lowbit.reporting.reports import Reader
+from lowbit_kernels.trellis import BLOCK
+
+NAME, VERSION = "exllamav3", "1.7.4"
+_TAKEN_APART = ("qkv_proj", "gate_up_proj")
+
+
+def verdict(contents: Contents) -> Reader:
+    refusal = next(_refusals(contents), None)
+    return Reader(name=NAME, loads=not refusal, note=refusal or "GPUs only")
+
+
+def spelled_out(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with its keys under their other names too. transformers saves `num_experts` under another one."""
+    from lowbit.models.skeleton import UnknownModel, parse_config
+
+    if isinstance(text := config.get("text_config"), dict):
+        return {**config, "text_config": spelled_out(text)}
+    with contextlib.suppress(UnknownModel):
+        aliases = parse_config(config).attribute_map
+        return {**{alias: config[key] for alias, key in aliases.items() if key in config}, **config}
+    return dict(config)
+
+
+def _refusals(contents: Contents) -> Iterator[str]:
+    known = resources.files(__package__).joinpath("exllamav3_architectures.txt").read_text().split()
+    if not any(name in known for name in contents.config.get("architectures") or ()):
+        yield "it lacks this architecture"
+    for layer in contents.layers:
+        if (leaf := layer.name.rpartition(".")[2]) in _TAKEN_APART and not isinstance(layer, JoinedLayer):
+            yield f"it takes the parts of {leaf} only as layers of their own"
+    if (width := text_config(contents.config).get("hidden_size", 0)) % BLOCK:
+        yield f"it needs a hidden size that is a multiple of {BLOCK}, and this is {width}"
