@@ -6,18 +6,18 @@ from filelock import FileLock
 
 import lowbit
 import tiny
-from lowbit.verification import quality
+from lowbit.runtime.readouts import Readout
 
 WINDOWS = {"context": 32, "windows": 4}
 
 
 def test_each_row_is_what_eval_gives_and_the_source_runs_once(talker, text, tmp_path, out, device, monkeypatch):
     lowbit.compress(talker, {"quantize": {"bits": 3}}, out)
-    runs, predictions = [], quality.predictions
-    monkeypatch.setattr("lowbit.api.compare.predictions", lambda *given: runs.append(given) or predictions(*given))
+    runs, outputs = [], Readout.outputs
+    monkeypatch.setattr(Readout, "outputs", lambda *given: runs.append(not given[1].stored.layers) or outputs(*given))
     kept = tmp_path / "kept"
     report = lowbit.compare(talker, ["rtn8", "rtn4", "rtn4"], [out], text=text, output=kept, device=device, **WINDOWS)
-    assert len(runs) == 1
+    assert runs == [True, False, False, False, False]  # whether it is the source
     assert [(one.name, one.seconds is None) for one in report.contenders] == [
         ("rtn8", False),
         ("rtn4", False),

@@ -16,8 +16,9 @@ from lowbit.quant.grid import Block, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.runtime import lazy_model
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.runtime.samples import Sample, as_samples
 from lowbit.sources import open_model
-from lowbit.verification import quality
+from lowbit.verification.samples import SEED
 
 SMALL = {"samples": 8, "length": 32}
 
@@ -33,7 +34,7 @@ def test_a_block_at_a_time_equals_the_whole_model(tmp_path, kind, monkeypatch):
     with torch.no_grad():
         expected = model(input_ids=tiny.IDS[:1], output_hidden_states=True)
     lazy = assemble(source)
-    (hidden,), calls = record_calls(lazy, tiny.IDS, [slice(1)])
+    (hidden,), calls = record_calls(lazy, [(slice(1), Sample(tiny.IDS[:1]))])
     lazy.load(lazy.contents[0])
     torch.testing.assert_close(calls[0][0](hidden), expected.hidden_states[1])
     lazy.unload(lazy.contents[0])
@@ -104,8 +105,7 @@ def test_an_encoder_needs_a_text_file(text, tmp_path, out):
     recipe = {"prune": {}, "format": "dense", "calibration": SMALL}
     with pytest.raises(lowbit.InputError, match="--calibration"):
         lowbit.compress(source, recipe, out, dry_run=True)
-    report = lowbit.compress(source, recipe, out, calibration=text)
-    assert len(report.layers) == 12 and report.quality is None
+    assert len(lowbit.compress(source, recipe, out, calibration=text).layers) == 12
 
 
 def test_refinement_that_does_harm_is_undone(talker, tmp_path, monkeypatch):
@@ -124,7 +124,7 @@ def test_the_dense_stream_goes_through_each_block_once_when_two_methods_need_it(
         "model.layers.0.mlp.up_proj": LayerMethods("magnitude", 1, "rtn"),
     }
     layers = {name: Layer(name, *lazy.specs[f"{name}.weight"].shape, torch.float32, scheme, "") for name in methods}
-    calibrator = Calibrator(lazy, tiny.IDS, layers, methods, 0, Importance())
+    calibrator = Calibrator(lazy, as_samples(tiny.IDS), layers, methods, 0, Importance())
     calibrator.compress_block(*next(blocks := calibrator.walk.blocks(0)))
     blocks.close()
     with torch.no_grad():
@@ -136,7 +136,7 @@ def test_no_calibration_seed_writes_the_text_that_eval_scores_on(talker):
     def write(seed):
         return sampling.sample_windows(assemble(talker), None, 4, 8, seed, lowbit.Progress())
 
-    assert not torch.equal(write(0), write(quality.SEED)) and 2**31 <= quality.SEED < 2**32
+    assert not torch.equal(write(0), write(SEED)) and 2**31 <= SEED < 2**32
 
 
 def test_a_short_text_is_filled_up_so_that_gptq_still_beats_rounding(talker, text, tmp_path, out):

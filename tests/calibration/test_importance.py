@@ -10,6 +10,7 @@ from lowbit.calibration import gradients
 from lowbit.calibration.importance import Importance, measure_importance, output_shapes
 from lowbit.checkpoint.data import CPU
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.runtime.samples import as_samples
 from lowbit.training.sensitivity import fisher_information, in_groups
 
 LABEL = 7
@@ -51,11 +52,13 @@ def test_weights_and_hessians_are_those_of_autograd_with_one_block_loaded(tmp_pa
     monkeypatch.setattr(LazyModel, "load", counting)
     monkeypatch.setitem(gradients._MOST_TOKENS, "cpu", 1)
     lazy, half = gradients.differentiable(open_output(source)[0], CPU), g.shape[-1] // 2
-    found = measure_importance(lazy, tiny.IDS, [name], {name: (2, half, half)}, "lm_head", 0, lowbit.Progress())
+    found = measure_importance(
+        lazy, as_samples(tiny.IDS), [name], {name: (2, half, half)}, "lm_head", 0, lowbit.Progress()
+    )
     found = Importance.from_tensors(found.tensors(), CPU)
     norms = g.norm(dim=-1)
     assert max(loaded) == 1 and found.head.tokens == tiny.IDS.numel()
-    assert tiny.distance(found.tokens[name].float(), norms / norms.mean()) < 0.02
+    assert tiny.distance(found.of([name], slice(1, 2)), norms[1] / norms.mean()) < 0.02
     scaled = (g * (seen["x"].norm(dim=-1) / norms).sqrt()[..., None]).flatten(0, 1)[:, half:]
     assert tiny.distance(found.outputs[name][1], scaled.t() @ scaled) < 0.03
 
@@ -65,7 +68,7 @@ def test_sensitivity_is_the_squared_gradient(talker, fixed_label):
     ids = torch.arange(3, 35).view(2, 16)
     model, source = tiny.load(talker, dtype=torch.float64), open_output(talker)[0]
     for windows, name in ((ids, names[0]), (ids, names[1]), (ids.view(-1, 1), names[2])):
-        found = fisher_information(source, set(names), windows, 0, CPU, lowbit.Progress())
+        found = fisher_information(source, set(names), as_samples(windows), 0, CPU, lowbit.Progress())
         weight = model.get_submodule(name).weight
         squares = sum(torch.autograd.grad(loss_of(model, window[None]), weight)[0].square() for window in windows)
         assert tiny.distance(found[name], in_groups(squares).mean(2)) < 0.05

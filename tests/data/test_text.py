@@ -241,9 +241,9 @@ def test_a_link_is_read_by_its_own_name(tmp_path):
         ("a.csv", b"Reviews\nnumber,body\n1,a\n", "'Reviews' seems to be no column's name"),
         ("a.csv", b"Messages\nid;body\n1;a\n", "'Messages' seems to be no column's name"),
         ("a.txt", b"version https://git-lfs", "git lfs pull"),
-        ("a.png", PNG, "an image, audio or other binary file"),
+        ("a.pdf", PNG, "no text, image or audio"),
         ("a.jsonl", b'{"messages": [{"role": "user", "utterance": "a"}]}', "without 'role' or 'content'"),
-        ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"words": "a"}]}]}', "no text in any turn"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"words": "a"}]}]}', "no text, image or audio"),
         ("a.csv", b"id,label\ndoc-0,very good\ndoc-1,bad\n", "only ids, labels and numbers"),
         ("a.csv", b"0,The first row is text too\n1,And so is this one\n", "Name the columns"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": "", "said": "a b"}]}', "without 'role' or 'content'"),
@@ -312,11 +312,11 @@ def test_a_nested_column_is_chosen_by_its_dotted_name(tmp_path):
         read_documents(tmp_path / "a.txt", column="body")
 
 
-def test_binary_columns_are_text_or_are_reported(tmp_path):
+def test_binary_columns_are_text_or_images(tmp_path):
     table = {"id": [*"abcd"], "content": [text.encode() for text in SENTENCES], "picture": [PNG] * 4}
     pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "a.parquet")
-    text = read_documents(tmp_path / "a.parquet")
-    assert list(text) == SENTENCES and "images, audio" in text.warnings[0]
+    assert [chat.media[0].content for chat in read_documents(tmp_path / "a.parquet")] == [PNG] * 4
+    assert list(read_documents(tmp_path / "a.parquet", column="content")) == SENTENCES
 
 
 def test_a_short_row_has_empty_cells(tmp_path):
@@ -337,7 +337,7 @@ def test_quotes_in_a_tsv_file_that_does_not_quote(tmp_path):
         ({"a.jsonl": RECORD, "prepare.py": "pass", "NOTES.md": "n"}, [WORDS]),
         ({"train.jsonl": RECORD, "test.jsonl": RECORD, "CHANGELOG.md": "c", "urls.txt": "u"}, "--split: train, test"),
         ({"a.py": "import b" * 99, "config.json": "{}"}, "both tables .config.json. and other text .a.py"),
-        ({"0.png": PNG.decode("latin-1")}, "only images, audio or other binary files"),
+        ({"a.txt": WORDS, "0.mp4": PNG.decode("latin-1")}, "holds 0.mp4, which is no text, image or audio"),
     ],
     ids=range(5),
 )
@@ -352,14 +352,6 @@ def test_which_files_of_a_folder_are_read(tmp_path, files, expected):
 
 
 GPTQ = {"quantize": {"method": "gptq"}, "calibration": {"samples": 1, "length": 32}}
-
-
-def test_images_are_left_out_with_a_warning(talker, tmp_path, out):
-    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": WORDS}]}
-    write_jsonl(tmp_path / "data/a.jsonl", [{"messages": [turn]}])
-    (tmp_path / "data/0.png").write_bytes(PNG)
-    warnings = lowbit.compress(talker, GPTQ, out, calibration=tmp_path / "data", dry_run=True).warnings
-    assert sum("Only text is used" in warning for warning in warnings) == 2
 
 
 def test_what_a_template_renders_is_checked(talker, tmp_path):
@@ -388,7 +380,7 @@ def test_a_model_with_other_code_is_not_calibrated_as_transformers_class(talker,
 
 
 def test_plain_text_needs_no_pyarrow(text, environment):
-    code = "import sys; from lowbit.data.rows import read_rows; read_rows(sys.argv[1], None, None, set())"
+    code = "import sys; from lowbit.data.rows import read_rows; [*next(read_rows(sys.argv[1], None, None))[0]]"
     subprocess.run(
         [sys.executable, "-c", f"{code}; assert 'pyarrow' not in sys.modules", text], env=environment, check=True
     )

@@ -224,3 +224,10 @@ def test_a_file_past_the_hubs_limit_is_refused_before_anything_is_sent(hub, pack
     with pytest.raises(lowbit.InputError, match=r"past the hub's limit .* --max-shard-size"):
         lowbit.push(packed, "me/small")
     assert "me/small" not in hub.repos
+
+
+def test_eval_finds_a_hub_source_in_the_record_and_asks_for_a_local_one(cli, hub, packed, llama, tmp_path):
+    options = ["--windows", 2, "--context", 16, "--json"]
+    assert cli("eval", packed, *options).json["kl"] == cli("eval", packed, "--source", llama, *options).json["kl"] > 0
+    lowbit.compress(llama, "rtn4", tmp_path / "local")
+    assert "Give that with --source" in cli("eval", tmp_path / "local").err

@@ -108,7 +108,8 @@ def test_a_short_text_is_filled_up_with_the_models_own(talker, tmp_path, out, mo
     seen = []
     monkeypatch.setattr("lowbit.job.budget.fisher_information", lambda *a: seen.append(a[2]) or fisher_information(*a))
     lowbit.compress(talker, RECIPE, out, bits=5, calibration=tmp_path / "short.txt")
-    assert seen[0].shape == (4, 32) and tiny.random_ids(40)[:32].tolist() in seen[0].tolist()
+    windows = [sample.tokens[0].tolist() for sample in seen[0]]
+    assert [*map(len, windows)] == [32] * 4 and tiny.random_ids(40)[:32].tolist() in windows
 
 
 def test_the_report_gives_each_layers_width_in_a_few_lines(cli, talker, text, out):

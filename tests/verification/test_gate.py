@@ -13,7 +13,7 @@ import transformers
 import lowbit
 import tiny
 from lowbit.reporting.reports import BUNDLED_TEXT, Quality
-from lowbit.verification import gate
+from lowbit.verification import gate, samples
 
 TWO_BITS = {"quantize": {"bits": 2}}
 CALIBRATION = {"calibration": {"samples": 4, "length": 32}}
@@ -60,7 +60,7 @@ def test_a_comparison_scores_a_ruined_model_and_does_not_keep_it(sharp, out):
 
 def test_the_figure_is_the_kl_that_transformers_gives(sharp, out, device):
     report = lowbit.compress(sharp, TWO_BITS, out, max_kl="none", device=device)
-    passages = (gate.resources.files(gate.__package__) / "passages.txt").read_text("utf-8").split("\n%\n")
+    passages = (samples.resources.files(samples.__package__) / "passages.txt").read_text("utf-8").split("\n%\n")
     ids = torch.tensor([row[:64] for row in transformers.AutoTokenizer.from_pretrained(sharp)(passages).input_ids])
     with torch.no_grad():
         p, q = (tiny.load(one, dtype=torch.float32)(ids).logits[:, :-1].log_softmax(-1) for one in (sharp, out))
@@ -159,14 +159,16 @@ def test_undeclared_master_weights_pass_if_rounding_makes_them_work(perplexity, 
 
 
 @pytest.mark.parametrize(("bits", "method", "passes"), [(2, "rtn", False), (3, "rtn", True), (3, "gptq", True)])
-def test_an_encoder_is_judged_by_its_layers_errors(tmp_path, text, out, bits, method, passes):
+def test_a_classifier_with_no_data_of_its_own_is_also_judged_by_its_layers_errors(
+    tmp_path, text, out, bits, method, passes
+):
     source = tiny.add_tokenizer(tiny.save_family(tmp_path / "bert", "bert"))
     recipe = {"quantize": {"bits": bits, "method": method}} | CALIBRATION
     if not passes:
         with pytest.raises(lowbit.CheckError, match=r"mean error is \d\d%, past the limit of 30%"):
             lowbit.compress(source, recipe, out)
     report = lowbit.compress(source, recipe, out, calibration=text, max_kl=None if passes else "none")
-    assert (report.damaging, report.quality, report.quality_command) == (not passes, None, None)
+    assert (report.damaging, report.quality.perplexity, report.quality_command) == (not passes, None, None)
 
 
 def test_towers_that_text_never_enters_are_judged_by_their_errors(tmp_path, out):

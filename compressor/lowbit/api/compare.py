@@ -6,12 +6,11 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
-from torch import Tensor
 
 from lowbit.api.common import (
     DEFAULT_SHARD_SIZE,
@@ -24,8 +23,6 @@ from lowbit.api.common import (
 from lowbit.api.compress import check_output, finished_earlier
 from lowbit.api.evaluate import scored_data, unknown_rounding
 from lowbit.calibration.sampling import check_own_code
-from lowbit.checkpoint import data
-from lowbit.checkpoint.header import Location, Spec
 from lowbit.checkpoint.journal import Receipt
 from lowbit.checkpoint.names import PathLike, absolute, model_name
 from lowbit.checkpoint.staging import check_apart
@@ -37,13 +34,13 @@ from lowbit.job.settings import Parts, Settings, calibration_data
 from lowbit.recipe.load import RecipeSource, load_recipe
 from lowbit.reporting.plot import check_plot_apart, check_plot_path, draw_comparison
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import OWN_TEXT, CompareReport, Contender
-from lowbit.runtime.lazy_model import LazyModel
+from lowbit.reporting.reports import CompareReport, Contender
 from lowbit.sources.adapter import open_source
 from lowbit.targets import settled
-from lowbit.verification.gate import MAX_KL
+from lowbit.verification.gate import shortfalls, usual_limit
 from lowbit.verification.kernels import choose_backend
-from lowbit.verification.quality import predictions, sample_text, scorable, score, show_first_sample
+from lowbit.verification.quality import scorable
+from lowbit.verification.samples import plan_evaluation, show_first_sample
 from lowbit.workers import choose_device, choose_devices
 
 _SCRATCH = "lowbit-compare-"
@@ -73,7 +70,7 @@ def compare(
     device: str = "auto",
     progress: Progress | None = None,
 ) -> CompareReport:
-    """Score `model` under each of `recipes`, and each of `outputs` that any tool made of it, on the same text.
+    """Score `model` under each of `recipes`, and each of `outputs` that any tool made of it, on the same data.
 
     The recipes' outputs are kept in the folder `output`, if that is given, unless they are ruined. `subset`, `split`
     and `column` choose a part of `text`, or of `calibration` if that is the only data set.
@@ -93,7 +90,7 @@ def compare(
     origin, snapshot = look_up_source(model, revision, None, progress)
     if snapshot:
         snapshot.fetch_weights()
-    original = scorable(open_source(origin), worker)
+    original, readout = scorable(open_source(origin), worker)
     given = {name: locate(one, None, progress).folder for name, one in zip(names[len(recipes) :], outputs, strict=True)}
     for folder in given.values():
         stored, manifest = open_output(folder)
@@ -132,11 +129,8 @@ def compare(
             show_first_sample("evaluation", documents, original.stored, progress)
         if samples := next((job.settings.calibration for job in jobs.values() if job.uses_text), None):
             show_first_sample("calibration", samples.text, original.stored, progress)
-        tokens = sample_text(original, documents, windows, context, progress)
-        for read in (scored, samples):
-            warnings += read.text.warnings if read else []
-        progress.start("Running the source")
-        logits = _saved(predictions(original, tokens), scratch)
+        evaluation = plan_evaluation(original, readout, documents, progress, windows, context)
+        evaluation.keep_source_outputs(scratch)
         for name in names:
             folder, seconds, start = given.get(name, home / name), None, time.perf_counter()
             if (job := jobs.pop(name, None)) and not finished_earlier(job):
@@ -144,16 +138,14 @@ def compare(
                 seconds = round(time.perf_counter() - start + job.planning_seconds, 1)
             stored, manifest = open_output(folder)
             warnings += [f"{name}: {warning}" for warning in unknown_rounding(stored)]
-            source_logits = (data.read(location, worker) for location in logits)
-            text_name = documents.name if documents else OWN_TEXT
-            quality = score(LazyModel(stored, worker), tokens, source_logits, text_name, _Named(progress, name))
+            quality = evaluation.score(stored, _Named(progress, name))
             is_kept, scores = name in given or output is not None, (quality, manifest.quality if manifest else None)
             errors = {layer: record.error for layer, record in manifest.layers.items()} if manifest else {}
             if job and is_kept and any(job.gate.finds_ruin(figures, errors) for figures in scores):
                 warnings.append(f"{name} is ruined, and was not kept. 'lowbit compress --max-kl none' writes it.")
                 is_kept = False
-            elif quality.kl > MAX_KL:
-                warnings.append(f"{name} is ruined: its KL is past {MAX_KL:g}.")
+            elif shortfall := next(shortfalls(quality, usual_limit(evaluation)), None):
+                warnings.append(f"{name} is ruined. {shortfall}")
             facts = {
                 "bytes": stored.checkpoint.shard_bytes,
                 "seconds": seconds,
@@ -199,12 +191,3 @@ def _distinct(names: Sequence[str]) -> list[str]:
         candidates = (name, *(f"{name}-{number}" for number in range(2, len(names) + 2)))
         found.append(next(candidate for candidate in candidates if candidate not in found))
     return found
-
-
-def _saved(tensors: Iterable[Tensor], folder: Path) -> list[Location]:
-    locations = []
-    for index, tensor in enumerate(tensors):
-        locations.append(Location(Spec(tensor.dtype, tuple(tensor.shape)), folder / f"logits-{index}", 0))
-        locations[-1].path.touch()
-        data.write(locations[-1], tensor)
-    return locations

@@ -70,6 +70,7 @@ def compress(
     bits: float | None = None,
     fit: int | str | None = None,
     context: int | str | None = None,
+    target_kl: float | None = None,
     eval_data: PathLike | None = None,
     eval_subset: str | None = None,
     eval_split: str | None = None,
@@ -85,7 +86,7 @@ def compress(
     `adapter` is a LoRA adapter to merge on the way. One that is given as `model` brings its base.
     `calibration` is a file, a folder or a hub data set, of which `subset`, `split` and `column` choose a part.
     `size`, or a mean number of `bits`, is a budget within which each layer's width is chosen. So is the memory to `fit`
-    in, with a cache of `context` tokens.
+    in, with a cache of `context` tokens. `target_kl` gives the smallest output within that KL.
     A job that can ruin the model measures it, on `eval_data` if given. `max_kl` is 2 there, and "none" lifts it.
     `reader` says where the output will run, and `include` has globs of side files that no loader needs.
     Raises InputError, ResourceError, or CheckError if verification fails or KL is past `max_kl`.
@@ -102,7 +103,7 @@ def compress(
         recipe = bundled_recipes()[choice.name]
     recipe_name, parsed = load_recipe(recipe)
     size = None if size is None else parse_size(size, "--size")
-    parsed = with_budget(parsed, {"size": size, "bits": bits, "memory": fit, "context": context})
+    parsed = with_budget(parsed, {"size": size, "bits": bits, "kl": target_kl, "memory": fit, "context": context})
     parsed = settled(parsed, has_text=bool(calibration))
     if require_gpu and not verify:
         raise InputError("--require-gpu asks for verification, and --no-verify skips it. Leave out one of them.")
@@ -183,6 +184,8 @@ def check_output(settings: Settings) -> None:
 
 
 def _dry_report(job: Job) -> CompressReport:
+    if job.is_search_for_kl:
+        job.warnings.append("This size is a first guess. A real run measures its KL, and may try a few others.")
     return job.report().model_copy(update={"estimate": estimate(job)})
 
 

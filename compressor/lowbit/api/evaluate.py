@@ -16,7 +16,7 @@ from lowbit.api.verify import inspect, verify
 from lowbit.calibration.sampling import check_own_code
 from lowbit.checkpoint.files import replace_files
 from lowbit.checkpoint.manifest import Manifest, manifest_in
-from lowbit.checkpoint.names import CARD, MANIFEST, PathLike, absolute
+from lowbit.checkpoint.names import CARD, MANIFEST, PathLike, absolute, is_hub_id
 from lowbit.errors import CheckError, InputError
 from lowbit.formats.read_only import OpaqueLayer
 from lowbit.hub.card import is_edited, model_card, read_base_card, recipe_of
@@ -25,15 +25,17 @@ from lowbit.job.settings import DataSet, Parts, data_set, kl_limit
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.plot import check_plot_apart, check_plot_path, draw_errors
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import OWN_TEXT, EvaluateReport, Quality
-from lowbit.verification.quality import compare_models, output_errors, sample_text, scorable, show_first_sample
+from lowbit.reporting.reports import EvaluateReport, Quality
+from lowbit.verification.gate import check_has_kl
+from lowbit.verification.quality import output_errors, scorable
+from lowbit.verification.samples import plan_evaluation, show_first_sample
 from lowbit.workers import choose_device
 
 
 @resource_failures()
 def evaluate(
     model: PathLike,
-    source: PathLike,
+    source: PathLike | None,
     *,
     adapter: PathLike | None = None,
     text: PathLike | None = None,
@@ -49,8 +51,9 @@ def evaluate(
     save: bool = False,
     progress: Progress | None = None,
 ) -> EvaluateReport:
-    """Compare `model`'s predictions with `source`'s. The report's `ok` is false if KL is past `max_kl`.
+    """Compare `model`'s outputs with `source`'s on the data `text`. The report's `ok` is false if KL is past `max_kl`.
 
+    With None for `source`, it is the hub model that `model` was made from.
     With `plot`, a PNG, SVG or PDF file, each layer's output error is measured and drawn too.
     With `save`, the figures are recorded in the model's folder, for its card.
     """
@@ -67,12 +70,16 @@ def evaluate(
     documents, worker = data.text if data else None, choose_device(device)
     stored, manifest = open_output(locate(model, revision, progress).folder)
     check_no_adapter(stored)
+    if source is None:
+        source, adapter = _recorded_source(model, manifest, adapter)
     original = open_source_of(stored, manifest, source, adapter, progress)
     if plot is not None:
         check_plot_apart(
             absolute(plot), [stored.checkpoint.folder / name for name in manifest.files] if manifest else []
         )
-    lazy = scorable(original, worker)
+    lazy, readout = scorable(original, worker)
+    if limit is not None:
+        check_has_kl(readout, "--max-kl")
     if plot is not None and not stored.layers:
         raise InputError(f"{model} has no compressed layers to draw. Leave out --plot.")
     if save and not (checked := verify(model, source=source, adapter=adapter, progress=progress)).ok:
@@ -85,24 +92,23 @@ def evaluate(
     with stored.checkpoint.blamed_if_changed(), original.checkpoint.blamed_if_changed():
         if documents:
             show_first_sample("evaluation", documents, original, progress)
-        tokens = sample_text(lazy, documents, windows, context, progress)
-        quality = compare_models(stored, original, tokens, documents.name if documents else OWN_TEXT, worker, progress)
+        evaluation = plan_evaluation(lazy, readout, documents, progress, windows, context)
+        quality = evaluation.score(stored)
     stored.checkpoint.check_unchanged()
     original.checkpoint.check_unchanged()
     errors = {}
     if plot is not None:
         balanced = as_compressed(original, stored, manifest, worker, progress)
-        errors = output_errors(stored, balanced, tokens, worker, progress)
+        errors = output_errors(stored, balanced, evaluation.answered, worker, progress)
         draw_errors(errors, absolute(plot))
     warnings = adapter_warnings(manifest, original) + unknown_rounding(stored) + check_own_code(lazy)
-    warnings += documents.warnings if documents else []
     if windows is not None and quality.windows < windows:
-        warnings.append(f"The text has only {quality.windows} of the {windows} windows.")
+        warnings.append(f"The data has only {quality.windows} of the {windows} {quality.unit}.")
     if save and manifest:
         warnings += _save(quality.anonymous(), stored, manifest, progress)
     return EvaluateReport(
         **dict(quality),
-        ok=limit is None or quality.kl <= limit,
+        ok=limit is None or (quality.kl or 0) <= limit,
         max_kl=limit,
         output_errors=errors,
         saved=save,
@@ -110,10 +116,23 @@ def evaluate(
     )
 
 
+def _recorded_source(
+    model: PathLike, manifest: Manifest | None, adapter: PathLike | None
+) -> tuple[str, PathLike | None]:
+    """The hub ids in an output's record. A local source's path is private, and is not recorded."""
+    hub_id = manifest.source.id if manifest and manifest.layers else None
+    if not (manifest and hub_id and is_hub_id(hub_id)):
+        raise InputError(f"{model} does not name a hub model as its source. Give that with --source.")
+    merged = manifest.adapter.id if manifest.adapter else None
+    if manifest.adapter and not (adapter or (merged and is_hub_id(merged))):
+        raise InputError(f"A local adapter was merged into {model}. Give that with --adapter.")
+    return hub_id, adapter or merged
+
+
 def scored_data(text: PathLike | None, parts: Parts, windows: int | None, context: int | None) -> DataSet | None:
     if (context is not None and context < 3) or (windows is not None and windows < 1):
         raise InputError("--context must be at least 3, and --windows at least 1.")
-    return data_set(text, parts, "--text")
+    return data_set(text, parts, "--eval-data")
 
 
 def unknown_rounding(stored: StoredModel) -> list[str]:

@@ -1,6 +1,7 @@
 """`lowbit.load`, `lowbit.generate` and `lowbit.bench`, which run a model on the bundled kernels."""
 
 import gc
+import os
 import secrets
 import statistics
 import time
@@ -12,8 +13,12 @@ import torch
 from torch import Tensor
 
 from lowbit.api.common import resource_failures
+from lowbit.calibration.answers import transcribe
 from lowbit.checkpoint.data import CPU
-from lowbit.checkpoint.names import PathLike
+from lowbit.checkpoint.names import PathLike, absolute
+from lowbit.data.media import Media
+from lowbit.data.records import asking
+from lowbit.data.samples import Encoder
 from lowbit.data.text import start_tokens
 from lowbit.errors import InputError, ResourceError
 from lowbit.hub.locate import locate_source
@@ -22,10 +27,11 @@ from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import BenchReport, GenerateReport, Speed, Timing
 from lowbit.reporting.wording import first_line
-from lowbit.runtime.decoding import Sampling, check_length, decoder_for
-from lowbit.runtime.language import load_tokenizer, require_language_model
+from lowbit.runtime.decoding import PlainDecoder, Sampling, check_length, decoder_for
+from lowbit.runtime.language import end_tokens, load_tokenizer, predicts_text, reads_text, writes_text
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.loading import load_model
+from lowbit.runtime.samples import Sample
 from lowbit.sources.adapter import open_source
 from lowbit.workers import choose_device
 
@@ -48,6 +54,8 @@ def generate(
     model: PathLike,
     prompt: str,
     *,
+    images: PathLike | Sequence[PathLike] = (),
+    audio: PathLike | Sequence[PathLike] = (),
     max_new_tokens: int = 128,
     chat: bool = True,
     sample: bool = False,
@@ -62,12 +70,16 @@ def generate(
 ) -> GenerateReport:
     """Continue `prompt`, through the chat template if there is one. `stream` gets the text as it comes.
 
+    `images` and `audio` are files that the prompt is about. It may then be empty, as it must be for a transcriber.
     It is greedy, unless `temperature`, `top_p` or `top_k` is given. With `sample`, the model's generation config
     supplies those that are not. Without a `seed`, one is drawn and reported.
     """
     progress = progress or Progress()
-    if max_new_tokens < 1 or not prompt.strip():
+    media = [*_files("image", images), *_files("audio", audio)]
+    if max_new_tokens < 1 or not (prompt.strip() or media):
         raise InputError("Give a --prompt with some text, and --max-new-tokens of at least 1.")
+    if media and not chat:
+        raise InputError("Images and audio go through the chat template. Leave out --no-chat.")
     asked = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
     given: dict[str, Any] = {key: value for key, value in asked.items() if value is not None}
     sampling = Sampling(1 if sample or given else 0, seed=secrets.randbits(32) if seed is None else seed)
@@ -75,20 +87,32 @@ def generate(
     worker = choose_device(device)
     stored = open_source(locate_source(model, revision, progress))
     tokenizer, outline = load_tokenizer(stored.checkpoint), LazyModel(stored, CPU)
-    require_language_model(outline.model)
-    ids = torch.tensor([_encode(prompt, tokenizer, chat)], device=worker)
-    check_length(outline.model.config, ids.shape[1], max_new_tokens)
+    if not predicts_text(outline.model):
+        raise InputError(f"{type(outline.model).__name__} does not predict text. Run it with lowbit.load.")
+    transcribes = not reads_text(outline.model)
+    if transcribes and (len(media) != 1 or prompt.strip() or sampling.temperature):
+        raise InputError("This model transcribes. Give it one file with --audio or --image, no prompt and no sampling.")
+    if media:
+        question = Encoder(outline, max_new_tokens).prompt(asking(media, prompt), "the prompt")
+    else:
+        question = Sample(torch.tensor([_encode(prompt, tokenizer, chat)]))
+    check_length(outline.model.config, question.length, max_new_tokens)
 
-    loaded = load_model(stored, worker, progress)
-    stated = loaded.generation_config.eos_token_id
-    transcript = _Transcript(
-        tokenizer, {tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}, stream
-    )
+    loaded, ids = load_model(stored, worker, progress), question.tokens.to(worker)
+    transcript = _Transcript(tokenizer, end_tokens(loaded.generation_config, tokenizer), stream)
     if sample:
         sampling = _with_defaults(sampling, loaded.generation_config, [key for key in asked if key not in given])
-    decoder = decoder_for(loaded, 1, ids.shape[1] + max_new_tokens, sampling)
+    decoder = (
+        PlainDecoder(loaded, sampling, question.given(loaded, worker))
+        if media
+        else decoder_for(loaded, 1, question.length + max_new_tokens, sampling)
+    )
     started = time.perf_counter()
-    decoder.run(ids, torch.ones_like(ids), max_new_tokens, transcript.add)
+    if transcribes:
+        tokens, start = transcribe(loaded, question.given(loaded, worker), tokenizer, max_new_tokens)
+        transcript.tokens = tokens[start:]
+    else:
+        decoder.run(ids, torch.ones_like(ids), max_new_tokens, transcript.add)
     return GenerateReport(
         text=transcript.flush(final=True),
         token_ids=transcript.tokens,
@@ -97,6 +121,11 @@ def generate(
         path=decoder.name,
         sampling=asdict(sampling) if sampling.temperature else None,
     )
+
+
+def _files(kind: str, paths: PathLike | Sequence[PathLike]) -> list[Media]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [Media(kind, absolute(path), f"--{kind} {path}") for path in listed]
 
 
 def _with_defaults(sampling: Sampling, config: Any, keys: list[str]) -> Sampling:
@@ -170,7 +199,8 @@ def bench(
         raise InputError("--batch, --input-len and --output-len must each be at least 1.")
     stored = open_source(locate_source(model, revision, progress))
     outline = LazyModel(stored, CPU)
-    require_language_model(outline.model)
+    if not writes_text(outline.model):
+        raise InputError(f"{type(outline.model).__name__} does not predict text from text alone, which bench times.")
     check_length(outline.model.config, input_len, output_len)
     if (device := choose_device("auto")) == CPU:
         raise ResourceError("bench times the GPU kernels, and torch finds no GPU. Run it on a GPU machine.")

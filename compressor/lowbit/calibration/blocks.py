@@ -35,7 +35,7 @@ class Call:
     block: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    windows: slice  # the rows of the text that make up the batch
+    windows: slice  # the samples that make up the batch
     isolated: bool = False  # the block gets copies, since it may change its input or add to state that blocks share
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ from lowbit.models.roles import Role
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights, masked
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.runtime.samples import Sample
 
 RATE = 5e-3  # refinement's initial learning rate, relative to a matrix's RMS, which differs tenfold between models
 _VALIDATION_SAMPLES = 4
@@ -47,7 +48,7 @@ class Calibrator:
     def __init__(
         self,
         lazy: LazyModel,
-        tokens: Tensor,
+        samples: Sequence[Sample],
         layers: Mapping[str, Layer],
         methods: Mapping[str, LayerMethods],
         seed: int,
@@ -60,7 +61,7 @@ class Calibrator:
         self.epochs = max(methods[name].refine for name in layers)
         in_blocks = {name for index in range(len(lazy.blocks)) for name in self.linears(index)}
         follow_dense = bool(self.epochs) or any(map(self._corrects_drift, in_blocks))
-        self.walk = start_walk(lazy, tokens, follow_dense, singly=bool(self.epochs))
+        self.walk = start_walk(lazy, samples, follow_dense, singly=bool(self.epochs))
 
     def linears(self, block: int) -> dict[str, Any]:
         return self.lazy.linears(block, self.layers)

@@ -4,7 +4,8 @@ The model runs backward a block at a time. Only the blocks' inputs are kept, and
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,15 +18,18 @@ from lowbit.errors import InputError
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line
-from lowbit.runtime.language import text_inputs
+from lowbit.runtime.language import predicts_text
 from lowbit.runtime.lazy_model import LazyModel, quickest, recomputed, streamed, wrapping
+from lowbit.runtime.readouts import readout_of
+from lowbit.runtime.samples import Sample, batches
 from lowbit.workers import free_memory
 
 _MOST_TOKENS = {"cpu": 512, "cuda": 16384}  # in one pass
 _BYTES_PER_CHANNEL = 200  # that one block's backward pass takes for each token and channel of the residual stream
 _ROWS = 128  # of logits that are worked on at once
 
-Observer = Callable[[str, Tensor, Tensor], None]  # a module's name, its input, and the gradient at its output
+# The places of a batch's samples, a module's name, its input, and the gradient at its output.
+Observer = Callable[[slice, str, Tensor, Tensor], None]
 Modules = Callable[[int], Mapping[str, nn.Module]]  # those of a loaded block that are observed, by name
 
 
@@ -33,32 +37,37 @@ class NoGradients(InputError):
     """The model's code cannot run backward, as where it changes a tensor in place."""
 
 
-def differentiable(stored: StoredModel, device: torch.device) -> LazyModel:
+def differentiable(stored: StoredModel, device: torch.device, walks_towers: bool = False) -> LazyModel:
     """The model for `backpropagate`. No gradient would pass through rounded activations."""
     lazy = quickest(stored, device)
-    lazy.rounds_activations = False
+    lazy.rounds_activations, lazy.walks_towers = False, walks_towers
     return lazy
 
 
 def backpropagate(
     lazy: LazyModel,
-    tokens: Tensor,
+    samples: Sequence[Sample],
     seed: int,
     modules: Modules,
     outer: Mapping[str, nn.Module],
     observe: Observer,
     progress: Progress,
 ) -> None:
-    """Call `observe` for each batch of windows, on the blocks' `modules` and on the `outer` ones, such as the head.
+    """Call `observe` for each batch of samples, on the blocks' `modules` and on the `outer` ones, such as the head.
 
-    The gradients are random, and their expected square is the Fisher information.
+    The gradients are random, and their expected square is the Fisher information. For an embedder or a reranker, that
+    is the information of a Gaussian around its output.
     """
+    readout, rows = readout_of(lazy), slice(0)
+    if readout is None:
+        raise NoGradients(f"lowbit does not know what the outputs of {type(lazy.model).__name__} mean.")
+    longest = max(sample.length for sample in samples)
     anchor = torch.zeros((), device=lazy.device, requires_grad=True)
 
     @contextlib.contextmanager
     def tapping(tapped: Mapping[str, nn.Module]) -> Iterator[None]:
         def tap(name: str, module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Any:
-            return _Tap.apply(output, arguments[0], anchor, partial(observe, name))  # type: ignore[no-untyped-call]
+            return _Tap.apply(output, arguments[0], anchor, partial(observe, rows, name))  # type: ignore[no-untyped-call]
 
         with contextlib.ExitStack() as hooks:
             for name, module in tapped.items():
@@ -69,18 +78,21 @@ def backpropagate(
         with tapping(modules(index)):
             return forward(*args, **kwargs)
 
-    def run_batch(first: int, windows: Tensor) -> None:
+    def run_batch(batch: Sample) -> None:
         with torch.enable_grad(), fast_products(), repeatable_attention(lazy.device):
-            logits = lazy.model(**text_inputs(lazy.model, windows)).logits
-            probes = torch.empty_like(logits)
-            for i, (probe, window) in enumerate(zip(probes, logits.detach(), strict=True)):
-                _fill_probe_(probe, window, torch.Generator(lazy.device).manual_seed(seed + first + i))
+            logits = readout.outputs(lazy, batch)
+            probes, count = torch.empty_like(logits), len(batch.tokens)
+            for i, (probe, own) in enumerate(zip(probes.chunk(count), logits.detach().chunk(count), strict=True)):
+                generator = torch.Generator(lazy.device).manual_seed(seed + rows.start + i)
+                (_fill_probe_ if readout.has_kl else _fill_signs_)(probe, own, generator)
+            if batch.scored is not None:  # a short answer counts as much as a whole window
+                probes *= math.sqrt(longest / len(probes))
             if not probes.sum().isfinite():
                 raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
             if logits.requires_grad:
                 with torch.autograd.set_multithreading_enabled(False):  # blocks are loaded on the way
                     torch.autograd.grad(logits, anchor, probes)
-        progress.advance(windows.numel())
+        progress.advance(len(batch.tokens))
 
     with contextlib.ExitStack() as stack:
         for index, block in enumerate(lazy.blocks):
@@ -89,9 +101,8 @@ def backpropagate(
         stack.enter_context(recomputed(lazy))
         stack.enter_context(_as_no_gradients())
         stack.enter_context(tapping(outer))
-        batch = _windows_per_pass(lazy, tokens.shape[1])
-        for first in range(0, len(tokens), batch):
-            run_batch(first, tokens[first : first + batch].to(lazy.device))
+        for rows, batch in batches(samples, _tokens_per_pass(lazy)):  # noqa: B007 - `tapping` reads it
+            run_batch(batch)
 
 
 @contextlib.contextmanager
@@ -132,8 +143,13 @@ def _fill_probe_(probe: Tensor, logits: Tensor, generator: torch.Generator) -> N
         out.copy_(signed.addcmul_(p, signed.sum(-1, keepdim=True), value=-1))
 
 
-def _windows_per_pass(lazy: LazyModel, length: int) -> int:
+def _fill_signs_(probe: Tensor, outputs: Tensor, generator: torch.Generator) -> None:
+    probe.uniform_(-1, 1, generator=generator).sign_().add_(0 * outputs)  # which passes a NaN on
+
+
+def _tokens_per_pass(lazy: LazyModel) -> int:
     """Many where there is room, since a large model is read twice for each pass."""
-    per_token = 12 * vocabulary_size(lazy) + (4 * len(lazy.blocks) + _BYTES_PER_CHANNEL) * hidden_size(lazy)
+    vocabulary = vocabulary_size(lazy) if predicts_text(lazy.model) else 0
+    per_token = 12 * vocabulary + (4 * len(lazy.blocks) + _BYTES_PER_CHANNEL) * hidden_size(lazy)
     most = _MOST_TOKENS[lazy.device.type] * max(1, hidden_size(lazy) // 1024)
-    return max(1, min(most, free_memory(lazy.device) // 2 // per_token) // length)
+    return min(most, free_memory(lazy.device) // 2 // per_token)

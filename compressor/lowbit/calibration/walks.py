@@ -7,7 +7,7 @@ such as an encoder-decoder, each sample's real forward pass is paused before eve
 import contextlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,10 +22,12 @@ from lowbit.calibration.blocks import Call, collecting, fast_products, hidden_of
 from lowbit.calibration.sampling import hidden_size
 from lowbit.methods.gptq import Statistics
 from lowbit.reporting.progress import Progress
-from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.runtime.samples import Sample, batches
 
 _BATCH_VALUES = {"cpu": 1 << 18, "cuda": 1 << 23}  # in a batch's hidden state
+
+Batches = Sequence[tuple[slice, Sample]]  # each with the places of its samples
 
 
 @dataclass
@@ -49,20 +51,19 @@ class Walk(ABC):
         """Take the compressed stream through the block, whose weights must be loaded."""
 
 
-def start_walk(lazy: LazyModel, tokens: Tensor, follow_dense: bool, singly: bool = False) -> Walk:
+def start_walk(lazy: LazyModel, samples: Sequence[Sample], follow_dense: bool, singly: bool = False) -> Walk:
     """Windows go in batches, unless `singly`. A batch is small beside the streams, and the same in every run."""
-    batch = 1 if singly else max(1, _BATCH_VALUES[lazy.device.type] // (tokens.shape[1] * hidden_size(lazy)))
-    batches = [slice(first, first + batch) for first in range(0, len(tokens), batch)]
-    if not lazy.model.config.is_encoder_decoder and (recorded := record_calls(lazy, tokens, batches)):
+    joined = [*batches(samples, 0 if singly else _BATCH_VALUES[lazy.device.type] // hidden_size(lazy))]
+    if not (lazy.model.config.is_encoder_decoder or lazy.walks_towers) and (recorded := record_calls(lazy, joined)):
         return Chain(*recorded, follow_dense)
-    return PausedPasses(lazy, tokens, batches, follow_dense)
+    return PausedPasses(lazy, joined, follow_dense)
 
 
 def dense_inputs(
-    lazy: LazyModel, tokens: Tensor, layers: Collection[str], progress: Progress, with_hessians: bool
+    lazy: LazyModel, samples: Sequence[Sample], layers: Collection[str], progress: Progress, with_hessians: bool
 ) -> Iterator[tuple[str, Statistics]]:
     """Input statistics for each of `layers` that a token reaches, with nothing compressed on the way."""
-    walk = start_walk(lazy, tokens, follow_dense=False)
+    walk = start_walk(lazy, samples, follow_dense=False)
     progress.start("Measuring layers", len(lazy.blocks), "blocks")
     for index, calls in walk.blocks():
         lazy.load(names := lazy.contents[index])
@@ -95,7 +96,7 @@ class _NoChain(Exception):
 
 
 @torch.no_grad()
-def record_calls(lazy: LazyModel, tokens: Tensor, batches: list[slice]) -> tuple[list[Tensor], list[list[Call]]] | None:
+def record_calls(lazy: LazyModel, joined: Batches) -> tuple[list[Tensor], list[list[Call]]] | None:
     """The first block's input for each batch, and each block's call for each batch. None if it is no `Chain`.
 
     The blocks are replaced by recorders that return NaN, which shows in any argument that is made from their output.
@@ -126,15 +127,15 @@ def record_calls(lazy: LazyModel, tokens: Tensor, batches: list[slice]) -> tuple
     for index, block in enumerate(lazy.blocks):
         block.forward = partial(record, index)
     try:
-        for windows in batches:
-            lazy.model.base_model(input_ids=tokens[windows].to(lazy.device), use_cache=False)
+        for windows, batch in joined:  # noqa: B007 - `record` reads it
+            lazy.model.base_model(**replace(batch, scored=None).inputs(lazy.model, lazy.device))
     except Exception:  # the model's code may reject the recorders; a real fault shows in `PausedPasses`
         return None
     finally:
         for block in lazy.blocks:
             del block.forward
         lazy.unload(needed)
-    return (inputs, calls) if all(len(made) == len(batches) for made in calls) else None
+    return (inputs, calls) if all(len(made) == len(joined) for made in calls) else None
 
 
 def _split_call(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], windows: slice) -> tuple[Tensor, Call]:
@@ -176,9 +177,9 @@ class PausedPasses(Walk):
 
     is_chain = False
 
-    def __init__(self, lazy: LazyModel, tokens: Tensor, batches: list[slice], follow_dense: bool) -> None:
+    def __init__(self, lazy: LazyModel, joined: Batches, follow_dense: bool) -> None:
         self.lazy, self.follow_dense, self.streams = lazy, follow_dense, Streams([])
-        self.passes = [_Pass(greenlet(partial(self._forward, tokens[rows].to(lazy.device))), rows) for rows in batches]
+        self.passes = [_Pass(greenlet(partial(self._forward, batch)), rows) for rows, batch in joined]
         self.main_greenlet = getcurrent()
         self.waiting: list[_Pass] = []
         self.latest_output: Tensor | None = None
@@ -194,10 +195,11 @@ class PausedPasses(Walk):
             self.waiting = self.passes
             self.advance([])
             while indexes := [one.index for one in self.passes if one.index is not None]:
-                self.waiting = [one for one in self.passes if one.index == indexes[0]]
+                index = min(indexes) if self.lazy.walks_towers else indexes[0]  # text waits for those in a tower
+                self.waiting = [one for one in self.passes if one.index == index]
                 self.streams.compressed = [one.hidden for one in self.waiting]
                 self.streams.dense = [one.dense for one in self.waiting] if self.follow_dense else []
-                yield indexes[0], [one.call for one in self.waiting if one.call]
+                yield index, [one.call for one in self.waiting if one.call]
 
     @torch.no_grad()
     @fast_products()
@@ -210,8 +212,8 @@ class PausedPasses(Walk):
             one.dense = self.streams.dense[i] if passed_on else one.hidden
         self.streams.compressed = [one.hidden for one in self.waiting if one.hidden is not None]
 
-    def _forward(self, sample: Tensor) -> tuple[None, None, None]:
-        self.lazy.model(**text_inputs(self.lazy.model, sample))
+    def _forward(self, batch: Sample) -> tuple[None, None, None]:
+        self.lazy.model(**batch.inputs(self.lazy.model, self.lazy.device))
         return None, None, None
 
     def _pause(self, index: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

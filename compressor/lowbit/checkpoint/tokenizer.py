@@ -1,10 +1,11 @@
-"""Load a checkpoint's tokenizer without running its code.
+"""Load a checkpoint's tokenizer or processor without running its code.
 
 The older BitNet's own class is transformers 4's for Llama. A `tokenizer.json` that gives the same ids replaces it.
 """
 
+import contextlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from lowbit.errors import InputError
 from lowbit.reporting.wording import first_line
 
 SETTINGS, MODEL = "tokenizer_config.json", "tokenizer.model"
+_PROCESSOR = "processor_config.json"  # the end of each of its files' names
 SPACE = "\u2581"  # SentencePiece's mark for a space
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # SentencePiece's kinds of piece
 _BPE = 2  # its code for the model type
@@ -27,17 +29,7 @@ def load_tokenizer(files: Mapping[str, Path], owner: str) -> Any:
 
     if files.keys().isdisjoint(VOCABULARIES):  # transformers would make an empty one
         raise InputError(f"{owner} has no tokenizer, so it cannot read text. Add its tokenizer files.")
-    replacement = standard_tokenizer(files)
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, path in files.items():
-            if name == CONFIG or is_tokenizer(name) or ("/" not in name and name.endswith((".model", ".spm"))):
-                is_text = name.endswith((".json", ".jinja"))  # transformers stumbles over a byte order mark
-                Path(scratch, name).parent.mkdir(exist_ok=True, parents=True)
-                Path(scratch, name).write_bytes(
-                    read_text(path, LARGEST_JSON).encode() if is_text else path.read_bytes()
-                )
-        for name, content in replacement.items():
-            Path(scratch, name).write_bytes(content)
+    with _gathered(files) as scratch:
         try:
             return AutoTokenizer.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # each tokenizer class fails in its own way
@@ -51,6 +43,39 @@ def load_tokenizer(files: Mapping[str, Path], owner: str) -> Any:
                 f"{owner} has a tokenizer that transformers cannot load ({reason}). Fetch its files again, or add a "
                 "tokenizer.json."
             ) from error
+
+
+def load_processor(files: Mapping[str, Path], owner: str) -> Any:
+    """What `AutoProcessor` makes of these files."""
+    from transformers import AutoProcessor
+
+    if not any(name.endswith(_PROCESSOR) for name in files):
+        raise InputError(f"{owner} has no processor, so it cannot read images or audio. Add its pre{_PROCESSOR}.")
+    with _gathered(files) as scratch:
+        try:
+            return AutoProcessor.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
+        except Exception as error:  # each processor class fails in its own way
+            reason = first_line(error).replace(scratch, "the folder")
+            remedy = "Install what it needs" if isinstance(error, ImportError) else "Fetch its files again"
+            raise InputError(f"{owner} has a processor that transformers cannot load ({reason}). {remedy}.") from error
+
+
+@contextlib.contextmanager
+def _gathered(files: Mapping[str, Path]) -> Iterator[str]:
+    """A temporary folder with the files of the tokenizer and the processor, and no code."""
+    replacement = standard_tokenizer(files)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, path in files.items():
+            is_vocabulary = "/" not in name and name.endswith((".model", ".spm"))
+            if name == CONFIG or is_tokenizer(name) or is_vocabulary or name.endswith(_PROCESSOR):
+                is_text = name.endswith((".json", ".jinja"))  # transformers stumbles over a byte order mark
+                Path(scratch, name).parent.mkdir(exist_ok=True, parents=True)
+                Path(scratch, name).write_bytes(
+                    read_text(path, LARGEST_JSON).encode() if is_text else path.read_bytes()
+                )
+        for name, content in replacement.items():
+            Path(scratch, name).write_bytes(content)
+        yield scratch
 
 
 def standard_tokenizer(files: Mapping[str, Path]) -> dict[str, bytes]:

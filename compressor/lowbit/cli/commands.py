@@ -81,6 +81,7 @@ def compress(
     bits: o.Bits = None,
     fit: o.Fit = None,
     context: o.FitContext = None,
+    target_kl: o.TargetKl = None,
     reader: o.Reader = None,
     adapter: o.Adapter = None,
     include: o.Include = None,
@@ -135,6 +136,7 @@ def compress(
         size=size,
         bits=bits,
         fit=fit,
+        target_kl=target_kl,
         context=context,
         eval_data=eval_data,
         eval_subset=eval_subset,
@@ -204,7 +206,7 @@ def decompress(
 @app.command("eval")
 def evaluate(
     model: o.Compressed,
-    source: o.Source,
+    source: o.Source = None,
     adapter: o.Adapter = None,
     text: o.Text = None,
     subset: o.Subset = None,
@@ -220,7 +222,7 @@ def evaluate(
     summary: o.Summary = None,
     as_json: o.Json = False,
 ) -> None:
-    """Measure perplexity, KL and top-1 agreement against the source."""
+    """Measure how far a model's outputs are from its source's."""
     call = partial(
         lowbit.evaluate,
         model,
@@ -265,7 +267,7 @@ def compare(
     summary: o.Summary = None,
     as_json: o.Json = False,
 ) -> None:
-    """Put recipes and outputs side by side: size, KL, perplexity and time."""
+    """Put recipes and outputs side by side: size, quality and time."""
     call = partial(
         lowbit.compare,
         model,
@@ -294,7 +296,9 @@ def compare(
 @app.command()
 def generate(
     model: o.Compressed,
-    prompt: o.Prompt,
+    prompt: o.Prompt = None,
+    image: o.Images = None,
+    audio: o.Audio = None,
     max_new_tokens: o.NewTokens = 128,
     no_chat: o.NoChat = False,
     sample: o.Sample = False,
@@ -311,7 +315,9 @@ def generate(
         stream = None if as_json else progress.stream
         report = lowbit.generate(
             model,
-            prompt,
+            prompt or "",
+            images=image or (),
+            audio=audio or (),
             max_new_tokens=max_new_tokens,
             chat=not no_chat,
             sample=sample,

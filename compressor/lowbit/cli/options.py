@@ -44,6 +44,7 @@ ShardSize = Annotated[str, Option(metavar="SIZE", help="The largest weight file.
 Size = Annotated[str | None, Option("--size", metavar="SIZE", help="Choose widths to fit this size, such as 4.5GB.")]
 Bits = Annotated[float | None, Option(metavar="X", help="Choose widths with this mean, such as 3.5.")]
 Fit = Annotated[str | None, Option(metavar="SIZE", help="Choose widths to run in this memory, such as 24GB.")]
+TargetKl = Annotated[float | None, Option(metavar="X", help="Choose the smallest widths within this KL, such as 0.05.")]
 FitContext = Annotated[str | None, Option(metavar="N", help="Tokens of cache that --fit leaves room for: 8k.")]
 Calibration = Annotated[
     str | None,
@@ -57,15 +58,19 @@ NoVerify = Annotated[bool, Flag("--no-verify", help="Do not read the result back
 RequireGpu = Annotated[bool, Flag("--require-gpu", help="Fail with status 3 unless the GPU kernels run.")]
 Backend = Annotated[str, Option(metavar="NAME", help="auto, cuda, bitblas, or reference (torch on the CPU).")]
 OptionalSource = Annotated[str | None, Option(metavar="MODEL", help="The original, to measure each layer's error.")]
-Source = Annotated[str, Option(metavar="MODEL", help="The original to compare with.")]
+Source = Annotated[str | None, Option(metavar="MODEL", help="The original. Else the hub model that DIR records.")]
 Text = Annotated[
     str | None,
     Option(
-        metavar="DATA", help="A file, folder or hub data set. Else the source writes its own.", rich_help_panel=_DATA
+        "--eval-data",
+        "--text",
+        metavar="DATA",
+        help="A file, folder or hub data set. Else the source writes its own.",
+        rich_help_panel=_DATA,
     ),
 ]
-Context = Annotated[int | None, Option(metavar="N", help="Tokens in a window: 1024, or 128 without --text.")]
-Windows = Annotated[int | None, Option(metavar="N", help="Windows to score: 8, or 16 without --text.")]
+Context = Annotated[int | None, Option(metavar="N", help="The most tokens in a sample: 1024 of text.")]
+Windows = Annotated[int | None, Option(metavar="N", help="Samples to score: 8 of text, or 32 chats.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw each layer's error, as .png, .svg or .pdf.")]
 Save = Annotated[bool, Flag("--save", help="Record the figures in the folder, for its model card.")]
 MaxKl = Annotated[str | None, Option(metavar="X", help="Fail with status 1 if the mean KL is higher.")]
@@ -91,7 +96,9 @@ Subset = Annotated[str | None, Option(metavar="NAME", help="A hub data set's con
 Split = Annotated[str | None, Option(metavar="NAME", help="Such as train or test.", rich_help_panel=_DATA)]
 Column = Annotated[str | None, Option(metavar="NAME", help="Where the text or the chat is.", rich_help_panel=_DATA)]
 
-Prompt = Annotated[str, Option(metavar="TEXT", help="What to answer, or to continue.")]
+Prompt = Annotated[str | None, Option(metavar="TEXT", help="What to answer, or to continue.")]
+Images = Annotated[list[str] | None, Option(metavar="FILE", help="A picture to ask about. Repeat it for more.")]
+Audio = Annotated[list[str] | None, Option(metavar="FILE", help="A recording to ask about, or to transcribe.")]
 NewTokens = Annotated[int, Option(metavar="N", help="The most tokens to write.")]
 NoChat = Annotated[bool, Flag("--no-chat", help="Do not apply the chat template.")]
 Sample = Annotated[bool, Flag("--sample", help="Sample, by the model's generation config.")]

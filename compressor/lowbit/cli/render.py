@@ -27,6 +27,14 @@ Row = tuple[str, list[Text]]
 Rows = Iterator[Row]
 _SERVE = "Serve"
 _COLOURS = {"passed": "green", "failed": "bold red", "not checked": "yellow"}
+_COMPARED = {  # a field of `Quality` -> its column's title and format
+    "kl": ("KL", ".4f"),
+    "perplexity": ("perplexity", ".5g"),
+    "same_continuations": ("same answers", ".0%"),
+    "cosine": ("cosine", ".4f"),
+    "kept_neighbours": ("neighbours kept", ".0%"),
+    "rank_correlation": ("rank correlation", ".4f"),
+}
 
 
 class Page:
@@ -104,7 +112,7 @@ def decompress(report: reports.DecompressReport) -> Page:
 
 
 def evaluate(report: reports.EvaluateReport) -> Page:
-    headline = text(f"KL {report.kl:.4f}", "bold" if report.ok else "bold red")
+    headline = text("{} {:.4f}".format(*report.main_figure), "bold" if report.ok else "bold red")
     if report.max_kl is not None:
         headline.append(f" is {'within' if report.ok else 'past'} the limit of {report.max_kl:g}")
     worst = _errors(report.output_errors, "output")
@@ -115,18 +123,18 @@ def evaluate(report: reports.EvaluateReport) -> Page:
 
 def compare(report: reports.CompareReport) -> Page:
     def row(label: str, *cells: str) -> Row:
-        return label, [text("".join(f"{cell:>12}" for cell in cells))]
+        widths = (max(12, len(title) + 2) for title in titles)
+        return label, [text("".join(map(str.rjust, cells, widths)))]
 
     first = report.contenders[0]
-    rows = [
-        row("", "size", "KL", "perplexity", "seconds"),
-        row("source", size(report.source_bytes), "", f"{first.source_perplexity:.5g}"),
-    ]
+    columns = {key: column for key, column in _COMPARED.items() if getattr(first, key) is not None}
+    titles = ["size", *(title for title, _ in columns.values()), "seconds"]
+    of_source = (f"{first.source_perplexity:.5g}" if key == "perplexity" else "" for key in columns)
+    rows = [row("", *titles), row("source", size(report.source_bytes), *of_source, "")]
     for one in report.contenders:
-        seconds = "" if one.seconds is None else f"{one.seconds:,.1f}"
-        rows.append(row(one.name, size(one.bytes), f"{one.kl:.4f}", f"{one.perplexity:.5g}", seconds))
-    headline = text(f"On {first.windows} x {first.context} tokens ({first.text})", "bold")
-    return Page(headline, rows)
+        figures = (format(getattr(one, key), form) for key, (_, form) in columns.items())
+        rows.append(row(one.name, size(one.bytes), *figures, "" if one.seconds is None else f"{one.seconds:,.1f}"))
+    return Page(text(f"On {first.extent}", "bold"), rows)
 
 
 def bench(report: reports.BenchReport) -> Page:
@@ -178,7 +186,7 @@ def _quality(report: reports.CompressReport) -> list[Text]:
         return [text("not measured; this measures it:", "yellow"), text(command)]
     if report.dry_run:
         return []
-    return [text("not measured, since lowbit cannot score this model on text; the errors above are a guide", "yellow")]
+    return [text("not measured, since lowbit has no measure for this model; the errors above are a guide", "yellow")]
 
 
 def _left_out(names: list[str]) -> list[Text]:

@@ -1,14 +1,16 @@
-"""Turn a data set's rows into documents: find the column that holds the text, and read it as text or as a chat."""
+"""Turn a data set's rows into documents: find the columns that matter, and read them as text or as a chat."""
 
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from lowbit.data.media import Media, kind_named, media_in, media_of_part
 from lowbit.data.rows import Rows, parsed_cell
 from lowbit.errors import InputError
-from lowbit.reporting.wording import some
+from lowbit.reporting.wording import count, some
 
 ROWS_JUDGED = 100  # the rows that are sampled to choose a file's text column
 _DEEPEST = 32
@@ -19,28 +21,45 @@ _CONTENT_KEYS = ("content", "parts", "value", "message", "text")
 _EMPTY_TURN_KEYS = {"reasoning_content", "reasoning", "thinking", "refusal", "tool_call_id", "name", "weight"}
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 _LABEL_NAME = re.compile(r"(.*[._ -])?(id|idx|index|uuid|label|class|category|tag|url|path|file_?name|date|role)s?")
-_MEDIA_NAME = re.compile(r"(.*\.)?(image|audio|video)s?(_url|_path|_\d+)?(\..*)?")
+_QUESTIONS = ("question", "query", "prompt", "instruction")  # about a row's image or audio
+_CAPTIONS = (*_ANSWERS, "text", "caption", "sentence", "transcription", "transcript")
+_PAIRS = (("prompt", "completion"), ("query", "passage"), ("query", "document"), ("query", "positive"))
 # Chinese, Japanese, Thai and their neighbours put no spaces between words, so two characters count as one.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\W\d_][^\s{_UNSPACED}]*")
-_NO_TEXT = "images, audio or other content that is not text"
+MEDIA_TAG = re.compile("<(image|audio)>")
 
 Record = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Chat:
-    """The arguments of transformers' `apply_chat_template`."""
+    """The arguments of transformers' `apply_chat_template`. Each turn's content is text."""
 
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
+    media: tuple[Media, ...] = ()  # one for each `MEDIA_TAG` in the turns, in their order
 
 
 Document = str | Chat
 
 
-def documents(rows: Rows, column: str | None, left_out: set[str]) -> Iterator[Document]:
-    """The documents in one file's rows. Empty rows are skipped; other skipped content is noted in `left_out`."""
+def media_of(document: Document) -> tuple[Media, ...]:
+    return document.media if isinstance(document, Chat) else ()
+
+
+def asking(media: Sequence[Media], question: str = "") -> Chat:
+    """A user's turn with images or audio, and a question about them."""
+    question = question or ("Describe this image." if media[0].kind == "image" else "What is in this recording?")
+    return Chat([{"role": "user", "content": _tags(media) + question}], media=tuple(media))
+
+
+def _tags(media: Sequence[Media]) -> str:
+    return "".join(f"<{one.kind}>" for one in media)
+
+
+def documents(rows: Rows, column: str | None, folder: Path | None) -> Iterator[Document]:
+    """The documents in one file's rows. Empty rows are skipped. Paths of images and audio start from `folder`."""
     rows, column = ((where, _lowercase_keys(row)) for where, row in rows), column and column.strip().lower()
     first = [*itertools.islice(rows, 1)]
     if not all(_has_known_column(row, column) or (row and isinstance(row, str)) for _, row in first):
@@ -48,11 +67,15 @@ def documents(rows: Rows, column: str | None, left_out: set[str]) -> Iterator[Do
     records = [(where, row) for where, row in first if isinstance(row, dict)]
     if column and first and not records:
         raise InputError(f"{first[0][0]} has no columns. Leave out --column, or give a .csv or .jsonl file.")
-    column = _stated_column(column, records) if column else _text_column(records)
+    has_media = any(_RowReader(where, folder, column).media(record) for where, record in records)
+    chosen = _stated_column(column, records) if column and not has_media else column
+    chosen = chosen or (None if has_media else _text_column(records))
     for where, row in itertools.chain(first, rows):
-        reader = _RowReader(where, left_out)
+        reader = _RowReader(where, folder, column)
         if isinstance(row, dict):
-            yield from filter(None, reader.record(row, column))
+            yield from filter(None, reader.record(row, chosen))
+        elif isinstance(row, Media):
+            yield asking([row])
         elif row:
             yield row if isinstance(row, str) else reader.chat(row, {})
 
@@ -74,7 +97,7 @@ def _known_layout(record: Record) -> str | None:
         return name
     if record.get("instruction") and any(record.get(name) not in (None, "") for name in _ANSWERS):
         return "instruction"
-    return "prompt" if record.get("prompt") and record.get("completion") else None
+    return next((first for first, second in _PAIRS if record.get(first) and record.get(second)), None)
 
 
 def _holds_turns(record: Record, name: str) -> bool:
@@ -93,7 +116,7 @@ def _fields(record: Record, where: str, prefix: str = "", depth: int = 0) -> Ite
     for key, cell in record.items():
         name, value = prefix + key, cell if key == "text" else parsed_cell(cell)
         for item in value if isinstance(value, list) and not _is_chat(value) else [value]:
-            if isinstance(item := _lowercase_keys(item), dict) and _known_layout(item) not in ("instruction", "prompt"):
+            if isinstance(item := _lowercase_keys(item), dict) and _known_layout(item) not in _QUESTIONS:
                 yield from _fields(item, where, f"{name}.", depth + 1)
             elif key:
                 yield name, _decoded(item), record
@@ -126,7 +149,7 @@ def _text_column(records: Sequence[tuple[str, Record]]) -> str | None:
         return None
     columns = _columns(records)
     choices = [name for name, values in columns.items() if not _is_label(name, values)]
-    where, first = records[0]
+    where = records[0][0]
     if len(choices) == 1 and len(choices[0].split()) > 4:
         raise InputError(f"{where} follows a row that seems to be text. Name the columns in the first row, briefly.")
     if len(choices) == 1 and _mean_words(columns[choices[0]]) >= 3:
@@ -135,8 +158,6 @@ def _text_column(records: Sequence[tuple[str, Record]]) -> str | None:
         raise _no_column(where, "has no column named 'text' or 'messages'", choices)
     if known or not columns:
         return None
-    if any(map(_MEDIA_NAME.fullmatch, first)):
-        raise InputError(f"{where} has images or audio, and no text. lowbit takes only text, so give some.")
     raise _no_column(where, "seems to have only ids, labels and numbers, and no text", [*columns])
 
 
@@ -158,7 +179,7 @@ def _is_label(name: str, values: Sequence[Any]) -> bool:
     """Whether a column holds ids or labels: its values are short, and it has such a name, single words or repeats."""
     if not all(isinstance(value, str) for value in values) or (words := _mean_words(values)) >= 8:
         return False
-    is_named_so = bool(_LABEL_NAME.fullmatch(name) or _MEDIA_NAME.fullmatch(name))
+    is_named_so = bool(_LABEL_NAME.fullmatch(name) or kind_named(name))
     return is_named_so or (len(values) > 1 and (words <= 1 or len(set(values)) <= len(values) / 2))
 
 
@@ -172,18 +193,25 @@ class _RowReader:
     """Turns one row into documents. `where` is its file and line, for error messages."""
 
     where: str
-    left_out: set[str]
+    folder: Path | None
+    stated_column: str | None  # which is then read alone, with only the media that its turns call for
+    parts: list[Media | str] = field(default_factory=list)  # of the chat in hand; a string is the kind of a placeholder
+
+    def media(self, record: Record, in_any_column: bool = False) -> list[Media]:
+        names = [name for name in record if in_any_column or self.stated_column in (None, name)]
+        cells = {name: parsed_cell(record[name]) if kind_named(name) else record[name] for name in names}
+        return [media for name, cell in cells.items() for media in media_in(name, cell, self.folder, self.where)]
 
     def record(self, record: Record, column: str | None) -> Iterator[Document]:
-        fields = [*_fields(record, self.where)]
-        if any(isinstance(value, bytes) or (value and _MEDIA_NAME.fullmatch(name)) for name, value, _ in fields):
-            self.left_out.add(_NO_TEXT)
         layout = None if column else _known_layout(record)
-        if layout == "prompt":
-            yield self._prompt_and_completion(record)
+        if layout in (None, "text") and (media := self.media(record)):
+            yield self._about(media, {} if self.stated_column else record)
+        elif layout in ("prompt", "query"):
+            yield self._pair(record)
         elif layout == "instruction" or (not (column or layout) and record.get("instruction")):
             yield self._alpaca(record)
         elif name := column or layout:
+            fields = _fields(record, self.where)
             yield from self._column(record, name, [(value, owner) for key, value, owner in fields if key == name])
         elif not record.keys() & {"text", "instruction", "completion", *_CHAT_COLUMNS}:
             raise _no_column(self.where, "has neither 'text' nor 'messages'", [*_columns([(self.where, record)])])
@@ -205,10 +233,22 @@ class _RowReader:
             elif isinstance(value, bytes):
                 raise InputError(f"{self.where} has bytes in '{name}' that are no UTF-8 text. Save it as UTF-8.")
 
-    def _prompt_and_completion(self, record: Record) -> Chat:
-        """TRL's pair, each half of which is a string or a list of turns."""
+    def _about(self, media: Sequence[Media], record: Record) -> Chat:
+        """A row of images or audio, perhaps with a question, and an answer or a caption."""
+
+        def first_of(names: Sequence[str]) -> str:
+            cells = (record[name] for name in names if record.get(name) not in (None, "", []))
+            return next((str(cell[0] if isinstance(cell, list) else _decoded(cell)) for cell in cells), "")
+
+        question, answer = (MEDIA_TAG.sub("", first_of(names)) for names in (_QUESTIONS, _CAPTIONS))
+        chat = asking(media, question)
+        return replace(chat, messages=[*chat.messages, {"role": "assistant", "content": answer}]) if answer else chat
+
+    def _pair(self, record: Record) -> Chat:
+        """TRL's prompt and completion, each a string or a list of turns; or a query and what it should find."""
         turns: list[Any] = []
-        for name, role in (("prompt", "user"), ("completion", "assistant")):
+        names = next(pair for pair in _PAIRS if all(map(record.get, pair)))
+        for name, role in zip(names, ("user", "assistant"), strict=True):
             half = parsed_cell(record[name])
             turns += half if _is_chat(half) else [{"role": role, "content": record[name]}]
         return self.chat(turns, record)
@@ -227,6 +267,7 @@ class _RowReader:
             raise InputError(
                 f"{self.where} has no list of messages. Write them as JSON, each with 'role' and 'content'."
             )
+        self.parts.clear()
         messages = [self._message(self._without_nulls(parsed_cell(turn))) for turn in turns]
         if not any(message["content"].strip() or "tool_calls" in message for message in messages):
             raise InputError(f"{self.where} has a chat with no text in any turn. Put it in 'content', or drop the row.")
@@ -234,9 +275,31 @@ class _RowReader:
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._content_text(self._without_nulls(system))})
         tools = parsed_cell(record.get("tools"))
-        if not tools or not isinstance(tools, list):
-            return Chat(messages)
-        return Chat(messages, self._without_nulls([*map(parsed_cell, tools)]))
+        tools = self._without_nulls([*map(parsed_cell, tools)]) if tools and isinstance(tools, list) else None
+        return Chat(messages, tools, self._placed_media(messages, record))
+
+    def _placed_media(self, messages: list[dict[str, Any]], record: Record) -> tuple[Media, ...]:
+        """The turns' own media, and the row's: at placeholders or tags, or else at the start of the user's turn."""
+        tags = [kind for message in messages for kind in MEDIA_TAG.findall(message["content"])]
+        beside = self.media(record, in_any_column=bool(tags))
+        if beside and not tags:
+            first = next((message for message in messages if message["role"] == "user"), messages[0])
+            first["content"] = _tags(beside) + first["content"]
+            return tuple(beside)
+        if not (beside or self.parts):
+            return ()
+        media = []
+        for part in self.parts or tags:
+            found = part if isinstance(part, Media) else next((one for one in beside if one.kind == part), None)
+            if found in beside:
+                beside.remove(found)
+            media += [found] if found else []
+        if [one.kind for one in media] != tags or beside:
+            raise InputError(
+                f"{self.where} has {count(len(tags), 'place')} for images or audio in its turns, and "
+                f"{count(len(media) + len(beside), 'file')}. Give one for each place, in a column such as 'images'."
+            )
+        return tuple(media)
 
     def _message(self, turn: Any) -> dict[str, Any]:
         """Other keys are kept, since templates read `tool_calls`, `reasoning_content` and others of their own."""
@@ -258,19 +321,20 @@ class _RowReader:
             raise InputError(
                 f"{self.where} has a message without 'role' or 'content'. Give each both, or 'from' and 'value'."
             )
-        if any(value and _MEDIA_NAME.fullmatch(key) for key, value in message.items()):
-            self.left_out.add(_NO_TEXT)
-        return message | {"role": _ROLES.get(role, role), "content": self._content_text(content)}
+        attached = [{key: message.pop(key)} for key in [*filter(kind_named, message)] if message[key]]  # as Ollama's
+        return message | {"role": _ROLES.get(role, role), "content": self._content_text([*attached, content])}
 
     def _content_text(self, content: Any) -> str:
-        """The text of a turn, which may be a list of parts."""
+        """The text of a turn, which may be a list of parts. Each image or recording leaves a tag."""
         if isinstance(content, list):
             return "".join(map(self._content_text, content))
+        if isinstance(content, dict) and (parts := media_of_part(content, self.folder, self.where)):
+            self.parts.extend(parts)
+            return "".join(f"<{part if isinstance(part, str) else part.kind}>" for part in parts)
         if isinstance(content, dict) and (keys := [key for key in _CONTENT_KEYS if key in content]):
             return self._content_text(next((content[key] for key in keys if content[key]), ""))
         if isinstance(content := _decoded(content), dict | bytes):
-            self.left_out.add(_NO_TEXT)
-            return ""
+            raise InputError(f"{self.where} has a part of a turn that is no text, image or audio. Remove that part.")
         return str(content)
 
     def _tool_call(self, call: Any) -> Any:

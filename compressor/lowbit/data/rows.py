@@ -20,8 +20,9 @@ from typing import Any
 from lowbit.checkpoint.files import decode, parse_json
 from lowbit.checkpoint.folder import list_files
 from lowbit.checkpoint.names import PathLike, absolute
+from lowbit.data.media import Media, kind_of_file
 from lowbit.errors import InputError, LowbitError, ResourceError
-from lowbit.reporting.wording import count, first_line, natural, size, some, without_tokens
+from lowbit.reporting.wording import first_line, natural, size, some, without_tokens
 
 LARGEST_TEXT = 500_000_000  # the most that is read of one file, once decompressed
 _FIRST_BYTES = 4_000_000  # that are read of a file; most jobs need no more
@@ -34,6 +35,7 @@ _METADATA = re.compile(
     r"|(state|dataset_infos?|dataset_dict|package|package-lock|tsconfig)\.json",
     re.IGNORECASE,
 )
+_UNUSABLE = "which is no text, image or audio that lowbit reads"
 _USUAL_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 
 _DELIMITERS = ",;\t|"
@@ -44,7 +46,7 @@ _NUMPY_REPR = re.compile(
     r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[]})])(\s++(?=[{['"]|array\())?|array(?=\()|,\s*+dtype=\w+"""
 )
 
-Rows = Iterator[tuple[str, Any]]  # (file and line for error messages, the row as a string or a mapping)
+Rows = Iterator[tuple[str, Any]]  # (file and line for error messages, the row as a string, a mapping or Media)
 
 
 def hub_id_of(location: PathLike) -> str | None:
@@ -56,20 +58,23 @@ def hub_id_of(location: PathLike) -> str | None:
     return name if is_id else None
 
 
-def read_rows(location: PathLike, subset: str | None, split: str | None, left_out: set[str]) -> Iterable[Rows]:
-    """The rows of each file. Descriptions of skipped files are added to `left_out`."""
+def read_rows(location: PathLike, subset: str | None, split: str | None) -> Iterable[tuple[Rows, Path | None]]:
+    """The rows of each file, and the folder from which the paths in them start."""
     if hub_id := hub_id_of(location):
-        return [_datasets_rows(hub_id, subset, split)]
+        return [(_datasets_rows(hub_id, subset, split), None)]
     path = absolute(location)
-    if path.is_dir():
-        return (
-            [_datasets_rows(str(path), subset, split)]
-            if subset
-            else map(_file_rows, _files_to_read(path, split, left_out))
-        )
-    if subset or split:
+    if path.is_dir() and subset:
+        return [(_datasets_rows(str(path), subset, split), path)]
+    if (subset or split) and not path.is_dir():
         raise InputError(f"{location} is no folder or hub data set. Leave out --subset and --split.")
-    return [_file_rows(Path(os.path.expanduser(location)))]  # noqa: PTH111 - a link's own name tells the format
+    named = Path(os.path.expanduser(location))  # noqa: PTH111 - a link's own name tells the format
+    return ((_file_rows(file), file.parent) for file in (_files_to_read(path, split) if path.is_dir() else [named]))
+
+
+def media_beside_tables(location: PathLike) -> list[str]:
+    """The images and audio in a folder that also has tables. They are read only where a table names them."""
+    names = [path.name for path in data_files(location)]
+    return [*filter(kind_of_file, names)] if any(_suffix(name) in _TABLES for name in names) else []
 
 
 def data_files(location: PathLike) -> list[Path]:
@@ -92,37 +97,29 @@ def _choose_option(option: str, wanted: str | None, choices: Sequence[str], owne
     raise InputError(f"{owner} {fault}. {remedy}")
 
 
-def _files_to_read(folder: Path, split: str | None, left_out: set[str]) -> list[Path]:
+def _files_to_read(folder: Path, split: str | None) -> list[Path]:
     """A folder's data files in the order of their names, or all its text files if it is a folder of code."""
     files = _folder_files(folder)
     names = sorted(files, key=natural)
     tables = [name for name in names if _suffix(name) in _TABLES]
-    data = [name for name in names if _suffix(name) in ((*_TABLES, ".txt") if tables else _PROSE)]
-    others = {name: _is_binary(files[name]) for name in names if _suffix(name) not in (*_TABLES, *_PROSE)}
-    code, binary = ([name for name in others if others[name] == kind] for kind in (False, True))
-    if binary and not (data or code):
-        raise InputError(
-            f"{folder} has only images, audio or other binary files. lowbit takes only text, so give some."
-        )
-    if binary:
-        left_out.add(count(len(binary), "binary file") + " (such as images or audio)")
+    read = (*_TABLES, ".txt") if tables else _PROSE
+    data = [name for name in names if _suffix(name) in read or (kind_of_file(name) and not tables)]
+    code = [name for name in names if _suffix(name) not in (*_TABLES, *_PROSE) and not kind_of_file(name)]
+    if binary := [name for name in code if b"\0" in _read_bytes(files[name], 8000)]:
+        raise InputError(f"{folder} holds {some(binary)}, {_UNUSABLE}. Give a folder without such files.")
     if not split and 4 * _total_size(files[name] for name in code) > _total_size(files[name] for name in data):
         if tables:
             raise InputError(
                 f"{folder} holds both tables ({some(tables)}) and other text ({some(code)}). "
                 "Give one of its files, or a folder that has only one kind."
             )
-        return [files[name] for name in names if not others.get(name)]
+        return [files[name] for name in names]
     splits = {word: [name for name in data if _is_in_split(name, word)] for word in (*_USUAL_SPLITS, split) if word}
     found = [word for word, members in splits.items() if members]
     in_splits = {name for members in splits.values() for name in members}
     if split or (len(found) > 1 and (in_splits & {*tables} or 2 * len(in_splits) >= len(data))):
         data = splits[_choose_option("split", split, found, folder)]
     return [files[name] for name in data]
-
-
-def _is_binary(path: Path) -> bool:
-    return b"\0" in _read_bytes(path, 8000)
 
 
 def _total_size(paths: Iterable[Path]) -> int:
@@ -142,6 +139,9 @@ def _suffix(name: str) -> str:
 def _file_rows(path: Path) -> Rows:
     """Parse ever longer starts of a file, until the caller has enough rows."""
     suffix, done, most = _suffix(path.name), 0, min(_FIRST_BYTES, LARGEST_TEXT)
+    if kind := kind_of_file(path.name):
+        yield str(path), Media(kind, path, str(path))
+        return
     if suffix in _ARROW:
         yield from _arrow_rows(path)
         return
@@ -200,7 +200,7 @@ def _read_text(path: Path, most: int) -> tuple[str, bool]:
     if data.startswith(b"version https://git-lfs"):
         raise _lfs_pointer(path)
     if _suffix(path.name) not in (*_TABLES, *_PROSE) and b"\0" in data[:8000] and mimetypes.guess_type(path)[0]:
-        raise InputError(f"{path} is an image, audio or other binary file. lowbit takes only text, so give some.")
+        raise InputError(f"{path} is a binary file, {_UNUSABLE}. Convert it.")
     text, is_whole = decode(data, str(path)), len(data) <= most
     return text if is_whole else text.rstrip("\n"), is_whole  # the cut may have split a Windows line end
 

@@ -3,21 +3,22 @@
 import copy
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowbit.checkpoint.names import PathLike, model_name
-from lowbit.data.records import Chat, Document, documents
-from lowbit.data.rows import hub_id_of, read_rows
+from lowbit.data.records import ROWS_JUDGED, Chat, Document, documents, media_of
+from lowbit.data.rows import hub_id_of, media_beside_tables, read_rows
 from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
-from lowbit.reporting.wording import count, first_line
+from lowbit.reporting.wording import count, first_line, some
 
 FEWEST_TOKENS = 32
 _CHARACTERS_PER_TOKEN = 8  # a first guess at how much text to tokenize
+_STRIPE = 2000  # characters
 _OPTIONAL_ROLES = ("system", "developer", "tool")  # a chat template may drop these, as it does in serving
 _PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
@@ -25,20 +26,36 @@ _PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user
 class Text:
     """A data set's documents. Each is read when it is first needed, and kept for later passes."""
 
-    def __init__(self, name: str, found: Iterator[Document], left_out: Collection[str] = ()) -> None:
+    def __init__(self, name: str, found: Iterator[Document]) -> None:
         self.name = name  # for messages; it is private, and no output holds it
         (self._documents,) = itertools.tee(found, 1)
-        self._left_out = left_out  # kinds of skipped content; it grows as documents are read
 
     def __iter__(self) -> Iterator[Document]:
         return copy.copy(self._documents)
 
-    @property
-    def warnings(self) -> list[str]:
-        """What was skipped in the documents that have been read so far."""
-        return [
-            f"The data set has {kind}, which lowbit leaves out. Only text is used." for kind in sorted(self._left_out)
-        ]
+    def start(self, number: int, length: int) -> list[Document]:
+        """The first documents, up to about `number` windows of `length` tokens. One with media counts as a window."""
+        found, filled = [], 0.0
+        for document in self:
+            found.append(document)
+            words = document if isinstance(document, str) else str(document.messages)
+            filled += 1 if media_of(document) else len(words) / _CHARACTERS_PER_TOKEN / length
+            if filled >= number:
+                break
+        return found
+
+    def divided(self, is_held_out: bool) -> "Text":
+        """A quarter of the data, spread over all of it, or the rest. A long document gives stripes to both."""
+
+        def found() -> Iterator[Document]:
+            for index, document in enumerate(self):
+                if isinstance(document, Chat) or len(document) <= _STRIPE:
+                    yield from [document] * ((index % 4 == 3) == is_held_out)
+                    continue
+                for part in (document[start : start + 4 * _STRIPE] for start in range(0, len(document), 4 * _STRIPE)):
+                    yield part[3 * len(part) // 4 :] if is_held_out else part[: 3 * len(part) // 4]
+
+        return Text(f"The held-out quarter of {self.name}" if is_held_out else self.name, found())
 
 
 def read_documents(
@@ -54,18 +71,22 @@ def read_documents(
     `prefix` goes before the options that error messages name: `eval-` gives --eval-column.
     """
     name = ", ".join(filter(None, [hub_id_of(location) or model_name(location), subset, split, column]))
-    left_out: set[str] = set()
 
     def found() -> Iterator[Document]:
         try:
-            for rows in read_rows(location, subset, split, left_out):
-                yield from documents(rows, column, left_out)
+            for rows, folder in read_rows(location, subset, split):
+                yield from documents(rows, column, folder)
         except InputError as error:
             raise InputError(*(re.sub("--(?=subset|split|column)", f"--{prefix}", p) for p in error.problems)) from None
 
-    text = Text(name, found(), left_out)
+    text = Text(name, found())
     if not any(isinstance(document, Chat) or document.strip() for document in text):
         raise InputError(f"{location} is empty. Give a few thousand words or more.")
+    if not column and (files := media_beside_tables(location)) and not any(map(media_of, text.start(ROWS_JUDGED, 512))):
+        raise InputError(
+            f"{location} holds {some(files)} beside tables that name no such file. Give one of the tables, or a folder "
+            "without them."
+        )
     return text
 
 
@@ -78,7 +99,9 @@ def windows(text: Text, tokenizer: Any, number: int, length: int, vocabulary: in
         for document in text:
             if tokens and tokenizer.eos_token_id not in (None, *tokens[-2:]):
                 tokens.append(tokenizer.eos_token_id)
-            words = _as_text(document, tokenizer, text.name)
+            if media := media_of(document):
+                raise InputError(f"{media[0].where} has {media[0].kind}, after rows of text alone. Shuffle the rows.")
+            words = as_text(document, tokenizer, text.name)
             if start:  # each window gets a BOS token below
                 words = words.removeprefix(tokenizer.bos_token or "")
             tokens += _first_tokens(words, tokenizer, number * body - len(tokens))
@@ -120,18 +143,20 @@ def _first_tokens(text: str, tokenizer: Any, wanted: int) -> list[int]:
         characters *= 2
 
 
-def _as_text(document: Document, tokenizer: Any, name: str) -> str:
+def as_text(document: Document, tokenizer: Any, name: str, opens_answer: bool = False) -> str:
+    """With `opens_answer`, a chat goes on to where the assistant's next turn begins."""
     if isinstance(document, str):
         text = document
     elif not tokenizer.chat_template:
         text = "\n\n".join(f"{message['role']}: {message['content']}" for message in document.messages)
+        text += "\n\nassistant:" * opens_answer
     else:
-        text = _apply_template(document, tokenizer, name)
+        text = _apply_template(document, tokenizer, name, opens_answer)
     text = text.replace("\r\n", "\n").replace("\r", "\n")  # as text and CSV files are read
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
 
-def _apply_template(chat: Chat, tokenizer: Any, name: str) -> str:
+def _apply_template(chat: Chat, tokenizer: Any, name: str, opens_answer: bool) -> str:
     """Apply the chat template. Some read a turn's content only as a string, and others only as a list of parts.
 
     Templates also trim and escape it. So a trial with a marker in each turn shows which form keeps the text.
@@ -140,7 +165,8 @@ def _apply_template(chat: Chat, tokenizer: Any, name: str) -> str:
     def render(contents: list[str], as_parts: bool) -> str:
         forms = [[{"type": "text", "text": content}] if as_parts else content for content in contents]
         messages = [message | {"content": form} for message, form in zip(chat.messages, forms, strict=True)]
-        return str(tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False))
+        options = {"tools": chat.tools, "tokenize": False, "add_generation_prompt": opens_answer}
+        return str(tokenizer.apply_chat_template(messages, **options))
 
     contents = [message["content"] for message in chat.messages]
     markers = [content and f"turn{i}marker" for i, content in enumerate(contents)]

@@ -24,6 +24,11 @@ def _bundle() -> Any:
     return yaml.safe_load(resources.files(__package__).joinpath("varied.yaml").read_bytes())
 
 
+def varied_text(part: str) -> Text:
+    """The plain `documents`, or the `prompts`."""
+    return Text("the bundled text", (entry for entry in _bundle()[part] if isinstance(entry, str)))
+
+
 def varied_windows(tokenizer: Any, length: int, vocabulary: int) -> Tensor:
     """All of the text, as token ids [windows, length]. There are none if the tokenizer cannot read it."""
     for has_chats in (True, False):  # a chat template may refuse plain turns

@@ -28,7 +28,7 @@ LARGEST_CARD = 5_000_000
 # The metadata that an output inherits. The rest, such as benchmark results, holds only for the source.
 _INHERITED = re.compile(r"license(_name|_link)?|language|pipeline_tag|library_name|extra_gated.*")
 _OUR_OPENING = re.compile(r"\s*# .*\n\n.*, (de)?compressed with lowbit \S+\.\n")
-_QUALITY_ROW = re.compile(rb"(?m)^\| \*\*Quality\*\* \| perplexity .*$")
+_QUALITY_ROW = re.compile(rb"(?m)^\| \*\*Quality\*\* \| .*$")
 _PERMISSIVE = re.compile(r"apache-2\.0|mit|bsd.*|cc0-1\.0|unlicense")
 _BASE_HEADING = "## The base model's card\n\nWhat follows describes the model before compression."
 

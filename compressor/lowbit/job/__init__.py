@@ -18,7 +18,7 @@ from lowbit.errors import InputError
 from lowbit.job.output import Records
 from lowbit.job.planning import PlannedOutput, Source
 from lowbit.job.settings import Settings
-from lowbit.recipe.schema import Recipe
+from lowbit.recipe.schema import Budget, Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import CompressReport, Distillation, Quality, VerifyReport
 from lowbit.verification.gate import gentler_recipe, plan_gate
@@ -33,25 +33,42 @@ class Job:
     """Building a job raises every error that can be foreseen, and writes nothing. `stages.run` carries it out."""
 
     def __init__(self, origin: Origin, recipe: Recipe, settings: Settings, progress: Progress) -> None:
-        self.settings, self.progress, began = settings, progress, time.perf_counter()
+        target_kl, began = recipe.budget.kl if recipe.budget else None, time.perf_counter()
+        self.settings = settings = settings.holding_out() if target_kl else settings
+        self.progress = progress
         progress.start("Planning")
         source = Source(origin, recipe, settings)
-        self.search: Search | None = None
-        scored_text = settings.evaluation.text if settings.evaluation else None
-        if recipe.budget:
-            from lowbit.job import budget
+        data = settings.evaluation.text if settings.evaluation else None
+        self.search = _search(recipe.budget, source, progress) if recipe.budget else None
+        self._adopt(self.search.plan() if self.search else PlannedOutput(source, source.recipe))
+        self.gate = plan_gate(
+            self.plan,
+            self.source.survey,
+            self.source.model,
+            target_kl if settings.max_kl is None else settings.max_kl,
+            data,
+            settings.text if self.uses_text else None,
+            settings.device,
+            progress,
+            is_searching=bool(target_kl),
+        )
+        self.is_search_for_kl = bool(target_kl)
+        self._check_space()
+        self.planning_seconds = time.perf_counter() - began
 
-            self.search = budget.Search(recipe.budget, source, progress)
-        self.planned = self.search.plan() if self.search else PlannedOutput(source, source.recipe)
-        self.source = source = self.planned.source  # a budget may have untied the head
-        self.planned.check_readers()
-        self.plan, self.output, self.warnings = self.planned.plan, self.planned.output, self.planned.warnings
+    def revise(self) -> bool:
+        """Take the next plan, if the budget wants another tried after this one's quality. Returns whether it does."""
+        if planned := self.search.revised(self.quality) if self.search else None:
+            self._adopt(planned)
+        return planned is not None
+
+    def _adopt(self, planned: PlannedOutput) -> None:
+        planned.check_readers()
+        self.planned, self.source = planned, planned.source  # a budget may have untied the head
+        self.plan, self.output, self.warnings = planned.plan, planned.output, planned.warnings
         self.uses_text = bool(self.plan.calibration or (self.search and self.search.has_measured))
         self.calibrated, self.distilled = self._calibrated_run(), self._distilled_run()
         self.warnings += [warning for run in (self.calibrated, self.distilled) if run for warning in run.warnings]
-        self.gate = plan_gate(self.plan, source.survey, source.model, settings.max_kl, scored_text, progress)
-        self._check_space()
-        self.planning_seconds = time.perf_counter() - began
 
         # The stages fill these in.
         self.records: Records = {}
@@ -72,10 +89,9 @@ class Job:
         used = {"calibration": settings.calibration if self.uses_text else None, "evaluation": settings.evaluation}
         for purpose, data in used.items():
             if data:
-                from lowbit.verification.quality import show_first_sample
+                from lowbit.verification.samples import show_first_sample
 
                 show_first_sample(purpose, data.text, self.source.model, self.progress)
-                self.warnings += data.text.warnings
         self.warnings = list(dict.fromkeys(self.warnings))
         for warning in self.warnings:
             self.progress.warn(warning)
@@ -103,7 +119,7 @@ class Job:
             matches=self.plan.matches,
             left_out=self.output.left_out,
             verification=self.verification,
-            quality_command=None if self.gate.tokens is not None else self._quality_command(),
+            quality_command=None if self.gate.evaluation else self._quality_command(),
             resumed=self.resumed,
             distillation=self.distillation,
             fit=self.search.fit(self.planned) if self.search else None,
@@ -114,20 +130,19 @@ class Job:
         """A digest of all that decides the bytes, and of `more`. A run resumes another only if this is the same."""
         facts: list[object] = []
         if self.calibrated:
-            mix = self.calibrated.mix
-            facts += [self.settings.device.type, torch.__version__, mix.given.tolist(), mix.to_write]
+            facts += [self.settings.device.type, torch.__version__, self.calibrated.mix.identity()]
         if self.distilled:
             facts += [
                 self.settings.device.type,
                 self.distilled.settings,
-                self.distilled.lessons.mix.given.tolist(),
+                self.distilled.lessons.mix.identity(),
                 self.distilled.lessons.uses.tolist(),
             ]
         return self.planned.identity(*facts, *more)
 
     def scored_identity(self) -> str:
-        """The same, with the text that the gate scores."""
-        return self.identity(None if self.gate.tokens is None else self.gate.tokens.tolist())
+        """The same, with the samples that the gate scores."""
+        return self.identity(self.gate.identity())
 
     def judged_identity(self) -> str:
         return f"{self.scored_identity()} {self.gate.max_kl}"
@@ -144,7 +159,11 @@ class Job:
             return None
         from lowbit.job.calibrated import CalibratedRun
 
-        return CalibratedRun(self.planned.model, plan.calibration, settings.text, settings.device, plan.cache_scales)
+        towers = any(
+            self.source.survey.module(name).section == "towers" and plan.methods[name].needs for name in plan.layers
+        )
+        model, text = self.planned.model, settings.text
+        return CalibratedRun(model, plan.calibration, text, settings.device, plan.cache_scales, towers)
 
     def _distilled_run(self) -> "DistilledRun | None":
         plan, settings = self.plan, self.settings
@@ -163,11 +182,20 @@ class Job:
 
     def _quality_command(self) -> str | None:
         """None if lowbit cannot score this model."""
+        command = f"lowbit eval {shlex.quote(str(self.settings.destination))} {self.settings.source_options}"
         if not (self.source.survey.llama_like and "ForCausalLM" in str(self.source.model.config.get("architectures"))):
+            from lowbit.runtime.language import reads_text
             from lowbit.verification.quality import scorable
 
             try:
-                scorable(self.source.model, CPU)
+                return command + ("" if reads_text(scorable(self.source.model, CPU)[0].model) else " --eval-data DATA")
             except InputError:
                 return None
-        return f"lowbit eval {shlex.quote(str(self.settings.destination))} {self.settings.source_options}"
+        return command
+
+
+def _search(budget: Budget, source: Source, progress: Progress) -> "Search":
+    from lowbit.job.budget import Search
+    from lowbit.job.target_kl import KLSearch
+
+    return (KLSearch if budget.kl else Search)(budget, source, progress)

@@ -8,14 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lowbit.calibration.mix import plan_mix
+from lowbit.calibration.samples import plan_samples
 from lowbit.calibration.sampling import check_own_code, longest_context
 from lowbit.checkpoint.staging import journal_of
 from lowbit.equalize.balance import EqualizedModel
@@ -32,9 +31,10 @@ from lowbit.readers.needs import packed_tables
 from lowbit.recipe.load import load_recipe, with_choices
 from lowbit.recipe.schema import TYPES, Budget, Calibration, Quantize, Recipe
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import Fit
-from lowbit.runtime.language import require_language_model
+from lowbit.reporting.reports import Fit, Quality
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.runtime.readouts import readout_of
+from lowbit.runtime.samples import Sample
 from lowbit.targets import TARGETS, settled
 from lowbit.targets.base import Target
 from lowbit.targets.rules import fused_sets
@@ -71,10 +71,7 @@ class Search:
     def plan(self) -> PlannedOutput:
         planned = self.menus[0].widest(self.limit)
         if self.limit.room(planned) < 0:
-            entry, self.has_measured = _sensitivity(self.menus[-1], self.progress), True
-            fitting = (menu for menu in self.menus if self.limit.room(menu.narrowest) >= 0)
-            _, planned = min((menu.cheapest(entry["losses"], self.limit) for menu in fitting), key=itemgetter(0))
-            planned.journal_entries[_ENTRY] = entry
+            _, planned = self.cheapest()
         if (short := self.limit.room(planned) / self.limit.most(planned)) > NEAR:
             reason = "experts and fused layers share a width, and " * self.has_measured
             planned.warnings.append(
@@ -82,6 +79,24 @@ class Search:
                 f"{self.budget.widths[-1]} bits."
             )
         return planned
+
+    def revised(self, quality: Quality | None) -> PlannedOutput | None:
+        """Another plan to try, now that the last has been carried out and measured."""
+        return None
+
+    @cached_property
+    def entry(self) -> dict[str, Any]:
+        """The journal's, with each layer's losses."""
+        self.has_measured = True
+        return _sensitivity(self.menus[-1], self.progress)
+
+    def cheapest(self, enough: float = 0) -> tuple[float, PlannedOutput]:
+        """The least loss within the limit, and its plan. Of plans whose loss is `enough`, the smallest is taken."""
+        fitting = (menu for menu in self.menus if self.limit.room(menu.narrowest) >= 0)
+        found = (menu.cheapest(self.entry["losses"], self.limit, enough) for menu in fitting)
+        loss, planned = min(found, key=lambda one: (max(one[0], enough), one[1].output.nbytes))
+        planned.journal_entries[_ENTRY] = self.entry
+        return loss, planned
 
     def advice(self, plan: Plan) -> str | None:
         """In case the plan ruins the model."""
@@ -129,14 +144,16 @@ class _Menu:
     def widest(self, limit: Limit) -> PlannedOutput:
         return self._planned({name: self.choices[-1] for names in self.counted_sets(limit) for name in names})
 
-    def cheapest(self, losses: Mapping[str, Sequence[float]], limit: Limit) -> tuple[float, PlannedOutput]:
-        """The least loss within the limit, and its plan. The narrowest plan must fit."""
+    def cheapest(
+        self, losses: Mapping[str, Sequence[float]], limit: Limit, enough: float
+    ) -> tuple[float, PlannedOutput]:
+        """The narrowest plan must fit."""
         sets = self.counted_sets(limit)
         costs = [[sum(losses[name][i] for name in names) for i in range(len(self.choices))] for names in sets]
         sizes = [[sum(limit.of(layers[name]) for name in names) for layers in self.options] for names in sets]
         smallest, room = sum(map(min, sizes)), limit.room(self.narrowest)
         while True:  # overrides lengthen the config, the recipe and the card, so the first choice may be too large
-            picked = cheapest(sizes, costs, smallest + max(room, 0))
+            picked = cheapest(sizes, costs, smallest + max(room, 0), enough)
             planned = self._planned(
                 {name: self.choices[i] for names, i in zip(sets, picked, strict=True) for name in names}
             )
@@ -192,7 +209,7 @@ def _with_packed_tables(budget: Budget, source: Source, program: str | None) -> 
     asked, widths = source.asked, packed_tables(program, source.model.config)
     if budget.bits or asked.sections or program not in source.target.programs or not widths:
         return []
-    table = Quantize(bits=8, clip=asked.quantize and asked.quantize.clip)
+    table = Quantize(bits=8, clip=asked.quantize.clip if asked.quantize else None)
     with contextlib.suppress(InputError):
         recipe, settings = (
             asked.model_copy(update=dict.fromkeys(widths, table)),
@@ -223,28 +240,29 @@ def _sensitivity(menu: _Menu, progress: Progress) -> dict[str, Any]:
     planned, sets, options = menu.narrowest, menu.sets, menu.options
     settings, wanted = planned.source.settings, planned.source.recipe.calibration or Calibration()
     lazy, text, seed = LazyModel(planned.source.model, settings.device), settings.text, wanted.seed
-    require_language_model(lazy.model, "A budget needs that to choose widths. Leave it out, and set 'bits'.")
+    if readout_of(lazy) is None:
+        raise InputError(f"A budget needs a measure, and lowbit has none for {type(lazy.model).__name__}. Set 'bits'.")
     check_own_code(lazy)
     number, length = min(wanted.samples, WINDOWS), min(wanted.length, LENGTH, longest_context(lazy) or LENGTH)
-    mix = plan_mix(lazy, text, number, length, wanted.own)
+    mix = plan_samples(lazy, text, number, length, wanted.own)
     schemes = [[*map(str, layers.values())] for layers in options]
-    key = planned.identity(seed, mix.shape, schemes, mix.given.tolist())
+    key = planned.identity(seed, mix.shape, schemes, mix.identity())
     if (entry := journal_of(settings.destination).get(_ENTRY)) and entry["key"] == key:
         return dict(entry)
-    tokens = mix.windows(lazy, seed, progress)
-    return {"key": key, "losses": _losses(planned, tokens, seed, sets, options, progress)}
+    samples = mix.samples(mix.write(lazy, seed, progress))
+    return {"key": key, "losses": _losses(planned, samples, seed, sets, options, progress)}
 
 
 def _losses(
-    planned: PlannedOutput, tokens: Tensor, seed: int, sets: Sets, options: Options, progress: Progress
+    planned: PlannedOutput, data: Sequence[Sample], seed: int, sets: Sets, options: Options, progress: Progress
 ) -> dict[str, list[float]]:
-    """For each layer, its squared rounding errors under each choice, weighted by the Fisher information."""
+    """For each layer, the KL that each choice would add: half its squared errors, weighted by Fisher information."""
     model, plan, device = planned.model, planned.plan, planned.source.settings.device
     if isinstance(model, EqualizedModel):
         model.balance(device, progress)
     sizes = {name: plan.layers[name].size for names in sets for name in names}
     shares = {name: min(_SAMPLED_WEIGHTS / len(names), sizes[name] / 8) for names in sets for name in names}
-    fisher = fisher_information(model, set(shares), tokens, seed, device, progress)
+    fisher = fisher_information(model, set(shares), data, seed, device, progress)
     typical = torch.stack([squares.mean() for squares in fisher.values()]).median()  # for what no token reached
 
     def sample(name: str) -> tuple[Tensor, Tensor]:
@@ -267,12 +285,13 @@ def _losses(
             found |= {name: float(part.sum()) for name, part in zip(names, parts, strict=True)}
         return found
 
+    tokens = len(data) * max(1, *(one.length for one in data))
     tried = math.ceil(sum(shares.values()))
     progress.start("Trying widths", 2 * (sum(sizes.values()) + tried * len(options)))
     tasks = [Task(partial(sample, name), 2 * count, 4 * count) for name, count in sizes.items()]
     samples = dict(zip(sizes, run_tasks(tasks, device, progress), strict=True))
     losses = list(run_tasks([Task(partial(measure, x), 2 * tried, 16 * tried) for x in options], device, progress))
-    return {name: [found[name] for found in losses] for name in samples}
+    return {name: [found[name] / (2 * tokens) for found in losses] for name in samples}
 
 
 def sampled_rows(matrix: Tensor, fisher: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -320,11 +339,13 @@ def _pattern(name: str, survey: Survey, target: Target) -> str:
     return _EXPERTS if target.joins_layers else re.sub(r"(?<=\.experts\.)\d+", "*", glob.escape(name))
 
 
-def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], capacity: int) -> list[int]:
+def cheapest(
+    sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], capacity: int, enough: float = 0
+) -> list[int]:
     """Multiple-choice knapsack: the index of one option from each list, for the least total cost within `capacity`.
 
-    The smallest options must fit together. It is a dynamic program over bins of size.
-    Sizes are rounded up to whole bins, so the capacity is never passed.
+    The smallest options must fit together. If a cost of `enough` can be reached, it takes no more room than that needs.
+    It is a dynamic program over bins of size. Sizes are rounded up to whole bins, so the capacity is never passed.
     """
     extras = [[size - min(options) for size in options] for options in sizes]
     room = min(capacity - sum(map(min, sizes)), sum(map(max, extras)) * 2)
@@ -338,7 +359,7 @@ def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], c
             row[used:] = least[: max(len(least) - used, 0)] + price
         choices.append(totals.argmin(0).astype(np.int8))
         least = totals.min(0)
-    left, chosen = len(least) - 1, []
+    left, chosen = int(np.argmax(least <= enough)) if 0 < least[-1] <= enough else len(least) - 1, []
     for option_bins, choice in zip(bins[::-1], choices[::-1], strict=True):
         chosen.append(int(choice[left]))
         left -= option_bins[chosen[-1]]

@@ -10,7 +10,7 @@ from torch import Tensor
 from lowbit.calibration.calibrator import BlockResult, Calibrator
 from lowbit.calibration.gradients import NoGradients, differentiable
 from lowbit.calibration.importance import Importance, measure_importance, output_shapes
-from lowbit.calibration.mix import plan_mix
+from lowbit.calibration.samples import plan_samples
 from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
@@ -31,12 +31,14 @@ from lowbit.quant.scheme import Fold, Layer
 from lowbit.recipe.schema import Calibration
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import condensed, count, some
-from lowbit.runtime.language import reads_text, writes_text
+from lowbit.runtime.language import reads_text
 from lowbit.runtime.lazy_model import LazyModel
+from lowbit.runtime.readouts import readout_of
+from lowbit.runtime.samples import Sample
 from lowbit.workers import return_free_memory
 
 CACHE_HEADROOM = 2  # other text has larger keys, and a float type loses next to nothing by leaving room
-_STATE, _IMPORTANCE = "calibration.safetensors", "importance.safetensors"
+_STATE, _IMPORTANCE, _WRITTEN = "calibration.safetensors", "importance.safetensors", "written"
 _WINDOWS_FOR_LEVELS = 32  # a channel's size needs far less text than a Hessian does
 
 
@@ -44,7 +46,6 @@ _WINDOWS_FOR_LEVELS = 32  # a channel's size needs far less text than a Hessian 
 class _State:
     """All that the next block needs. It is saved between blocks."""
 
-    tokens: Tensor
     blocks_done: int = 0
     streams: Streams | None = None
     records: Records = field(default_factory=dict)
@@ -55,7 +56,7 @@ class _State:
         self.written.append((names, stored_checksum(places[name] for name in names)))
 
     def save(self, journal: Journal) -> None:
-        tensors = {"tokens": self.tokens}
+        tensors: dict[str, Tensor] = {}
         if self.streams:
             for name, stream in vars(self.streams).items():
                 tensors |= {f"{name}.{i}": hidden.contiguous() for i, hidden in enumerate(stream)}
@@ -70,17 +71,15 @@ class _State:
         tensors, (done, records, unreached, written) = saved
         if any(stored_checksum(places[name] for name in names) != checksum for names, checksum in written):
             return None
-        tokens, streams = tensors["tokens"].clone(), Streams([])
+        streams = Streams([])
         for name, stream in vars(streams).items():
-            keys = (f"{name}.{i}" for i in range(len(tokens)))
+            keys = (f"{name}.{i}" for i in range(len(tensors)))
             stream += [tensors[key].to(device, copy=True) for key in keys if key in tensors]
-        return cls(
-            tokens, done, streams if streams.compressed else None, records_from_json(records), unreached, written
-        )
+        return cls(done, streams if streams.compressed else None, records_from_json(records), unreached, written)
 
 
 class CalibratedRun:
-    """The constructor checks the model and tokenizes the text. The heavy work is in `write`."""
+    """The constructor checks the model and reads the data. The heavy work is in `write`."""
 
     def __init__(
         self,
@@ -89,17 +88,21 @@ class CalibratedRun:
         text: Text | None,
         device: torch.device,
         cache_scales: Iterable[str],
+        calibrates_towers: bool,
     ) -> None:
         self.lazy, self.settings = LazyModel(source, device), settings
+        self.lazy.walks_towers = calibrates_towers
         self.lazy.check_blocks()
-        if not reads_text(self.lazy.model):
+        if not (reads_text(self.lazy.model) or readout_of(self.lazy)):
             name = type(self.lazy.model).__name__
-            raise InputError(f"{name} does not run on text alone. Use a recipe with no calibration, such as rtn4-hq.")
+            raise InputError(f"lowbit has no samples for {name}. Use a recipe with no calibration, such as rtn4-hq.")
         self.attentions = {name: self.lazy.attention(name) for name in {s.rpartition(".")[0] for s in cache_scales}}
         length = min(settings.length, longest_context(self.lazy) or settings.length)
         self.warnings = check_own_code(self.lazy)
-        self.mix = plan_mix(self.lazy, text, settings.samples, length, settings.own)
-        self.warnings += [*(text.warnings if text else []), *self.mix.warnings]
+        self.mix = plan_samples(self.lazy, text, settings.samples, length, settings.own)
+        self.warnings += self.mix.warnings
+        if calibrates_towers and not any(sample.media for sample in self.mix.separate):
+            raise InputError("towers: their method needs images or audio. Give some with --calibration, or use rtn.")
 
     @property
     def scratch_bytes(self) -> int:
@@ -115,8 +118,8 @@ class CalibratedRun:
         if self.mix.to_write:  # a NaN would spoil the text, and not be traced to its tensor
             for name in (name for name in self.lazy.parameter_of if name.endswith(".weight")):
                 require_finite(name, self.lazy.stored.tensor(name, self.lazy.device))
-        tokens, found = self._windows(staging, progress)[:_WINDOWS_FOR_LEVELS], {}
-        for name, inputs in dense_inputs(self.lazy, tokens, by_consumer, progress, with_hessians=False):
+        samples, found = self._samples(staging, progress)[:_WINDOWS_FOR_LEVELS], {}
+        for name, inputs in dense_inputs(self.lazy, samples, by_consumer, progress, with_hessians=False):
             fold = by_consumer[name]
             found[fold.producer] = input_levels(inputs.squares, fold.head, fold.repeats)
         staging.journal.put("input-levels", {producer: levels.hex() for producer, levels in found.items()})
@@ -130,11 +133,10 @@ class CalibratedRun:
         layers, methods = {n: s.layer for n, s in steps.items()}, {n: s.methods for n, s in steps.items()}
         heads = self.lazy.names_of(self.lazy.model.get_output_embeddings())
         head = next((name for name in heads if name in layers and methods[name].quantizer_needs), None)
-        importance = self._importance(state.tokens, steps, head, staging.journal, progress)
+        samples = self._samples(staging, progress)
+        importance = self._importance(samples, steps, head, staging.journal, progress)
         progress.start("Calibrating", sum(steps[name].dense_spec().nbytes for name in steps.keys() - state.records))
-        calibrator = Calibrator(
-            self.lazy, state.tokens, layers, methods, self.settings.seed, importance, self.attentions
-        )
+        calibrator = Calibrator(self.lazy, samples, layers, methods, self.settings.seed, importance, self.attentions)
         if calibrator.walk.is_chain:  # any other walk catches up by running the finished blocks again
             state.streams = calibrator.walk.streams = state.streams or calibrator.walk.streams
         pacer = SavePacer()
@@ -173,7 +175,7 @@ class CalibratedRun:
         return state.records, reused
 
     def _resume(self, output: Output, staging: Staging) -> _State | None:
-        if not all(shard.exists(staging.folder) for shard in output.shards):
+        if not all(shard.exists(staging.folder) for shard in output.shards) or not staging.journal.get(_WRITTEN):
             return None
         return _State.load(staging.journal, output.places(staging.folder), self.lazy.device)
 
@@ -189,33 +191,38 @@ class CalibratedRun:
             if isinstance(step, Compress):  # a NaN is reported now, and not after hours of work
                 require_finite(f"{step.name}.weight", source.matrix(step.name, device))
                 progress.advance(step.dense_spec().nbytes)
-        state = _State(self._windows(staging, progress))
+        state = _State()
         final = [name for step in dense if not isinstance(step, CacheScale) for name in step.specs()]
         state.note_written(final, places)
         state.save(staging.journal)
         return state
 
-    def _windows(self, staging: Staging, progress: Progress) -> Tensor:
-        """The user's text and the model's own, which is written once."""
-        if (saved := staging.journal.get("windows")) is None:
-            saved = self.mix.windows(self.lazy, self.settings.seed, progress).tolist()
-            staging.journal.put("windows", saved)
-        return torch.tensor(saved)
+    def _samples(self, staging: Staging, progress: Progress) -> list[Sample]:
+        """The user's data and the model's own text, which is written once."""
+        if (written := staging.journal.get(_WRITTEN)) is None:
+            staging.journal.discard(_IMPORTANCE)
+            staging.journal.put(_WRITTEN, written := self.mix.write(self.lazy, self.settings.seed, progress))
+        return self.mix.samples(written)
 
     def _importance(
-        self, tokens: Tensor, steps: Mapping[str, Compress], head: str | None, journal: Journal, progress: Progress
+        self,
+        samples: list[Sample],
+        steps: Mapping[str, Compress],
+        head: str | None,
+        journal: Journal,
+        progress: Progress,
     ) -> Importance:
         needs = {name: step.methods.needs for name, step in steps.items()}
-        if not (any(needs.values()) and writes_text(self.lazy.model)):
+        if not (any(needs.values()) and readout_of(self.lazy)):
             return Importance()
         if saved := journal.get_tensors(_IMPORTANCE):
             return Importance.from_tensors(saved[0], self.lazy.device)
         layers = [name for name in steps if needs[name]]
         two_sided = (steps[name].layer for name in layers if needs[name] == Needs.HESSIAN)
         shapes = output_shapes({x.name: x.rows for x in two_sided if self._takes_row_feedback(x)}, self.lazy.device)
-        lazy = differentiable(self.lazy.stored, self.lazy.device)
+        lazy = differentiable(self.lazy.stored, self.lazy.device, self.lazy.walks_towers)
         try:
-            found = measure_importance(lazy, tokens, layers, shapes, head, self.settings.seed, progress)
+            found = measure_importance(lazy, samples, layers, shapes, head, self.settings.seed, progress)
         except NoGradients as reason:
             self.warnings.append(f"{reason} So all tokens count alike.")
             found = Importance()
@@ -225,4 +232,4 @@ class CalibratedRun:
     def _takes_row_feedback(self, layer: Layer) -> bool:
         """Rows must have scales of their own. Experts are too many for their outputs' Hessians to be kept."""
         is_by_row = layer.scheme.weights is None or layer.grid.block.rows == 1
-        return is_by_row and self.lazy.survey.module(layer.name).role == Role.LINEAR
+        return is_by_row and self.lazy.survey.module(layer.name).role in (Role.LINEAR, Role.TOWER)

@@ -32,20 +32,22 @@ def _suited(target: Target, model: StoredModel, has_data: bool, device: torch.de
     is_ternary = family.trained_ternary or model.ternary.master_weights
     if "ternary" in suited and (is_ternary or any(layer.scheme.is_ternary for layer in model.layers.values())):
         return suited["ternary"], "the model was trained with ternary weights"
-    if family.expert_format in suited:
+    if family.expert_format and family.expert_format in suited:
         return suited[family.expert_format], f"the model's experts were trained in {family.expert_format}"
     if device == CPU and not has_data:
         return target.safe_recipe, "there is no GPU and no --calibration, and it needs neither"
 
     from lowbit.runtime.language import writes_text
     from lowbit.runtime.lazy_model import LazyModel
+    from lowbit.runtime.readouts import Kind, readout_of
 
     try:
         lazy = LazyModel(model, CPU)
         lazy.check_blocks()
     except InputError:
         return target.safe_recipe, "lowbit cannot run this model, and so cannot calibrate it"
-    writes = writes_text(lazy.model)
+    readout = readout_of(lazy)
+    writes = writes_text(lazy.model) and readout is not None and readout.kind == Kind.LANGUAGE_MODEL
     if not (writes or has_data):
         return target.safe_recipe, "there is no --calibration, and this model cannot write its own"
     weights = sum(spec.size for spec in lazy.specs.values())

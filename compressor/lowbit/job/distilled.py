@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context
 from lowbit.checkpoint import data
 from lowbit.checkpoint.journal import Journal
 from lowbit.checkpoint.staging import Staging
 from lowbit.data.text import Text
+from lowbit.errors import InputError
 from lowbit.job.output import Output, Records, records_from_json, records_to_json
 from lowbit.job.steps import store
 from lowbit.models.stored import StoredModel
@@ -21,8 +21,9 @@ from lowbit.plan import Plan
 from lowbit.recipe.schema import Calibration, Distill
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Distillation
-from lowbit.runtime.language import require_language_model
 from lowbit.runtime.lazy_model import quickest
+from lowbit.runtime.readouts import Kind, readout_of
+from lowbit.runtime.samples import Sample
 from lowbit.training.distill import PREDICTIONS, STATE, DistillTask, record_predictions
 from lowbit.training.lessons import plan_lessons
 from lowbit.training.ranks import trainer_on
@@ -35,7 +36,7 @@ _TOKENS = "tokens.safetensors"
 
 
 class DistilledRun:
-    """The constructor checks the model and tokenizes the text. `source` is the model as it came."""
+    """The constructor checks the model and reads the data. `source` is the model as it came."""
 
     def __init__(
         self,
@@ -47,7 +48,8 @@ class DistilledRun:
         devices: Sequence[torch.device],
     ) -> None:
         self.teacher, self.plan, self.devices = quickest(source, devices[0]), plan, devices[: settings.batch]
-        require_language_model(self.teacher.model, "So it cannot be distilled. Use a recipe such as gptq4 or rtn4-hq.")
+        if (readout := readout_of(self.teacher)) is None or readout.kind != Kind.LANGUAGE_MODEL:
+            raise InputError("This model does not predict text, so it cannot be distilled. Use gptq4 or rtn4-hq.")
         self.teacher.check_blocks()
         self.warnings = check_own_code(self.teacher)
         self.codes = sum(layer.size for layer in plan.layers.values())
@@ -56,7 +58,7 @@ class DistilledRun:
         self.settings, self.seed = settings, calibration.seed
         self.length = min(calibration.length, longest_context(self.teacher) or calibration.length)
         self.lessons = plan_lessons(self.teacher, text, settings.steps * settings.batch, self.length, calibration.own)
-        self.warnings += [*(text.warnings if text else []), *self.lessons.mix.warnings]
+        self.warnings += self.lessons.mix.warnings
 
     def scratch_bytes(self, output: Output) -> int:
         """The predictions, two saved states, and a second copy of the shards."""
@@ -72,7 +74,7 @@ class DistilledRun:
 
     def predict(self, staging: Staging, progress: Progress) -> None:
         staging.journal.discard("distilled.json", "distilled/*")
-        record_predictions(self.teacher, self._tokens(staging.journal, progress), staging.journal, progress)
+        record_predictions(self.teacher, self._samples(staging.journal, progress), staging.journal, progress)
 
     def starting_point(self, output: Output, staging: Staging) -> Records | None:
         """The records of the compressed shards that an earlier run began to train from, if those are intact."""
@@ -102,7 +104,7 @@ class DistilledRun:
             source=output.source,
             methods=self.plan.methods,
             settings=self.settings.model_copy(update={"train": self.trains}),
-            tokens=self._tokens(journal, progress),
+            samples=self._samples(journal, progress),
             held_out=self.lessons.held_out,
             uses=self.lessons.uses,
             seed=self.seed,
@@ -119,14 +121,14 @@ class DistilledRun:
         _move_files(drafts, staging.folder)
         return records, outcome, trainer.resumed_steps
 
-    def _tokens(self, journal: Journal, progress: Progress) -> Tensor:
+    def _samples(self, journal: Journal, progress: Progress) -> list[Sample]:
         if saved := journal.get_tensors(_TOKENS):
-            return saved[0]["tokens"].clone()
+            return self.lessons.samples(saved[1], saved[0]["tokens"].clone())
         journal.discard(STATE, PREDICTIONS.format("*"))
         seed = self.seed + 2**31 + 1  # neither a calibration's nor the one that quality is measured with
-        tokens = self.lessons.windows(self.teacher, seed, progress)
-        journal.put_tensors(_TOKENS, {"tokens": tokens})
-        return tokens
+        answers, windows = self.lessons.write(self.teacher, seed, progress)
+        journal.put_tensors(_TOKENS, {"tokens": windows}, answers)
+        return self.lessons.samples(answers, windows)
 
 
 def _is_intact(entry: Any, output: Output, staging: Staging) -> bool:

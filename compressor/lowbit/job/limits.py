@@ -1,6 +1,7 @@
 """What a budget counts: the folder's bytes, the memory in which the model runs, or the mean width of its codes."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
@@ -134,4 +135,4 @@ def limit_of(budget: Budget, narrowest: Plan, names: Collection[str]) -> Limit:
     """`names` are the layers that the budget may choose for."""
     if budget.memory:
         return Memory(budget.memory, budget.context)
-    return Size(budget.size) if budget.size else MeanBits(budget, narrowest, names)
+    return MeanBits(budget, narrowest, names) if budget.bits else Size(budget.size or sys.maxsize)  # a KL has none

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,12 +30,14 @@ class DataSet:
     location: PathLike
     parts: Parts
     prefix: str = ""  # of the options that choose its parts, as in --eval-column
+    is_held_out: bool | None = None  # whether it is the quarter that is measured on, or the rest; None for all
 
     @cached_property
     def text(self) -> "Text":
         from lowbit.data.text import read_documents
 
-        return read_documents(self.location, *map(self.parts.get, ("subset", "split", "column")), prefix=self.prefix)
+        text = read_documents(self.location, *map(self.parts.get, ("subset", "split", "column")), prefix=self.prefix)
+        return text if self.is_held_out is None else text.divided(self.is_held_out)
 
     @property
     def files(self) -> list[Path]:
@@ -103,6 +105,13 @@ class Settings:
     def text(self) -> "Text | None":
         """The calibration text, if the user gave any."""
         return self.calibration.text if self.calibration else None
+
+    def holding_out(self) -> "Settings":
+        """With a part of the calibration data to measure on, if there is no other."""
+        if self.evaluation or not self.calibration:
+            return self
+        rest, held_out = (replace(self.calibration, is_held_out=is_held_out) for is_held_out in (False, True))
+        return replace(self, calibration=rest, evaluation=held_out)
 
     @cached_property
     def data_files(self) -> list[Path]:

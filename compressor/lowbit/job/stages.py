@@ -21,13 +21,18 @@ from lowbit.verification.kernels import Backend
 
 
 def run(job: Job) -> CompressReport:
-    with (
-        stage(job.settings.destination, job.settings.overwrite, job.identity()) as staging,
-        job.source.model.checkpoint.blamed_if_changed(),
-    ):
-        for run_stage in (copy_files, resume, equalize, predict, compress, distill, verify, judge, publish):
-            run_stage(job, staging)
-    return job.report()
+    """A search for a KL may go through the stages with several plans. Only the last is judged."""
+    while True:
+        with (
+            stage(job.settings.destination, job.settings.overwrite, job.identity()) as staging,
+            job.source.model.checkpoint.blamed_if_changed(),
+        ):
+            for run_stage in (copy_files, resume, equalize, predict, compress, distill, verify, measure):
+                run_stage(job, staging)
+            if not job.revise():
+                judge(job, staging)
+                publish(job, staging)
+                return job.report()
 
 
 def copy_files(job: Job, staging: Staging) -> None:
@@ -121,21 +126,26 @@ def verify(job: Job, staging: Staging) -> None:
     staging.journal.put("finished", job.manifest().model_dump())
 
 
+def measure(job: Job, staging: Staging) -> None:
+    if job.gate.evaluation and (job.is_search_for_kl or not job.settings.is_scratch):
+        entry = f"quality-{job.scored_identity()}"
+        if (score := staging.journal.get(entry)) is None:
+            score = job.gate.evaluation.score(_read_back(job, staging)).model_dump()
+            staging.journal.put(entry, score)
+        job.quality = Quality.model_validate(score)
+
+
 def judge(job: Job, staging: Staging) -> None:
     """The quality gate. A refused model's work is kept, and so is its score, so that accepting it is quick."""
     gate, device, errors = job.gate, job.settings.device, job.errors()
-    if gate.tokens is not None and not job.settings.is_scratch:
-        entry = f"quality-{job.scored_identity()}"
-        if (score := staging.journal.get(entry)) is None:
-            score = gate.score(_read_back(job, staging), job.source.model, device, job.progress).model_dump()
-            staging.journal.put(entry, score)
-        job.quality = Quality.model_validate(score)
-    if gate.probe is not None:
+    if gate.probe:
         errors |= gate.layer_errors(_read_back(job, staging), job.planned.model, device, job.progress)
     job.is_ruined = gate.finds_ruin(job.quality, errors)
     if objections := [*gate.objections(job.quality, errors)]:
         staging.keeps_work = True
-        limits = "--max-kl none" if gate.unscored else "--max-kl none, or a higher limit"
+        limits = "--max-kl none" + (
+            ", or a higher limit" if job.quality and job.quality.kl and not gate.unscored else ""
+        )
         raise CheckError(
             f"{' '.join(objections)} Nothing was published.",
             job.advice(),

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import torch
 
+from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.names import CARD
+from lowbit.checkpoint.side_files import sentence_modules
 from lowbit.formats import FORMATS
 from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared
@@ -141,3 +143,15 @@ def sentence_verdicts(contents: Contents, underlying: Reader, unpacks_late: bool
         note = "it raises, since the config does not unpack the weights while loading; compress the source again"
         return [Reader(name=SENTENCE_TRANSFORMERS, loads=False, note=note)]
     return [verdict]
+
+
+def pooling_mode(files: Mapping[str, Path]) -> str | None:
+    """How sentence-transformers pools this model's states, such as `mean`. None if its files name no pooling."""
+    steps = (module for module in sentence_modules(files) if str(module.get("type")).endswith(".Pooling"))
+    if not (path := next((files.get(f"{module.get('path')}/config.json") for module in steps), None)):
+        return None
+    pooling = read_json(path)
+    # Older folders have a flag for each mode, such as `pooling_mode_cls_token`.
+    flags = (re.fullmatch("pooling_mode_(.*?)(_tokens?)?", key) for key, is_on in pooling.items() if is_on)
+    modes = pooling.get("pooling_mode") or [flag[1] for flag in flags if flag] or "mean"
+    return " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)

@@ -30,7 +30,7 @@ _TO_PLAIN_TEXT = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u2
 _MAIN_TYPES = {"iq3_m": "iq3_s", "iq3_xs": "iq3_s", "iq2_m": "iq2_s", "iq1_m": "iq2_xxs", "iq1_s": "iq2_xxs"}
 _MAIN_TYPES |= {"q5_1": "q5_k", "tq1_0": "tq2_0"}
 _NEAREST_RECIPES = {"tq2": "gguf-ternary", "q2": "gguf-q2", "q3": "gguf-q3", "q4": "gguf-q4", "q8": "gguf-q8"}
-_BUDGET_OPTIONS = {"size": "--size", "bits": "--bits", "memory": "--fit", "context": "--context"}
+_BUDGET_OPTIONS = {"size": "--size", "bits": "--bits", "kl": "--target-kl", "memory": "--fit", "context": "--context"}
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 

@@ -257,6 +257,7 @@ class Calibration(Section):
 class Budget(Section):
     size: Annotated[int, BeforeValidator(byte_size)] | None = None
     bits: Annotated[float, Field(gt=0, le=8)] | None = None
+    kl: Annotated[float, Field(gt=0, le=100)] | None = None
     memory: Annotated[int, BeforeValidator(byte_size)] | None = None  # for the weights, the cache and the reader
     context: Annotated[int, BeforeValidator(token_count)] | None = None  # tokens in that cache
     choices: Annotated[tuple[Annotated[int, Field(ge=2, le=8)], ...], Field(min_length=1)] = tuple(range(2, 9))
@@ -269,8 +270,8 @@ class Budget(Section):
     def _has_one_limit(self) -> Self:
         if self.context and not self.memory:
             raise ValueError("a context belongs to the memory to fit in. Add --fit, or leave it out.")
-        if sum(limit is not None for limit in (self.size, self.bits, self.memory)) != 1:
-            raise ValueError("give either a size, such as 4.5GB, or a mean number of bits, or the memory to fit in.")
+        if sum(limit is not None for limit in (self.size, self.bits, self.memory, self.kl)) != 1:
+            raise ValueError("give either a size, such as 4.5GB, or mean bits, or the memory to fit in, or a KL.")
         return self
 
 
@@ -358,9 +359,8 @@ class Recipe(Section):
             )
         for key, section in self.sections.items():
             calibrated = section.activations == "tensor" or (section.type, section.activations) == ("nvfp4", "group")
-            methods = ("rtn",) if key == "towers" else ("rtn", *_CALIBRATED)
-            if section.method not in methods or calibrated:
-                raise ValueError(f"{key}: use the method {' or '.join(methods)}, and no calibrated activation scales.")
+            if section.method not in ("rtn", *_CALIBRATED) or calibrated:
+                raise ValueError(f"{key}: use the method rtn, imatrix or gptq, and no calibrated activation scales.")
         return self
 
 

@@ -57,8 +57,12 @@ def draw_comparison(contenders: Sequence[Contender], path: Path) -> None:
 
     figure = Figure((8, 4.5), dpi=120, layout="constrained")
     axes = figure.subplots()
-    points = [axes.scatter(one.bytes / 1e6, max(one.kl, 1e-5), zorder=2) for one in contenders]
-    axes.set(xlabel="size in MB", ylabel="KL from the source", yscale="log")
+    title = "KL from the source" if contenders[0].kl is not None else f"1 - {contenders[0].main_figure[0]}"
+    distances = (1 - one.main_figure[1] if one.kl is None else one.kl for one in contenders)
+    points = [
+        axes.scatter(one.bytes / 1e6, max(y, 1e-5), zorder=2) for one, y in zip(contenders, distances, strict=True)
+    ]
+    axes.set(xlabel="size in MB", ylabel=title, yscale="log")
     axes.grid(alpha=0.3, which="both")
     for label in figure.legend(points, [one.name for one in contenders], loc="outside right upper").get_texts():
         label.set_parse_math(False)

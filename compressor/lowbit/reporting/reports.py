@@ -1,5 +1,6 @@
 """What the library's functions return. `--json` prints the same fields."""
 
+import math
 import shlex
 from typing import Literal
 
@@ -62,21 +63,50 @@ class DenseGroup(BaseModel, frozen=True):
     bytes: int
 
 
+def _stated(figures: dict[str, float | None]) -> str:
+    return ", ".join(form.format(figure) for form, figure in figures.items() if figure is not None)
+
+
 class Quality(BaseModel, frozen=True):
-    perplexity: float
-    source_perplexity: float
-    kl: float  # the mean KL(source, model) of a prediction, in nats
-    top1_agreement: float
+    """A model beside its source. The figures that its kind has no use for are None."""
+
+    perplexity: float | None = None
+    source_perplexity: float | None = None
+    kl: float | None = None  # the mean KL(source, model) of a prediction, in nats
+    kl_error: float | None = None  # its standard error, from the samples' spread
+    kl_99: float | None = None  # the predictions' 99th percentile
+    top1_agreement: float | None = None
+    same_continuations: float | None = None  # the share of the source's greedy answers that the model writes too
+    cosine: float | None = None  # between the two embeddings of a sample
+    kept_neighbours: float | None = None  # the share of a sample's nearest that stay so
+    rank_correlation: float | None = None  # between the two orders of a query's passages
     text: str
-    windows: int
-    context: int
+    windows: int  # the number of samples
+    context: int  # the tokens in the longest
+    unit: str = "windows"
+
+    @property
+    def main_figure(self) -> tuple[str, float]:
+        named = {"KL": self.kl, "cosine": self.cosine, "rank correlation": self.rank_correlation}
+        return next(((name, figure) for name, figure in named.items() if figure is not None), ("KL", math.nan))
+
+    @property
+    def extent(self) -> str:
+        if self.unit == "windows":
+            return f"{self.windows} x {self.context} tokens ({self.text})"
+        return f"{count(self.windows, self.unit.removesuffix('s'))} ({self.text})"
 
     def lines(self) -> list[str]:
-        return [
-            f"perplexity {self.source_perplexity:,.2f} -> {self.perplexity:,.2f}",
-            f"KL {self.kl:.4f}, top-1 agreement {self.top1_agreement:.1%}",
-            f"on {self.windows} x {self.context} tokens ({self.text})",
+        spread = {"standard error {:.4f}": self.kl_error, "99th percentile {:.3f}": self.kl_99}
+        main = "{} {:.4f}".format(*self.main_figure) + (f" ({_stated(spread)})" if _stated(spread) else "")
+        shares = {"top-1 agreement {:.1%}": self.top1_agreement, "nearest neighbours kept {:.1%}": self.kept_neighbours}
+        lines = [
+            f"perplexity {self.source_perplexity:,.2f} -> {self.perplexity:,.2f}" if self.perplexity else "",
+            ", ".join(filter(None, [main, _stated(shares)])),
+            _stated({"{:.0%} of greedy continuations stay the source's": self.same_continuations}),
+            f"on {self.extent}",
         ]
+        return [line for line in lines if line]
 
     def anonymous(self) -> "Quality":
         is_public = self.text in (BUNDLED_TEXT, RANDOM_TOKENS, OWN_TEXT)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,8 +90,8 @@ def decoder_for(model: Any, batch: int, capacity: int, sampling: Sampling = GREE
 class PlainDecoder:
     name = "plain"
 
-    def __init__(self, model: Any, sampling: Sampling = GREEDY) -> None:
-        self.model, self.sampling = model, sampling
+    def __init__(self, model: Any, sampling: Sampling = GREEDY, media: Mapping[str, Tensor] | None = None) -> None:
+        self.model, self.sampling, self.media = model, sampling, media or {}
 
     def run(self, ids: Tensor, mask: Tensor, steps: int, listener: Listener) -> None:
         draws = iter(self.sampling.draws(steps, len(ids), ids.device))
@@ -106,7 +106,7 @@ class PlainDecoder:
         own, self.model.generation_config = self.model.generation_config, plain_generation(self.model)
         try:
             with quietly():
-                self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=steps, **hooks)
+                self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=steps, **self.media, **hooks)
         finally:
             self.model.generation_config = own
 

@@ -1,17 +1,19 @@
-"""Feed text to any kind of language model: its inputs, its generation settings, and its tokenizer."""
+"""Feed text to any kind of language model: what it reads, its generation settings, and its tokenizer."""
 
+import contextlib
 import inspect
+import re
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import GenerationConfig
 
 from lowbit.checkpoint import tokenizer
+from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.names import VOCABULARIES
-from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
+
+_MEDIA_ARGUMENTS = {"image": re.compile(r"\w*pixel_values|image"), "audio": re.compile("input_(features|values)|audio")}
 
 
 def reads_text(model: Any) -> bool:
@@ -21,36 +23,40 @@ def reads_text(model: Any) -> bool:
     return "input_ids" in parameters and required <= {"input_ids"}
 
 
+def reads_media(model: Any, kind: str) -> bool:
+    return any(map(_MEDIA_ARGUMENTS[kind].match, inspect.signature(model.forward).parameters))
+
+
 def writes_text(model: Any) -> bool:
     return reads_text(model) and bool(model.can_generate()) and "MaskedLM" not in type(model).__name__
 
 
-def require_language_model(model: Any, remedy: str = "") -> None:
-    if not writes_text(model):
-        raise InputError(f"{type(model).__name__} does not predict text from text alone. {remedy}".strip())
-
-
-def text_inputs(model: Any, tokens: Tensor) -> dict[str, Any]:
-    """An encoder-decoder reads the first half of each window, and predicts the second."""
-    if not model.config.is_encoder_decoder:
-        return {"input_ids": tokens, "use_cache": False}
-    read, predicted = tokens.chunk(2, 1)
-    start = torch.full_like(predicted[:, :1], _decoder_start(model))
-    return {"input_ids": read, "decoder_input_ids": torch.cat([start, predicted], 1), "use_cache": False}
-
-
-def predicted_tokens(inputs: dict[str, Any]) -> Tensor:
-    """The tokens that the logits at all positions but the last predict."""
-    tokens: Tensor = inputs.get("decoder_input_ids", inputs["input_ids"])
-    return tokens[:, 1:]
+def predicts_text(model: Any) -> bool:
+    """Whether it writes text, or else transcribes, as Whisper does."""
+    transcribes = model.can_generate() and model.config.is_encoder_decoder and not reads_text(model)
+    return writes_text(model) or (transcribes and any(reads_media(model, kind) for kind in _MEDIA_ARGUMENTS))
 
 
 def plain_generation(model: Any) -> GenerationConfig:
     """A generation config with no sampling, penalties or end token."""
-    return GenerationConfig(decoder_start_token_id=_decoder_start(model) if model.config.is_encoder_decoder else None)
+    return GenerationConfig(decoder_start_token_id=decoder_start(model) if model.config.is_encoder_decoder else None)
 
 
-def _decoder_start(model: Any) -> int:
+def stored_generation(model: Any, checkpoint: Checkpoint) -> GenerationConfig:
+    """The checkpoint's own settings, or else those that its config implies."""
+    if path := checkpoint.files.get("generation_config.json"):
+        with quietly(), contextlib.suppress(ValueError):  # settings that contradict each other
+            return GenerationConfig.from_dict(read_json(path))
+    implied: GenerationConfig = model.generation_config
+    return implied
+
+
+def end_tokens(generation: GenerationConfig, tokenizer: Any) -> set[int]:
+    stated = generation.eos_token_id
+    return {tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])} - {None}
+
+
+def decoder_start(model: Any) -> int:
     configs = model.config, model.config.get_text_config(decoder=True)
     keys = "decoder_start_token_id", "bos_token_id", "pad_token_id"
     stated = (getattr(config, key, None) for key in keys for config in configs)
@@ -64,3 +70,8 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     with quietly():
         return tokenizer.load_tokenizer(checkpoint.files, str(checkpoint.folder))
+
+
+def load_processor(checkpoint: Checkpoint) -> Any:
+    with quietly():
+        return tokenizer.load_processor(checkpoint.files, str(checkpoint.folder))

@@ -33,6 +33,7 @@ class LazyModel:
     """A model whose weights are loaded on demand. `contents[i]` names block i's tensors, and `outside` the rest."""
 
     rounds_activations = True  # where a layer's scheme does
+    walks_towers = False  # whether a tower's layers are blocks too; it must be set before the blocks are first used
 
     def __init__(self, stored: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.stored, self.device, self.dtype = stored, device, dtype
@@ -221,9 +222,9 @@ class LazyModel:
     @cached_property
     def _block_paths(self) -> dict[str, None]:
         """Every member of each outermost list that has linear layers, such as an encoder's and a decoder's."""
-        layers = (
-            self.parameter_of[tensor] for tensor, module in self.survey.modules.items() if module.role.compressible
-        )
+        modules = self.survey.modules.items()
+        layers = [self.parameter_of[tensor] for tensor, m in modules if self.walks_towers and m.section == "towers"]
+        layers += [self.parameter_of[tensor] for tensor, module in modules if module.role.compressible]
         lists = dict.fromkeys(
             re.split(r"\.\d+\.", parameter)[0] for parameter in layers if re.search(r"\.\d+\.", parameter)
         )

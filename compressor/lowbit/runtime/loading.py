@@ -1,23 +1,20 @@
 """Load a checkpoint as a transformers model whose compressed layers stay packed."""
 
-import contextlib
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
-from lowbit.checkpoint.files import read_json
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats.read_only import OpaqueLayer, Reordered
-from lowbit.models.skeleton import quietly
 from lowbit.models.stored import StoredModel, in_batches, layer_specs
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
 from lowbit.runtime.experts import group_experts
+from lowbit.runtime.language import stored_generation
 from lowbit.runtime.layers import packed_linear
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit_kernels import PackedLinear, UnsupportedError
@@ -84,9 +81,8 @@ def load_model(stored: StoredModel, device: torch.device, progress: Progress, pa
 
     model, checkpoint = lazy.model, stored.checkpoint
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)  # where other tools look for the tokenizer
-    if model.can_generate() and (path := checkpoint.files.get("generation_config.json")):
-        with quietly(), contextlib.suppress(ValueError):  # settings that contradict each other
-            model.generation_config = GenerationConfig.from_dict(read_json(path))
+    if model.can_generate():
+        model.generation_config = stored_generation(model, checkpoint)
     if packed and stored.layers:
         model.save_pretrained = _refuse_to_save
     return model

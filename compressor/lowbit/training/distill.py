@@ -4,7 +4,7 @@ The teacher runs once, beforehand. Only its head's input is saved, which gives t
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -24,8 +24,8 @@ from lowbit.recipe.schema import Distill
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Distillation
 from lowbit.runtime.graphs import ReplayedStep
-from lowbit.runtime.language import text_inputs
 from lowbit.runtime.lazy_model import LazyModel, quickest, recomputed, streamed
+from lowbit.runtime.samples import Sample, batches
 from lowbit.training.student import Student, fit_to_memory
 from lowbit.workers import free_memory
 
@@ -39,38 +39,38 @@ STATE = "training.safetensors"
 
 @dataclass(frozen=True)
 class DistillTask:
-    """Everything that one training process needs. The journal holds the teacher's head inputs for `tokens`."""
+    """Everything that one training process needs. The journal holds the teacher's head inputs for `samples`."""
 
     written: StoredModel  # the compressed model, from which the student starts
     original: StoredModel  # the teacher
     source: StoredModel  # what the layers were rounded from, which may be equalized
     methods: Mapping[str, LayerMethods]
     settings: Distill
-    tokens: Tensor
-    held_out: int  # how many of the first windows are never trained on
-    uses: Tensor  # the index of a window for each place in the batches, in any order
+    samples: Sequence[Sample]
+    held_out: int  # how many of the first samples are never trained on
+    uses: Tensor  # the index of a sample for each place in the batches, in any order
     seed: int
     journal: Journal
 
 
-def record_predictions(lazy: LazyModel, tokens: Tensor, journal: Journal, progress: Progress) -> None:
+def record_predictions(lazy: LazyModel, samples: Sequence[Sample], journal: Journal, progress: Progress) -> None:
     """Save the teacher's head inputs in the journal, a file for each batch, unless an earlier run left that file."""
-    batches = enumerate(tokens.split(_batch_size(tokens, lazy.device)))
-    if not (waiting := {i: batch for i, batch in batches if not journal.get_tensors(PREDICTIONS.format(i))}):
+    joined = enumerate(batches(samples, _TOKENS_AT_ONCE[lazy.device.type]))
+    if not (waiting := {i: batch for i, (_, batch) in joined if not journal.get_tensors(PREDICTIONS.format(i))}):
         return
-    progress.start("Running the source", sum(batch.numel() for batch in waiting.values()), "tokens")
+    progress.start("Running the source", sum(batch.tokens.numel() for batch in waiting.values()), "tokens")
     with streamed(lazy, gpu_share=0.3) as model, fast_products():
         for index, batch in waiting.items():
-            hidden = _head_input(model, batch.to(lazy.device))
+            hidden = _head_input(model, batch.inputs(model, lazy.device))
             journal.put_tensors(PREDICTIONS.format(index), {"hidden": hidden.bfloat16().contiguous()})
-            progress.advance(batch.numel())
+            progress.advance(batch.tokens.numel())
 
 
-def _head_input(model: Any, tokens: Tensor) -> Tensor:
+def _head_input(model: Any, inputs: Mapping[str, Any]) -> Tensor:
     seen: list[Tensor] = []
     if head := model.get_output_embeddings():
         with head.register_forward_pre_hook(partial(_keep_input, seen)):
-            model(**text_inputs(model, tokens))
+            model(**inputs)
     if len(seen) != 1 or seen[0].ndim != 3:
         raise InputError(f"{type(model).__name__} has no single head that lowbit can reach. Remove 'distill'.")
     if not seen[0].isfinite().all():
@@ -82,10 +82,6 @@ def _keep_input(seen: list[Tensor], head: Any, arguments: tuple[Tensor, ...]) ->
     """A pre-hook that records the head's input, and passes on only one token, since no logits are needed."""
     seen.append(arguments[0])
     return arguments[0][:, :1]
-
-
-def _batch_size(tokens: Tensor, device: torch.device) -> int:
-    return max(1, _TOKENS_AT_ONCE[device.type] // tokens.shape[1])
 
 
 class _Divergence(torch.autograd.Function):
@@ -110,31 +106,37 @@ class _Divergence(torch.autograd.Function):
 class Teacher:
     """The source's predictions, computed from the recorded head inputs. The source's blocks are never loaded."""
 
-    def __init__(self, lazy: LazyModel, tokens: Tensor, journal: Journal) -> None:
+    def __init__(self, lazy: LazyModel, samples: Sequence[Sample], journal: Journal) -> None:
         lazy.load(lazy.outside)
         self.head, self.device, self.dtype = lazy.model.get_output_embeddings(), lazy.device, lazy.dtype
-        self.tokens, self.journal, self.per_file = tokens, journal, _batch_size(tokens, lazy.device)
+        self.samples, self.journal = samples, journal
+        joined = enumerate(batches(samples, _TOKENS_AT_ONCE[lazy.device.type]))
+        self.places = [(file, row) for file, (_, batch) in joined for row in range(len(batch.tokens))]
 
-    def recorded(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens of the windows with these indexes, and the source's head inputs for those tokens."""
-        hidden = torch.stack([self._hidden(index) for index in windows.tolist()])
-        return self.tokens[windows].to(self.device), hidden.to(self.device, self.dtype)
+    def recorded(self, indexes: Sequence[int], most_tokens: int) -> Iterator[tuple[Sample, Tensor]]:
+        """These samples in batches, with the windows first, and the source's head inputs for each batch."""
+        indexes = sorted(indexes, key=lambda index: self.samples[index].scored is not None)
+        for rows, batch in batches([self.samples[index] for index in indexes], most_tokens):
+            yield batch, torch.stack([*map(self._hidden, indexes[rows])]).to(self.device, self.dtype)
 
-    def divergence(self, student: Any, tokens: Tensor, hidden: Tensor) -> Tensor:
-        """KL(source || student), averaged over a window's tokens and summed over the windows."""
+    def divergence(self, student: Any, batch: Sample, hidden: Tensor) -> Tensor:
+        """KL(source || student), averaged over a sample's scored tokens and summed over the samples."""
 
         def append_teacher_logits(head: Any, arguments: Any, logits: Tensor) -> Tensor:
             """Append the teacher's logits, so that both get the model's later steps, such as soft-capping."""
             return torch.cat([logits, self.head(hidden)])
 
         with student.get_output_embeddings().register_forward_hook(append_teacher_logits):
-            student_logits, teacher_logits = student(**text_inputs(student, tokens)).logits.chunk(2)
+            student_logits, teacher_logits = student(**batch.inputs(student, self.device)).logits.chunk(2)
+        if batch.scored is not None:
+            student_logits, teacher_logits = (batch.predictions(x)[None] for x in (student_logits, teacher_logits))
         divergence: Tensor = _Divergence.apply(student_logits, teacher_logits.detach())  # type: ignore[no-untyped-call]
         return divergence.div(student_logits.shape[1])
 
     def _hidden(self, index: int) -> Tensor:
-        with safe_open(self.journal.folder / PREDICTIONS.format(index // self.per_file), "pt") as file:
-            hidden: Tensor = file.get_slice("hidden")[index % self.per_file]
+        number, row = self.places[index]
+        with safe_open(self.journal.folder / PREDICTIONS.format(number), "pt") as file:
+            hidden: Tensor = file.get_slice("hidden")[row]
             return hidden.clone()
 
 
@@ -144,13 +146,16 @@ class Trainer:
     def __init__(self, task: DistillTask, device: torch.device, rank: int = 0, ranks: int = 1) -> None:
         self.task, self.rank, self.ranks = task, rank, ranks
         self.group: Any = None  # the process group, once several ranks have met
-        self.teacher = Teacher(quickest(task.original, device), task.tokens, task.journal)
+        self.teacher = Teacher(quickest(task.original, device), task.samples, task.journal)
         self.student = Student(task.written, task.source, task.methods, task.settings.train == "all", device)
         self.values, self.gradients = _flatten(self.student.model)
         room = int(_ROOM[device.type] * (free_memory(device) - 2 * self.values.nbytes))  # less Adam's moments
         share = math.ceil(task.settings.batch / ranks)
-        self.windows_per_pass, self.recomputes = fit_to_memory(self.student, task.tokens.shape[1], share, room)
-        self.add_gradients = ReplayedStep(self._add_gradients) if device.type == "cuda" else self._add_gradients
+        windows = [sample for sample in task.samples if sample.scored is None]
+        length = max(sample.length for sample in windows or task.samples)
+        per_pass, self.recomputes = fit_to_memory(self.student, length, share, room)
+        self.tokens_per_pass = per_pass * length
+        self.learn_windows = ReplayedStep(self._learn_windows) if device.type == "cuda" else self._learn_windows
         self.optimizer = torch.optim.Adam([self.values], betas=(0.9, 0.95), eps=1e-15, fused=True)
         self.best = self.values.to("cpu", copy=True)
         self.history: dict[int, float] = {}  # the held-out KL, by the number of steps taken
@@ -184,36 +189,41 @@ class Trainer:
         )
 
     def _batches(self) -> Tensor:
-        """[steps, batch]: indexes of windows."""
+        """[steps, batch]: indexes of samples."""
         order = torch.randperm(len(self.task.uses), generator=torch.Generator().manual_seed(self.task.seed))
         return self.task.uses[order].view(self.task.settings.steps, -1)
 
     def _step(self, batch: Tensor, rate: float) -> None:
         self.gradients.zero_()
-        for windows in self._passes(batch):
-            self.add_gradients(*self.teacher.recorded(windows))
+        for samples, hidden in self._passes(batch):
+            if samples.scored is None:  # windows all have one shape, so a GPU replays their pass
+                self.learn_windows(samples.tokens.to(hidden.device), hidden)
+            else:
+                self._add_gradients(samples, hidden)
         self._sum_over_ranks(self.gradients).nan_to_num_(0, 0, 0)
         self.optimizer.param_groups[0]["lr"] = rate * self.task.settings.rate
         self.optimizer.step()
 
-    def _add_gradients(self, tokens: Tensor, hidden: Tensor) -> None:
+    def _learn_windows(self, tokens: Tensor, hidden: Tensor) -> None:
+        self._add_gradients(Sample(tokens), hidden)
+
+    def _add_gradients(self, samples: Sample, hidden: Tensor) -> None:
         with torch.enable_grad(), fast_products(), recomputed(self.student) if self.recomputes else nullcontext():
-            loss = self.teacher.divergence(self.student.model, tokens, hidden) / self.task.settings.batch
+            loss = self.teacher.divergence(self.student.model, samples, hidden) / self.task.settings.batch
         loss.backward()
 
     def _check(self, steps: int) -> None:
         total = self.values.new_zeros(())
         with torch.no_grad(), fast_products():
-            for windows in self._passes(torch.arange(self.task.held_out)):
-                total += self.teacher.divergence(self.student.model, *self.teacher.recorded(windows))
+            for samples, hidden in self._passes(torch.arange(self.task.held_out)):
+                total += self.teacher.divergence(self.student.model, samples, hidden)
         kl = float(self._sum_over_ranks(total).nan_to_num(math.inf)) / self.task.held_out
         if kl < min(self.history.values(), default=math.inf):
             self.best.copy_(self.values)
         self.history[steps] = kl
 
-    def _passes(self, windows: Tensor) -> list[Tensor]:
-        share = windows[self.rank :: self.ranks]
-        return [part for part in share.split(self.windows_per_pass) if len(part)]
+    def _passes(self, indexes: Tensor) -> Iterator[tuple[Sample, Tensor]]:
+        return self.teacher.recorded(indexes[self.rank :: self.ranks].tolist(), self.tokens_per_pass)
 
     def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
         if self.ranks > 1:
