@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from lowbit.api.common import (
@@ -25,10 +26,11 @@ from lowbit.job.settings import DataSet, Parts, data_set, kl_limit
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.plot import check_plot_apart, check_plot_path, draw_errors
 from lowbit.reporting.progress import Progress
-from lowbit.reporting.reports import EvaluateReport, Quality
+from lowbit.reporting.reports import EvaluateReport, Quality, TaskScore
 from lowbit.verification.gate import check_has_kl
 from lowbit.verification.quality import output_errors, scorable
 from lowbit.verification.samples import plan_evaluation, show_first_sample
+from lowbit.verification.tasks import Tasks
 from lowbit.workers import choose_device
 
 
@@ -48,6 +50,8 @@ def evaluate(
     subset: str | None = None,
     split: str | None = None,
     column: str | None = None,
+    tasks: str | Sequence[str] = (),
+    limit: int | None = None,
     save: bool = False,
     progress: Progress | None = None,
 ) -> EvaluateReport:
@@ -55,11 +59,14 @@ def evaluate(
 
     With None for `source`, it is the hub model that `model` was made from.
     With `plot`, a PNG, SVG or PDF file, each layer's output error is measured and drawn too.
+    `tasks` are names or YAML files for lm-eval, which runs at most `limit` examples of each on both models.
     With `save`, the figures are recorded in the model's folder, for its card.
     """
     progress = progress or Progress()
-    limit = kl_limit(max_kl)
-    limit = None if limit == math.inf else limit
+    most_kl = None if kl_limit(max_kl) == math.inf else kl_limit(max_kl)
+    names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks) if name.strip()]
+    if limit is not None and (limit < 1 or not names):
+        raise InputError("--limit is the number of examples for each of --tasks. Give both, and a limit of 1 or more.")
     if save and not _is_own_folder(absolute(model)):
         raise InputError(
             f"--save needs a local folder that 'lowbit compress' wrote, and {model} is none. Leave it out."
@@ -78,8 +85,9 @@ def evaluate(
             absolute(plot), [stored.checkpoint.folder / name for name in manifest.files] if manifest else []
         )
     lazy, readout = scorable(original, worker)
-    if limit is not None:
+    if most_kl is not None:
         check_has_kl(readout, "--max-kl")
+    harness = Tasks(names, limit, lazy) if names else None
     if plot is not None and not stored.layers:
         raise InputError(f"{model} has no compressed layers to draw. Leave out --plot.")
     if save and not (checked := verify(model, source=source, adapter=adapter, progress=progress)).ok:
@@ -94,6 +102,7 @@ def evaluate(
             show_first_sample("evaluation", documents, original, progress)
         evaluation = plan_evaluation(lazy, readout, documents, progress, windows, context)
         quality = evaluation.score(stored)
+        scores = harness.scores(stored, worker, progress) if harness else []
     stored.checkpoint.check_unchanged()
     original.checkpoint.check_unchanged()
     errors = {}
@@ -105,11 +114,12 @@ def evaluate(
     if windows is not None and quality.windows < windows:
         warnings.append(f"The data has only {quality.windows} of the {windows} {quality.unit}.")
     if save and manifest:
-        warnings += _save(quality.anonymous(), stored, manifest, progress)
+        warnings += _save(quality.anonymous(), scores, stored, manifest, progress)
     return EvaluateReport(
         **dict(quality),
-        ok=limit is None or (quality.kl or 0) <= limit,
-        max_kl=limit,
+        ok=most_kl is None or (quality.kl or 0) <= most_kl,
+        max_kl=most_kl,
+        tasks=scores,
         output_errors=errors,
         saved=save,
         warnings=warnings,
@@ -147,9 +157,16 @@ def _is_own_folder(folder: Path) -> bool:
     return bool(manifest and manifest.layers) and not (folder / MANIFEST).is_symlink()
 
 
-def _save(quality: Quality, stored: StoredModel, manifest: Manifest, progress: Progress) -> list[str]:
-    folder, files = stored.checkpoint.folder, {}
-    was_edited, manifest = is_edited(folder, manifest), manifest.model_copy(update={"quality": quality})
+def _save(
+    quality: Quality, scores: list[TaskScore], stored: StoredModel, manifest: Manifest, progress: Progress
+) -> list[str]:
+    """The scores of other tasks, which were saved earlier, are kept."""
+    folder, files, rerun = stored.checkpoint.folder, {}, {score.task for score in scores}
+    scores = [score for score in manifest.tasks if score.task not in rerun] + scores
+    was_edited, manifest = (
+        is_edited(folder, manifest),
+        manifest.model_copy(update={"quality": quality, "tasks": scores}),
+    )
     if was_edited:
         warnings = [f"{CARD} was edited, so it is left as it is. The figures are in {MANIFEST}."]
     else:

@@ -11,7 +11,7 @@ from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.checkpoint.names import MANIFEST, is_inside
 from lowbit.errors import InputError
 from lowbit.quant.scheme import Fold
-from lowbit.reporting.reports import Distillation, Quality
+from lowbit.reporting.reports import Distillation, Quality, TaskScore
 from lowbit.version import __version__
 
 SCHEMA_VERSION = 1
@@ -65,6 +65,7 @@ class Manifest(BaseModel, frozen=True):
     folds: list[Fold] = []  # where equalization scales were folded in; lowbit 0.1.0 did not record them
     input_levels: dict[str, Base64] = {}  # a fold's producer -> log2 of its channels' sizes on calibration text
     quality: Quality | None = None
+    tasks: list[TaskScore] = []  # from `eval --tasks --save`
     distillation: Distillation | None = None
 
     @property

@@ -72,6 +72,8 @@ Text = Annotated[
 Context = Annotated[int | None, Option(metavar="N", help="The most tokens in a sample: 1024 of text.")]
 Windows = Annotated[int | None, Option(metavar="N", help="Samples to score: 8 of text, or 32 chats.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw each layer's error, as .png, .svg or .pdf.")]
+Tasks = Annotated[str | None, Option(metavar="NAMES", help="Also run these tasks of lm-eval, or YAML files: a,b.")]
+Limit = Annotated[int | None, Option(metavar="N", help="The most examples of each task.")]
 Save = Annotated[bool, Flag("--save", help="Record the figures in the folder, for its model card.")]
 MaxKl = Annotated[str | None, Option(metavar="X", help="Fail with status 1 if the mean KL is higher.")]
 Reader = Annotated[

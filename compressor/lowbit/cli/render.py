@@ -117,7 +117,8 @@ def evaluate(report: reports.EvaluateReport) -> Page:
         headline.append(f" is {'within' if report.ok else 'past'} the limit of {report.max_kl:g}")
     worst = _errors(report.output_errors, "output")
     saved = [text("in the model's folder")] if report.saved else []
-    rows = [("Quality", [*map(text, report.lines())]), ("Worst", worst), ("Saved", saved)]
+    tasks = [text(str(score)) for score in report.tasks]
+    rows = [("Quality", [*map(text, report.lines())]), ("Tasks", tasks), ("Worst", worst), ("Saved", saved)]
     return Page(headline, rows)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from lowbit.checkpoint.side_files import card_of, text_without_paths
 from lowbit.errors import InputError
 from lowbit.recipe.load import compose_yaml, without_tabs
 from lowbit.reporting import markdown
-from lowbit.reporting.reports import InspectReport, Quality
+from lowbit.reporting.reports import InspectReport, Quality, TaskScore
 from lowbit.reporting.wording import count, size
 from lowbit.targets import target_of
 from lowbit.version import __version__
@@ -29,6 +29,8 @@ LARGEST_CARD = 5_000_000
 _INHERITED = re.compile(r"license(_name|_link)?|language|pipeline_tag|library_name|extra_gated.*")
 _OUR_OPENING = re.compile(r"\s*# .*\n\n.*, (de)?compressed with lowbit \S+\.\n")
 _QUALITY_ROW = re.compile(rb"(?m)^\| \*\*Quality\*\* \| .*$")
+_LOADING_HEADING = "## How to load it"
+_TASKS = re.compile(rb"(?m)^(## Tasks\n\n.*\n\n(\|.*\n)+\n)?(?=%s)" % _LOADING_HEADING.encode())
 _PERMISSIVE = re.compile(r"apache-2\.0|mit|bsd.*|cc0-1\.0|unlicense")
 _BASE_HEADING = "## The base model's card\n\nWhat follows describes the model before compression."
 
@@ -127,12 +129,13 @@ def recipe_of(folder: Path) -> str:
 
 
 def is_edited(folder: Path, manifest: Manifest) -> bool:
-    """Whether the user changed the card. A quality row from an interrupted `eval --save` does not count."""
+    """Whether the user changed the card. Figures from an interrupted `eval --save` do not count."""
     if not (folder / CARD).is_file():
         return False
     card = (folder / CARD).read_bytes()
     recorded = markdown.table([("Quality", _quality_lines(manifest.quality))]).rpartition("\n")[2].encode()
-    versions = card, _QUALITY_ROW.sub(lambda _: recorded, card, count=1)
+    restored = _TASKS.sub(lambda _: _task_table(manifest.tasks).encode(), card, count=1)
+    versions = card, _QUALITY_ROW.sub(lambda _: recorded, restored, count=1)
     return manifest.files.get(CARD) not in [hashlib.sha256(version).hexdigest() for version in versions]
 
 
@@ -163,7 +166,7 @@ def model_card(
         f"# {markdown.escaped(title.rpartition('/')[2])}",
         f"{_link(base)}{merged}, compressed with lowbit {markdown.escaped(manifest.lowbit_version)}.",
         markdown.table(_facts(manifest, contents)),
-        "## How to load it",
+        _task_table(manifest.tasks) + _LOADING_HEADING,
         *([] if repo else [f"`MODEL` stands for this folder{'' if usage else ', or for its id on the hub'}."]),
         *(f"{heading}:\n\n{markdown.fenced(commands, 'sh')}" for heading, commands in usage.items()),
         *([] if usage else [*_loading(repo or "MODEL", contents, config), *_serving(repo or "MODEL", contents)]),
@@ -216,6 +219,16 @@ def _facts(manifest: Manifest, contents: InspectReport) -> list[tuple[str, list[
 
 def _quality_lines(quality: Quality | None) -> list[str]:
     return quality.lines() if quality else ["perplexity and KL were not measured"]
+
+
+def _task_table(scores: Sequence[TaskScore]) -> str:
+    def row(score: TaskScore) -> str:
+        error = "" if score.error is None else f"{score.error:.2g}"
+        cells = score.task, score.metric, score.examples or "", f"{score.source_value:.4g}", f"{score.value:.4g}", error
+        return f"| {' | '.join(markdown.escaped(str(cell)) for cell in cells)} |\n"
+
+    titles = "| Task | Metric | Examples | Base model | This model | Standard error |\n|---|---|--:|--:|--:|--:|\n"
+    return f"## Tasks\n\nMeasured with lm-eval.\n\n{titles}{''.join(map(row, scores))}\n" if scores else ""
 
 
 def _library(contents: InspectReport) -> str:

@@ -142,6 +142,21 @@ class Fit(BaseModel, frozen=True):
         return f"beside the weights, {cache}, and {size(self.reader_bytes)} for the reader"
 
 
+class TaskScore(BaseModel, frozen=True):
+    """One metric of one of lm-eval's tasks."""
+
+    task: str
+    metric: str
+    value: float
+    source_value: float
+    error: float | None  # the standard error of `value`
+    examples: int | None  # None for a group of tasks
+
+    def __str__(self) -> str:
+        error = "" if self.error is None else f" (standard error {self.error:.2g})"
+        return f"{self.task}, {self.metric}: {self.source_value:.4g} -> {self.value:.4g}{error}"
+
+
 class InspectReport(Report, frozen=True):
     """What a checkpoint holds. Sizes count the weight files, and bits count scales and zero points."""
 
@@ -208,6 +223,7 @@ class Distillation(BaseModel, frozen=True):
 class EvaluateReport(Quality, Report, frozen=True):
     max_kl: float | None
     output_errors: dict[str, float] = {}  # by layer; measured for a plot
+    tasks: list[TaskScore] = []
     saved: bool = False  # in the model's folder
 
 

@@ -83,7 +83,7 @@ class Evaluation:
 
     def score(self, model: StoredModel, progress: Progress | None = None) -> Quality:
         lazy, progress, joined = LazyModel(model, self.source.device), progress or self.progress, self._batches
-        _round_caches(lazy)
+        round_caches(lazy)
         progress.start("Scoring", joined[-1][0].stop, "samples")
 
         def compare(theirs: Tensor, ours: Tensor, batch: tuple[slice, Sample]) -> tuple[Tensor, Tensor]:
@@ -189,7 +189,7 @@ def _on_disk(logits: Tensor) -> Tensor:
         return torch.from_numpy(np.memmap(file, np.float32, "c", shape=tuple(logits.shape)))
 
 
-def _round_caches(lazy: LazyModel) -> None:
+def round_caches(lazy: LazyModel) -> None:
     by_attention: dict[str, dict[str, Tensor]] = {}
     for name, location in lazy.stored.declared.cache_scales.items():
         attention, _, leaf = name.rpartition(".")
