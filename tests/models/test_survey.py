@@ -67,9 +67,24 @@ def test_experts_that_transformers_would_load_wrongly_are_refused(tmp_path, out,
         lowbit.compress(tiny.save(tmp_path / "source", "mixtral", num_local_experts=2), recipe, out)
 
 
-def test_conv1d_is_refused(tmp_path, out):
+def test_conv1d_is_refused_where_no_reader_takes_it(tmp_path, out):
     with pytest.raises(lowbit.InputError, match=r"stored transposed \(Conv1D\)"):
-        lowbit.compress(tiny.save(tmp_path / "source", "gpt2"), "rtn4", out)
+        lowbit.compress(tiny.save(tmp_path / "gpt", "openai-gpt"), "rtn4", out)
+    for recipe in ("w8a8-int8", {"quantize": {}, "ignore": ["*.c_fc"]}):
+        with pytest.raises(lowbit.InputError, match="only if all are packed"):
+            lowbit.compress(tiny.save(tmp_path / "gpt2", "gpt2"), recipe, out)
+
+
+def test_gpt2_is_packed_for_vllm_and_transformers_raises(tmp_path, out):
+    source = tiny.save(tmp_path / "source", "gpt2", initializer_range=0.1)
+    report = lowbit.compress(source, {"equalize": True, "quantize": {"bits": 8}}, out)
+    assert [reader.name for reader in report.readers if reader.loads] == ["vLLM"] and len(report.layers) == 8
+    with pytest.raises(ValueError, match="Conv1D"):
+        tiny.load(out)
+    lowbit.decompress(out, dense := tmp_path / "dense")
+    assert tiny.distance(tiny.logits(tiny.load(dense)), tiny.logits(tiny.load(source))) < 0.03
+    assert lowbit.verify(out, source=source).ok and lowbit.evaluate(out, source, windows=2).kl < 1e-3
+    assert not any(b"reoriented" in (folder / "config.json").read_bytes() for folder in (out, dense))
 
 
 def test_an_unknown_architecture_goes_by_names_and_its_code_never_runs(source, tmp_path, out):

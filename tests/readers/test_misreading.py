@@ -158,7 +158,7 @@ def test_a_drafts_stacked_experts_do_not_keep_the_models_own_dense(tmp_path, out
 
 def test_an_output_that_a_reader_would_misread_needs_for(cli, tmp_path, out, monkeypatch):
     """Without the key that stops it, transformers would leave Granite's experts random."""
-    monkeypatch.setattr("lowbit.targets.compressed_tensors.writing.misread_experts", lambda *_: None)
+    monkeypatch.setattr("lowbit.targets.compressed_tensors.writing.misreading_of", lambda *_: None)
     command = "compress", any_family.save(tmp_path / "source", "granitemoe"), "-r", "rtn4", "-o", out, "--json"
     refusal = cli(*command)
     assert refusal.status == 2 and "Add --for vllm" in refusal.err and not out.exists()

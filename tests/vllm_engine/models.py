@@ -21,6 +21,7 @@ FAMILIES = {
     "qwen2": {},  # biases
     "qwen3": {},
     "phi3": {},  # stored merged
+    "gpt2": {},  # stored transposed
     "bitnet": {"hidden_act": "silu", "attention_bias": True},
     "granitemoe": {"num_local_experts": 4},
     "mixtral": {"num_local_experts": 4},

@@ -23,6 +23,13 @@ def test_dense_experts_beside_packed_attention(stock, models):
     assert gaps(served, in_transformers(folder)).max() < 1e-4
 
 
+def test_conv1d_layers_packed_as_linear_ones(stock, models):
+    folder = models.compressed("gpt2", "rtn4")
+    served = stock.serve(folder)
+    lowbit.decompress(folder, dense := folder.with_name("gpt2-dense"), device="cpu")
+    assert len(served.layers) == 8 and gaps(served, in_transformers(dense)).max() < 0.02  # it is rounded to bf16
+
+
 @each(readers.LOADS, "vLLM")
 def test_what_the_report_calls_tested(stock, models, family, scheme):
     folder = models.compressed(family, scheme)

@@ -85,6 +85,7 @@ class Family:
     llama_like: LlamaLike | None = None
     block: DecoderBlock | None = None
     trained_ternary: bool = False
+    conv1d: tuple[str, ...] = ()  # layers that are stored as inputs x outputs, and that vLLM takes packed the usual way
     older_names: Mapping[str, str] = field(default_factory=dict)  # part of a tensor's name -> its first release's
 
 
@@ -110,6 +111,7 @@ FAMILIES = {
     "falcon_h1": Family(renamed_in_vllm=True),
     "gemma3_text": Family(block=_GEMMA3_BLOCK),
     "glm5_next_text": Family(fused=_fused_with_qkv("b_proj", "f_a_proj", "g_a_proj")),
+    "gpt2": Family(conv1d=("c_attn", "c_proj", "c_fc")),
     "gpt_oss": Family(expert_names=(ExpertNames("gate_up_proj", "gate_up_proj", "down_proj"),), expert_format="mxfp4"),
     "granitemoehybrid": Family(renamed_in_vllm=True),
     "kimi_linear": Family(fused=_fused_with_qkv("b_proj", "f_a_proj")),

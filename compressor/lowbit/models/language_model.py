@@ -3,9 +3,16 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+
 from lowbit.checkpoint.data import same_bytes
+from lowbit.checkpoint.header import Spec
+from lowbit.models.families import REORIENTED, family_of
+from lowbit.models.matrix import Merged
 from lowbit.models.stored import StoredModel
 
 Value = TypeVar("Value")
@@ -53,6 +60,32 @@ def language_model(source: StoredModel) -> StoredModel:
 
 def with_config(model: StoredModel, config: dict[str, Any]) -> StoredModel:
     return replace(model, declared=replace(model.declared, config=config))
+
+
+def reoriented(model: StoredModel, as_linear: bool) -> StoredModel:
+    """The model with its Conv1D matrices transposed, as linear layers have them; or back, as transformers does."""
+    leaves = family_of(model.config).conv1d
+    if not leaves or bool(model.config.get(REORIENTED)) == as_linear or model.config.get("add_cross_attention"):
+        return model
+
+    specs = {name.removesuffix(".weight"): spec for name, spec in model.specs().items() if len(spec.shape) == 2}
+    changed = {
+        module: Merged(partial(_transposed, model, module), Spec(spec.dtype, spec.shape[::-1]))
+        for module, spec in specs.items()
+        if module.rpartition(".")[2] in leaves
+    }
+    rest = replace(
+        model,
+        layers={name: layer for name, layer in model.layers.items() if name not in changed},
+        plain={name: x for name, x in model.plain.items() if name.removesuffix(".weight") not in changed},
+        matrices={**model.matrices, **changed},
+    )
+    config = {key: value for key, value in model.config.items() if key != REORIENTED}
+    return with_config(rest, config | ({REORIENTED: True} if as_linear else {}))
+
+
+def _transposed(model: StoredModel, module: str, device: torch.device) -> Tensor:
+    return model.matrix(module, device).t()
 
 
 def renamed(model: StoredModel, rename: Callable[[str], str | None]) -> StoredModel:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lowbit.checkpoint.header import Spec
-from lowbit.models.families import text_config
+from lowbit.models.families import Family, text_config
 from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG
 from lowbit.quant.scheme import Layer
@@ -96,6 +96,10 @@ class Contents:
 
 def experts_among(layers: Iterable[Layer], survey: Survey) -> list[Layer]:
     return [layer for layer in layers if survey.module(layer.name).role == Role.EXPERT]
+
+
+def conv1d_among(layers: Iterable[Layer], family: Family) -> list[Layer]:
+    return [layer for layer in layers if layer.name.rpartition(".")[2] in family.conv1d]
 
 
 def entries(table: Table, reader: str) -> list[tuple[str, str]]:

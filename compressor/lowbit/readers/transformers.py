@@ -14,7 +14,7 @@ from lowbit.formats import FORMATS
 from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared
 from lowbit.quant.scheme import Layer, Scheme
-from lowbit.readers import Contents, covers, experts_among
+from lowbit.readers import Contents, conv1d_among, covers, experts_among
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import condensed, some
 
@@ -43,7 +43,7 @@ def verdict(contents: Contents, notes: Sequence[str]) -> Reader:
         rehearsal = rehearse(contents.config, contents.tensors, contents.layers)
     except UnknownModel as reason:
         return _refusal(str(reason))
-    misreading = misread_experts(contents.layers, contents.survey)
+    misreading = misreading_of(contents.layers, contents.survey)
     if rehearsal.error and misreading:
         return _refusal(f"the config makes it raise, since it {misreading}; {REMEDY}")
     if rehearsal.error:
@@ -60,8 +60,10 @@ def _refusal(note: str, silently_wrong: bool = False) -> Reader:
     return Reader(name=NAME, loads=False, silently_wrong=silently_wrong, note=note, evidence="checked")
 
 
-def misread_experts(layers: Sequence[Layer], survey: Survey) -> str | None:
-    """How transformers would silently misread the experts among `layers`, under any config. None if it would not."""
+def misreading_of(layers: Sequence[Layer], survey: Survey) -> str | None:
+    """How transformers would silently misread some of `layers`, under any config. None if it would not."""
+    if conv1d_among(layers, survey.family):
+        return "would leave the Conv1D layers random"
     experts = experts_among(layers, survey)
     if experts and loses_experts(survey):
         return "would leave the experts random"
@@ -96,7 +98,7 @@ def must_unpack_on_load(layers: Sequence[Layer], source: Declared, survey: Surve
     unpacking also turns FP4 and MX weights into bfloat16, whatever the model's dtype. `dequantize` takes one scheme for
     all layers, and leaves activations unrounded.
     """
-    if len({layer.scheme for layer in layers}) != 1 or misread_experts(layers, survey):
+    if len({layer.scheme for layer in layers}) != 1 or misreading_of(layers, survey):
         return False
     if source.for_sentence_transformers or survey.family.unpack_on_load or source.config.get("is_encoder_decoder"):
         return True

@@ -1,18 +1,22 @@
 """compressed-tensors, whose `quantization_config` tells loaders each layer's format and scheme."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.names import CONFIG
 from lowbit.errors import InputError
 from lowbit.formats.read_only import Reordered
+from lowbit.models.families import REORIENTED, family_of
+from lowbit.models.language_model import reoriented
 from lowbit.models.roles import Survey
-from lowbit.models.stored import QUANTIZATION_CONFIG, Declared
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel
 from lowbit.quant.scheme import Layer
-from lowbit.readers import Contents, experts_among, transformers, vllm, with_evidence
-from lowbit.recipe.schema import Quantize
+from lowbit.readers import Contents, conv1d_among, experts_among, transformers, vllm, with_evidence
+from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import Reader
+from lowbit.reporting.wording import condensed, some
 from lowbit.targets.base import Target
 from lowbit.targets.compressed_tensors.reading import OWN_FORMATS, SPARSE, read_declared
 from lowbit.targets.compressed_tensors.writing import cache_scheme, declaration
@@ -30,7 +34,18 @@ class CompressedTensors(Target):
     }
 
     def read(self, checkpoint: Checkpoint) -> Declared:
-        return read_declared(checkpoint)
+        declared = read_declared(checkpoint)
+        is_reoriented = conv1d_among(declared.layers, family_of(declared.config))
+        return replace(declared, config=declared.config | {REORIENTED: True}) if is_reoriented else declared
+
+    def as_source(self, model: StoredModel) -> StoredModel:
+        return reoriented(model, as_linear=False)
+
+    def part_of(self, source: StoredModel) -> StoredModel:
+        return reoriented(source, as_linear=True)
+
+    def view(self, source: StoredModel, recipe: Recipe) -> tuple[StoredModel, list[str]]:
+        return super().view(self.part_of(source), recipe)
 
     def warnings(self, layers: Mapping[str, Layer], settings: Mapping[str, Quantize]) -> Iterator[str]:
         if any(layer.format == SPARSE for layer in layers.values()):
@@ -45,7 +60,8 @@ class CompressedTensors(Target):
         quantized = [layer for layer in layers if layer.scheme.weights]
         if "sparsity_config" not in block and transformers.must_unpack_on_load(quantized, source, survey):
             block["dequantize"] = True
-        return {CONFIG: source.config | {QUANTIZATION_CONFIG: {"quant_method": self.name} | block}}
+        config = {key: value for key, value in source.config.items() if key != REORIENTED}
+        return {CONFIG: config | {QUANTIZATION_CONFIG: {"quant_method": self.name} | block}}
 
     def declare_cache_scales(self, config: dict[str, Any]) -> None:
         block = config.get(QUANTIZATION_CONFIG, {"format": "dense"})
@@ -54,6 +70,14 @@ class CompressedTensors(Target):
         config[QUANTIZATION_CONFIG]["kv_cache_scheme"] = cache_scheme()
 
     def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
+        packed = {layer.name for layer in layers if "weight" not in OWN_FORMATS[layer.format].specs(layer)}
+        packed -= {layer.name for layer in layers if layer.format == SPARSE}
+        conv1d = (name for name in survey.compressible if name.rpartition(".")[2] in survey.family.conv1d)
+        if unpacked := [name for name in conv1d if name not in packed]:
+            yield (
+                f"vLLM takes Conv1D layers only if all are packed, and {some(condensed(unpacked), 2)} would not be. "
+                "Use a recipe such as rtn4-hq or rtn8, and ignore none of them."
+            )
         if survey.stacks:  # transformers takes these experts as ordinary layers, or not at all
             return
         refused = (x for x in experts_among(layers, survey) if x.scheme.has_zero_points or x.format == "int-quantized")

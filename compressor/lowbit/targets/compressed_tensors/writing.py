@@ -11,7 +11,7 @@ from lowbit.models.roles import Module, Role, Survey
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, Grid
 from lowbit.quant.scheme import Layer
 from lowbit.readers import experts_among
-from lowbit.readers.transformers import misread_experts
+from lowbit.readers.transformers import misreading_of
 from lowbit.targets.base import dense_names
 from lowbit.targets.compressed_tensors.reading import (
     SPARSE,
@@ -49,7 +49,7 @@ def declaration(layers: Sequence[Layer], survey: Survey, config: Mapping[str, An
         ignore += draft_patterns(config, survey)
         sparsity = SparsityConfig(format=SPARSE, sparsity_structure="2:4", targets=["Linear"], ignore=ignore)
         block = _STOP_NEWER_READERS | block | {"sparsity_config": sparsity.model_dump()}
-    elif misreading := misread_experts(layers, survey):
+    elif misreading := misreading_of(layers, survey):
         block = block or copy.deepcopy(_NOTHING_QUANTIZED)
         # transformers raises on a group's unknown key, and prints it. Servers pass over it.
         stop = f"transformers {misreading}. Serve this model in vLLM, or expand it with 'lowbit decompress'"
