@@ -3,11 +3,16 @@
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 
+import llama_cpp
+import lowbit
 import tiny
+from lowbit.formats.gguf import GGUFBlocks
+from lowbit.models.stored import StoredModel
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux's /proc")
 
@@ -57,6 +62,23 @@ def test_rtn4_holds_no_more_for_more_layers_and_imports_no_heavy_library(models,
     assert growth(models, runs) < 0.2  # the packed weights alone would give 0.26
     imported = set(runs[1]["modules"])
     assert "torch" in imported and not imported & {"transformers", "huggingface_hub", "pyarrow", "matplotlib"}
+
+
+def test_a_matrix_is_let_go_before_its_codes_are_packed(tmp_path, out, monkeypatch):
+    matrices, held, read, encode = {}, {}, StoredModel.matrix, GGUFBlocks.encode
+
+    def watched_read(model, name, device):
+        matrices[name] = weakref.ref(matrix := read(model, name, device))
+        return matrix
+
+    def watched_encode(format, weights, layer):
+        held[layer.name] = matrices[layer.name]() is not None
+        return encode(format, weights, layer)
+
+    monkeypatch.setattr(StoredModel, "matrix", watched_read)
+    monkeypatch.setattr(GGUFBlocks, "encode", watched_encode)
+    lowbit.compress(llama_cpp.save(tmp_path / "source"), "gguf-q8", out)
+    assert "model.embed_tokens" in held and not any(held.values())
 
 
 def test_a_calibrated_job_holds_no_more_for_more_layers(models, footprint, text, tmp_path):

@@ -143,7 +143,8 @@ class CalibratedRun:
 
         def keep(result: BlockResult) -> None:
             for name, weights in result.weights.items():
-                state.records[name] = store(layers[name], weights, output.source.matrix(name, device), places)
+                error = weights.error(output.source.matrix(name, device))
+                state.records[name] = store(layers[name], weights, error, places)
             for name, largest in result.cache_ranges.items():
                 grid = FP8Grid(8, TENSOR, places[name].spec.dtype)
                 data.write(places[name], grid.stored_scales(largest.reshape(1) * CACHE_HEADROOM / grid.limits[1]))

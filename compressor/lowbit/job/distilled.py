@@ -153,6 +153,7 @@ def _write_student(student: Student, output: Output, folder: Path, drafts: Path,
     for name, weight in student.trained_norms():
         data.write(places[name], weight)
     for name, linear in student.layers.items():
-        records[name] = store(linear.layer, linear.trained(), output.source.matrix(name, student.device), places)
+        weights = linear.trained()
+        records[name] = store(linear.layer, weights, weights.error(output.source.matrix(name, student.device)), places)
         progress.advance(1)
     return records

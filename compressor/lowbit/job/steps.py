@@ -116,7 +116,10 @@ class Compress(Step):
     def run(self, source: StoredModel, places: Places, device: torch.device) -> LayerRecord:
         matrix = source.matrix(self.name, device)
         require_finite(f"{self.name}.weight", matrix)
-        return store(self.layer, compress_layer(source, self.layer, self.methods, matrix), matrix, places)
+        weights = compress_layer(source, self.layer, self.methods, matrix)
+        error = weights.error(matrix)
+        del matrix  # a large table sets the job's peak of memory, and packing makes one more copy of it
+        return store(self.layer, weights, error, places)
 
 
 @dataclass(frozen=True)
@@ -136,15 +139,13 @@ class CacheScale(Step):
         data.write(places[self.name], torch.ones(self.spec.shape, dtype=self.spec.dtype))
 
 
-def store(layer: Layer, weights: Weights, source: Tensor, places: Places) -> LayerRecord:
+def store(layer: Layer, weights: Weights, error: float, places: Places) -> LayerRecord:
     """Pack and write a layer. Its record is taken before packing, for verification to compare with."""
     if not weights.is_finite():
         raise InputError(f"{layer.name}.weight is too large for {layer.dtype}. Correct dtype in config.json.")
     for suffix, tensor in FORMATS[layer.format].encode(weights, layer).items():
         data.write(places[f"{layer.name}.{suffix}"], tensor)
-    return LayerRecord(
-        format=layer.format, scheme=str(layer.scheme), error=weights.error(source), fingerprint=weights.fingerprint()
-    )
+    return LayerRecord(format=layer.format, scheme=str(layer.scheme), error=error, fingerprint=weights.fingerprint())
 
 
 def read_back(layer: Layer, places: Places, device: torch.device) -> Weights:
