@@ -2,7 +2,7 @@
 
 python compressor/benchmarks/vllm_requests.py [CASE ...] --work DIR
 
-The checkpoints, 23 GB in all, stay in the work folder and are reused.
+The checkpoints, 27 GB in all, stay in the work folder and are reused.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from random_checkpoint import write
@@ -22,7 +23,8 @@ from serving import BITNET_REQUESTS, SPARSE_FP8
 import lowbit
 
 LLAMA_REQUESTS = [(1, 256, 32), (16, 256, 32)]  # batch, tokens in, tokens out
-RECIPES = {"int4": "rtn4", "fp8": "w8a8-fp8", "sparse-fp8": SPARSE_FP8, "ternary": "ternary"}
+RECIPES: dict[str, Any] = {"int4": "rtn4", "fp8": "w8a8-fp8", "sparse-fp8": SPARSE_FP8, "ternary": "ternary"}
+RECIPES["exl3"] = {"format": "exl3", "quantize": {"bits": 3}}
 RUNS = 5
 
 
@@ -38,10 +40,16 @@ CASES = {
     "int4-default": Case("llama-8b", "int4", LLAMA_REQUESTS),
     "int4-humming": Case("llama-8b", "int4", LLAMA_REQUESTS, {"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}),
     "int4-lowbit": Case("llama-8b", "int4", LLAMA_REQUESTS, {"LOWBIT_KERNELS": "1"}),
+    "exl3-3": Case("llama-8b", "exl3", LLAMA_REQUESTS),
     "fp8": Case("llama-8b", "fp8", LLAMA_REQUESTS),
     "sparse-fp8": Case("llama-8b", "sparse-fp8", LLAMA_REQUESTS),
     "bitnet": Case("bitnet-3b", "ternary", BITNET_REQUESTS),
 }
+
+
+def random_states(tiles: torch.Tensor, bits: int) -> torch.Tensor:
+    """In place of the search for trellis codes, which takes minutes. Any codes run at the same speed."""
+    return torch.randint_like(tiles, 2**16, dtype=torch.int32)
 
 
 def prepare(case: Case, work: Path) -> Path:
@@ -49,7 +57,8 @@ def prepare(case: Case, work: Path) -> Path:
     if not source.exists():
         write(case.shape, source, repeat=True)
     if not folder.exists():
-        lowbit.compress(source, RECIPES[case.recipe], folder, verify=False, max_kl="none")
+        with mock.patch("lowbit_kernels.viterbi.encode", random_states):
+            lowbit.compress(source, RECIPES[case.recipe], folder, verify=False, max_kl="none")
     return folder
 
 

@@ -1,4 +1,4 @@
-"""A vLLM plugin that serves 2:4, BitNet and BitBLAS checkpoints, and on request others, on lowbit's kernels."""
+"""A vLLM plugin that serves 2:4, BitNet, BitBLAS and EXL3 checkpoints, and on request others, on lowbit's kernels."""
 
 import logging
 

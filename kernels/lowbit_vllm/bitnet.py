@@ -11,7 +11,6 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
-from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.models.utils import WeightsMapper
 
 from lowbit.checkpoint.header import Spec
@@ -24,13 +23,12 @@ from lowbit.quant.grid import CHANNEL, TENSOR
 from lowbit.quant.scheme import ternary_scheme
 from lowbit.targets import bitnet
 from lowbit_kernels import PackedLinear
-from lowbit_kernels.launcher import OLDEST_ARCH
 from lowbit_vllm import internals, packing
+from lowbit_vllm.config import LowbitConfig
 from lowbit_vllm.linear import LowbitLinearMethod
-from lowbit_vllm.names import NAME
 
 
-class BitNetConfig(QuantizationConfig):
+class BitNetConfig(LowbitConfig):
     def __init__(self, format: str, inverse_scales: bool, dense_modules: Iterable[str] = ()) -> None:
         super().__init__()
         self.format = format
@@ -47,20 +45,6 @@ class BitNetConfig(QuantizationConfig):
         if block.use_rms_norm:
             raise InputError("config.json sets use_rms_norm, which vLLM's merged layers have no place for.")
         return cls("bitnet", block.linear_class == "bitlinear", block.modules_to_not_convert or ())
-
-    def get_name(self) -> str:
-        return NAME
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16, torch.float32]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return OLDEST_ARCH
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         add_tensor_parallel_plan(hf_config)

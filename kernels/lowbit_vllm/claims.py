@@ -24,7 +24,7 @@ class Claim(QuantizationConfig):
         method = hf_quant_cfg.get("quant_method")
         if user_quant not in (None, method, NAME, NAME_WITH_KERNELS):
             return None
-        if method == "bitnet":
+        if method in ("bitnet", "exl3"):
             return None if method in QUANTIZATION_METHODS else NAME  # another plugin may serve it already
         if method != "compressed-tensors":
             return None
@@ -36,13 +36,15 @@ class Claim(QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
         try:
-            from lowbit_vllm import bitnet, compressed, internals
+            from lowbit_vllm import bitnet, compressed, exl3, internals
 
             internals.check_hooks()
         except (ImportError, AttributeError, TypeError) as error:
             raise RuntimeError(misfit(error)) from error
         if config["quant_method"] == "bitnet":
             return bitnet.BitNetConfig.from_config(config)
+        if config["quant_method"] == "exl3":
+            return exl3.EXL3Config.from_config(config)
         return compressed.CompressedConfig.from_config(config, cls.all_kernels)
 
     @staticmethod

@@ -17,9 +17,9 @@ from lowbit_kernels.layout import TILE_ROWS
 from lowbit_vllm import packing
 from lowbit_vllm.packing import Split
 
-_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}  # vLLM's names -> the kernels'
+ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}  # vLLM's names -> the kernels'
 # vLLM calls the gate, up and down projections w1, w3 and w2, and stacks the first two.
-_STACKS = {"w13_": ("w1", "w3"), "w2_": ("w2",)}
+STACKS = {"w13_": ("w1", "w3"), "w2_": ("w2",)}
 
 
 class LowbitExpertsMethod(FusedMoEMethodBase):
@@ -39,7 +39,7 @@ class LowbitExpertsMethod(FusedMoEMethodBase):
     def obstacle(self) -> str | None:
         moe, (up, down) = self.moe, self.projections.values()
         is_plain = moe.swiglu_limit is None and moe.swiglu_alpha is None and moe.swiglu_beta is None
-        if moe.activation.value not in _ACTIVATIONS or not is_plain or moe.has_bias or self.weighs_inputs:
+        if moe.activation.value not in ACTIVATIONS or not is_plain or moe.has_bias or self.weighs_inputs:
             return "lowbit's kernels take experts with a plain SiLU or tanh GELU gate, and no biases"
         if up.scheme.has_zero_points:
             return "the plugin takes no experts with zero points"
@@ -51,7 +51,7 @@ class LowbitExpertsMethod(FusedMoEMethodBase):
 
     def create_weights(self, layer: RoutedExperts, num_experts: int, *_: Any, **__: Any) -> None:
         held = [i for i in range(self.moe.num_experts) if layer.expert_map_manager.map_global_to_local(i) >= 0]
-        for stack, shards in _STACKS.items():
+        for stack, shards in STACKS.items():
             projection = self.projections[stack]
             for suffix, spec in FORMATS[projection.format].specs(projection).items():
                 data = torch.empty(num_experts, len(shards), *spec.shape, dtype=spec.dtype)
@@ -86,14 +86,14 @@ class LowbitExpertsMethod(FusedMoEMethodBase):
         if self.missing:  # vLLM's own check is content with one expert
             names = some([f"{layer.layer_name}.{name}" for name in sorted(self.missing)])
             raise InputError(f"The checkpoint lacks {names}. Fetch it again, or compress again.")
-        up, down = (self._pack(layer, stack) for stack in _STACKS)
-        layer.packed = PackedExperts(up, down, _ACTIVATIONS[self.moe.activation.value])
+        up, down = (self._pack(layer, stack) for stack in STACKS)
+        layer.packed = PackedExperts(up, down, ACTIVATIONS[self.moe.activation.value])
         packing.log_kernel("experts", self.projections["w2_"], down.stack)
 
     def _pack(self, module: RoutedExperts, stack: str) -> ExpertLinear:
         projection, count = self.projections[stack], self.moe.num_local_experts
         stacked = packing.take_parameters(module, list(FORMATS[projection.format].specs(projection)), stack)
-        parts = [projection.rows] * len(_STACKS[stack])
+        parts = [projection.rows] * len(STACKS[stack])
         merged = replace(projection, rows=sum(parts))
         experts = ({suffix: tensor[i].flatten(0, 1) for suffix, tensor in stacked.items()} for i in range(count))
         return ExpertLinear([packing.pack(merged, tensors, parts) for tensors in experts], count)

@@ -10,6 +10,6 @@ LOGGER = "vllm.lowbit"  # vLLM prints only the loggers under its own name
 
 def misfit(error: Exception) -> str:
     return (
-        f"lowbit's plugin does not fit this vLLM ({error}), so it cannot serve 2:4, BitNet or LOWBIT_KERNELS=1. "
+        f"lowbit's plugin does not fit this vLLM ({error}), so it cannot serve 2:4, BitNet, EXL3 or LOWBIT_KERNELS=1. "
         f"Install vllm=={TESTED_VLLM}.*, or a newer lowbit. Other models are not affected."
     )

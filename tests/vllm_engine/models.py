@@ -4,6 +4,7 @@ import re
 
 import transformers
 
+import exl3_models
 import lowbit
 import tested_cases
 import tiny
@@ -30,6 +31,14 @@ FAMILIES = {
     | {"text_config": {"model_type": "llama", **TEXT}, "vision_config": {"model_type": "clip_vision_model", **TOWER}},
     "gemma3": MULTIMODAL
     | {"text_config": TEXT | tiny.WINDOWED | SIZES, "vision_config": TOWER, "mm_tokens_per_image": 4},
+}
+VARIANTS = {
+    "tied": {"tie_word_embeddings": True},
+    "ragged": {"hidden_size": 192, "intermediate_size": 400, "num_key_value_heads": 1},  # ranks share blocks
+}
+EXL3 = {
+    "exl3": {},
+    "exl3-mixed": {"book": "mcg", "rates": {"k_proj": 5, "w1": 2, "down_proj": None}},
 }
 
 RECIPES = {
@@ -61,7 +70,8 @@ class Models:
 
     def source(self, family):
         if not (folder := self.root / family).exists():
-            tiny.save(folder, family, **SIZES | FAMILIES[family])
+            kind, _, variant = family.partition("-")
+            tiny.save(folder, kind, **SIZES | FAMILIES[kind] | VARIANTS.get(variant, {}))
             if family == "llama":  # for the server
                 tiny.add_tokenizer(folder)
         return folder
@@ -69,6 +79,8 @@ class Models:
     def compressed(self, family, name):
         if (folder := self.root / re.sub(r"\W+", "-", f"{family}-{name}")).exists():
             return folder
+        if name.startswith("exl3"):
+            return exl3_models.with_random_codes(self.source(family), folder, **EXL3[name])
         if name == "autobitlinear":
             return self._with_scales_that_multiply(family, folder)
         lowbit.compress(self.source(family), RECIPES.get(name, name), folder, verify=False, max_kl="none", device="cpu")

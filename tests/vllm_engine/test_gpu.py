@@ -77,6 +77,8 @@ def test_the_server(models, monkeypatch):
         ("qwen2", "rtn8", "WeightOnlyLinear"),
         ("qwen2", "nvfp4", "FP4Linear"),
         ("qwen2", "mxfp4", "FP4Linear"),
+        ("qwen2-ragged", "exl3", "SideBySide"),
+        ("mixtral", "exl3", "PackedExperts"),
         ("mixtral", "rtn4", "PackedExperts"),
         ("qwen2_moe", "sparse", "PackedExperts"),
     ],

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import exl3_models
 import lowbit
 import tiny
 from lowbit import readers
@@ -77,6 +78,17 @@ def test_experts(engine, models, family, recipe):
     assert_agrees(served, with_decoded_weights(folder))
 
 
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [("llama-tied", "exl3-mixed"), ("qwen2-ragged", "exl3"), ("phi3", "exl3"), ("mixtral", "exl3-mixed")],
+)
+def test_exl3(engine, models, family, form):
+    folder = models.compressed(family, form)
+    served = engine.serve(folder)
+    assert "lm_head" in served.layers and verdict(folder).loads
+    assert_agrees(served, exl3_models.decoded_model(folder, models.source(family)))
+
+
 def test_experts_that_are_dealt_out_to_the_ranks(two_ranks, models):
     folder = models.compressed("mixtral", "rtn4")
     assert_agrees(two_ranks.serve(folder, kernels=True, enable_expert_parallel=True), with_decoded_weights(folder))
@@ -115,6 +127,7 @@ def test_the_comparison_can_tell_a_model_from_its_source(one_rank, models):
         ("qwen2", "sparse", "model.layers.1.self_attn.k_proj.bitmask", "layers.1.self_attn.qkv_proj.bitmask.k"),
         ("qwen2", "sparse", "model.norm.weight", "model.norm.weight"),
         ("bitnet", "ternary", "model.layers.0.mlp.down_proj.weight_scale", "layers.0.mlp.down_proj.weight_scale"),
+        ("phi3", "exl3", "model.layers.0.mlp.down_proj.svh", "layers.0.mlp.down_proj"),
         ("mixtral", "rtn4", "model.layers.0.block_sparse_moe.experts.2.w3.weight_scale", "experts.2.w3.weight_scale"),
     ],
 )

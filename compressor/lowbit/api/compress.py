@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from lowbit.api.common import DEFAULT_SHARD_SIZE, parse_size, resource_failures
 from lowbit.api.verify import verify as verify_folder
-from lowbit.checkpoint.data import CPU
 from lowbit.checkpoint.files import read_json
 from lowbit.checkpoint.folder import Origin
 from lowbit.checkpoint.journal import Receipt
@@ -23,7 +22,7 @@ from lowbit.hub.card import read_card
 from lowbit.hub.locate import look_up_source
 from lowbit.job import Job, stages
 from lowbit.job.choice import DEFAULT_CHOICE, choose_recipe, target_of_program
-from lowbit.job.estimate import estimate
+from lowbit.job.estimate import estimate, slowness
 from lowbit.job.output import on_devices
 from lowbit.job.ray_cluster import on_ray
 from lowbit.job.settings import Parts, Settings, calibration_data, data_set, kl_limit
@@ -161,8 +160,7 @@ def compress(
     if snapshot:
         snapshot.fetch_weights()
     job = Job(origin, parsed, settings, progress)
-    if job.distilled and settings.device == CPU:
-        job.warnings.append(f"Distilling on this CPU takes {estimate(job)}. A GPU is far quicker.")
+    job.warnings += [] if dry_run else slowness(job)
     job.announce()
     if dry_run:
         return _dry_report(job)

@@ -140,6 +140,8 @@ class Calibrator:
         hessians = self.importance.outputs.pop(name, None)
         if hessians is None or inputs is None or methods.quantizer_needs != Needs.HESSIAN:
             return compress_layer(source, layer, methods, matrix, mask, inputs)
+        if layer.grid.rotated:
+            return compress_layer(source, layer, methods, matrix, mask, replace(inputs, outputs=hessians))
         settled = replace(inputs, drift=None)  # the target has made up for it
 
         def compress_rows(rows: Tensor, indices: Tensor) -> Weights:

@@ -279,8 +279,11 @@ def _losses(
         found: dict[str, float] = {}
         for (layer, clip), names in kinds.items():
             matrix, weighing = (torch.cat([samples[name][i] for name in names]) for i in (0, 1))
-            rounded = compress_layer(model, layer, LayerMethods(quantize="rtn", clip=clip), matrix)
-            by_row = _weighted_squares(rounded.dense() - matrix, weighing).cpu()
+            if share := layer.grid.known_error:
+                errors = matrix.float() * share
+            else:
+                errors = compress_layer(model, layer, LayerMethods(quantize="rtn", clip=clip), matrix).dense() - matrix
+            by_row = _weighted_squares(errors, weighing).cpu()
             parts = by_row.split([len(samples[name][0]) for name in names])
             found |= {name: float(part.sum()) for name, part in zip(names, parts, strict=True)}
         return found

@@ -8,21 +8,23 @@ from dataclasses import replace
 from importlib import resources
 from typing import Any
 
+from lowbit.formats.exl3 import Joined, Tiles, WithSigns
 from lowbit.formats.sparse24 import Sparse24
 from lowbit.models.families import text_config
-from lowbit.models.roles import Survey
+from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid, MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.readers import Contents, experts_among, transformers
 from lowbit.reporting.reports import Reader
+from lowbit_kernels.trellis import BLOCK
 
 NAME = "vLLM"
 WITH_PLUGIN = "vLLM with lowbit"
 COMMAND = "vllm serve MODEL"
 _UNROUNDED = """--quantization-config '{"linear": {"activation": null}}'"""  # or vLLM runs all MXFP4 as W4A4
 SPARSE = Sparse24.name
-_PLUGIN_FORMATS = (SPARSE, "bitnet", "bitblas")
+_PLUGIN_FORMATS = (SPARSE, "bitnet", "bitblas", Tiles.name, WithSigns.name, Joined.name)
 NO_READER = "no reader takes this model's experts packed"
 _GROUPS = (None, 16, 32, 64, 128, 256)
 # vLLM's transformers backend builds these, although vLLM's registry does not name them.
@@ -94,7 +96,7 @@ def verdict(contents: Contents) -> Reader:
 
 
 def plugin_verdict(contents: Contents) -> Reader:
-    """The verdict with lowbit's plugin, which runs the 2:4 and BitNet layers and leaves the others to vLLM."""
+    """The verdict with lowbit's plugin, which runs the 2:4, BitNet and EXL3 layers and leaves the others to vLLM."""
     ours = [layer for layer in contents.layers if layer.format in _PLUGIN_FORMATS]
     rest = verdict(replace(contents, layers=[x for x in contents.layers if x.format not in _PLUGIN_FORMATS]))
     if refusal := next(_plugin_refusals(ours, contents), None):
@@ -119,9 +121,28 @@ def _plugin_refusals(layers: Sequence[Layer], contents: Contents) -> Iterator[st
             or config.get("swiglu_limit")
             or config.get("model_type") in _ODD_EXPERTS
         ):
-            yield "it takes 2:4 experts only with a plain SiLU or tanh GELU gate"
-        if any(layer.rows % 16 for layer in experts):
-            yield "it takes 2:4 experts only if their sides are multiples of 16"
+            yield "it takes such experts only with a plain SiLU or tanh GELU gate"
+        if any(layer.rows % (multiple := BLOCK if _is_rotated(layer) else 16) for layer in experts):
+            yield f"it takes such experts only if their sides are multiples of {multiple}"
+    if any(map(_is_rotated, layers)):
+        yield from _exl3_refusals(contents)
+
+
+def _exl3_refusals(contents: Contents) -> Iterator[str]:
+    coded, survey = {layer.name for layer in contents.layers}, contents.survey
+    if not coded.issuperset(survey.names(Role.EXPERT)):
+        yield "it takes no dense experts beside trellis codes"
+    for layer in contents.layers:
+        parent, _, leaf = layer.name.rpartition(".")
+        siblings = (f"{parent}.{x}" for leaves in survey.family.fused.values() if leaf in leaves for x in leaves)
+        if dense := [name for name in siblings if f"{name}.weight" in survey.modules and name not in coded]:
+            yield f"it merges {dense[0]}, which is dense, with trellis codes"
+        if layer.rows % BLOCK and f"{layer.name}.bias" in contents.tensors and not _COLUMN_PARALLEL.fullmatch(leaf):
+            yield f"it cannot load the padded bias of {leaf}"
+
+
+def _is_rotated(layer: Layer) -> bool:
+    return layer.scheme.weights is not None and layer.grid.rotated
 
 
 def _refusals(contents: Contents) -> Iterator[str]:
@@ -255,6 +276,8 @@ def column_multiple(layer: Layer) -> int:
     scheme = layer.scheme
     if layer.format == "pack-quantized" or scheme.is_ternary:
         word = 32 // math.gcd(32, layer.grid.bits)
+    elif _is_rotated(layer):
+        word = BLOCK if ".experts." in layer.name else 1
     else:
         word = 8 if layer.format == SPARSE else 1
     return math.lcm(word, scheme.group_size or 1, (scheme.activations and scheme.activations.block.columns) or 1)

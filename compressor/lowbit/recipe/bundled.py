@@ -29,6 +29,7 @@ GROUPS = {
         "gguf-best2",
         "gguf-ternary",
     ),
+    "exllamav3, and vLLM with lowbit installed": ("exl3-4", "exl3-3", "exl3-2"),
     "a Mac": ("mlx4", "mlx-best4", "mlx8"),
     "vLLM with lowbit installed": (
         "sparse24-fp8",

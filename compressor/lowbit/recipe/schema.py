@@ -21,6 +21,7 @@ from pydantic_core import core_schema
 from lowbit.methods import PRUNERS, QUANTIZERS
 from lowbit.quant.ggml import GGML_GRIDS
 from lowbit.quant.grid import CHANNEL, GRIDS, TENSOR, Block, Grid, TernaryGrid
+from lowbit.quant.trellis import TrellisGrid
 from lowbit.recipe.patterns import MOST_PATTERNS, is_plain_name, matcher
 from lowbit.reporting.wording import suggestion
 
@@ -46,7 +47,7 @@ def token_count(count: object) -> int:
     return int(found[1]) * {"": 1, "k": 2**10, "m": 2**20}[found[2]]
 
 
-TYPES: dict[str, type[Grid]] = {**GRIDS, **GGML_GRIDS}
+TYPES: dict[str, type[Grid]] = {**GRIDS, **GGML_GRIDS, TrellisGrid.type: TrellisGrid}
 
 
 def _lower(value: Any) -> Any:
@@ -118,7 +119,7 @@ class Section(BaseModel):
 class Quantize(Section):
     method: Annotated[str, _one_of([*QUANTIZERS, "auto"]), Word] = "rtn"
     type: Annotated[str, _one_of(TYPES), Word] = "int"
-    bits: Annotated[int, Field(ge=2, le=8)] | None = None
+    bits: Annotated[int, Field(ge=1, le=8)] | None = None
     group_size: Annotated[int | Literal["auto", "channel", "tensor"] | BlockShape, BeforeValidator(_group_size)] = (
         "auto"
     )
@@ -149,7 +150,7 @@ class Quantize(Section):
     @property
     def has_any_bits(self) -> bool:
         grid = TYPES[self.type]
-        is_integer = self.type == "int" or (bool(grid.types_by_bits) and not issubclass(grid, TernaryGrid))
+        is_integer = self.type in ("int", "trellis") or (bool(grid.types_by_bits) and not issubclass(grid, TernaryGrid))
         return is_integer and self.method != "ternary" and self.activations == "none"
 
     @property
@@ -260,7 +261,7 @@ class Budget(Section):
     kl: Annotated[float, Field(gt=0, le=100)] | None = None
     memory: Annotated[int, BeforeValidator(byte_size)] | None = None  # for the weights, the cache and the reader
     context: Annotated[int, BeforeValidator(token_count)] | None = None  # tokens in that cache
-    choices: Annotated[tuple[Annotated[int, Field(ge=2, le=8)], ...], Field(min_length=1)] = tuple(range(2, 9))
+    choices: Annotated[tuple[Annotated[int, Field(ge=1, le=8)], ...], Field(min_length=1)] = tuple(range(2, 9))
 
     @property
     def widths(self) -> list[int]:
@@ -357,6 +358,8 @@ class Recipe(Section):
             raise ValueError(
                 "a budget chooses among widths of integer weights, with no 'activations'. Use rtn4-hq or gptq4."
             )
+        if self.budget and self.quantize and self.budget.widths[0] == 1 and self.quantize.type != "trellis":
+            raise ValueError("budget.choices: only 'type: trellis' has 1 bit. Use 2 to 8.")
         for key, section in self.sections.items():
             calibrated = section.activations == "tensor" or (section.type, section.activations) == ("nvfp4", "group")
             if section.method not in ("rtn", *_CALIBRATED) or calibrated:

@@ -5,13 +5,14 @@ from lowbit.recipe.schema import Recipe
 from lowbit.targets.base import Target
 from lowbit.targets.bitnet import BitBLAS, BitNet
 from lowbit.targets.compressed_tensors import CompressedTensors
+from lowbit.targets.exl3 import EXL3
 from lowbit.targets.gguf import GGUF
 from lowbit.targets.mlx import MLX
 from lowbit.targets.mxfp4 import MXFP4
 
 DEFAULT = CompressedTensors()
 # The first that a recipe asks for is taken. BitBLAS comes before BitNet, whose `quant_method` it shares.
-TARGETS: tuple[Target, ...] = (GGUF(), MLX(), BitBLAS(), BitNet(), MXFP4(), DEFAULT)
+TARGETS: tuple[Target, ...] = (GGUF(), MLX(), EXL3(), BitBLAS(), BitNet(), MXFP4(), DEFAULT)
 WRITABLE = {format.name: format for target in reversed(TARGETS) for format in target.formats}
 PROGRAMS = {name: readers for target in reversed(TARGETS) for name, readers in target.programs.items()}
 

@@ -21,6 +21,7 @@ from lowbit.workers import choose_device
 from lowbit_kernels import ExpertLinear, KernelError, PackedLinear, UnsupportedError, check_gpu, dispatch
 from lowbit_kernels.bitblas_backend import BitBLASLinear, load_bitblas
 from lowbit_kernels.layout import TILE_ROWS
+from lowbit_kernels.trellis import BLOCK
 
 BACKENDS = ("auto", "cuda", "bitblas", "reference")
 BATCHES = (1, 13, 130)  # decode, a ragged small batch, and prefill
@@ -77,7 +78,8 @@ def kernel_deviations(
     layer, count, device = batch.layers[0], len(batch.layers), backend.device
     if isinstance(layer, ReorderedLayer):
         raise UnsupportedError("no kernel serves reordered groups")
-    as_experts = backend.name != "bitblas" and bool(EXPERT_NAME.match(layer.name)) and layer.rows % TILE_ROWS == 0
+    is_whole = layer.rows % (BLOCK if layer.scheme.weights and layer.grid.rotated else TILE_ROWS) == 0
+    as_experts = backend.name != "bitblas" and bool(EXPERT_NAME.match(layer.name)) and is_whole
     sizes = (*backend.batches, _FEW_FOR_AN_EXPERT) if as_experts else backend.batches
     dtype = torch.float16 if layer.dtype == torch.float16 else torch.bfloat16  # never narrow the range
     generator = torch.Generator(device).manual_seed(zlib.crc32(layer.name.encode()))
