@@ -10,7 +10,7 @@ shared:             # in a mixture of experts: attention and the other layers th
   bits: 4
 distill:
   steps: 1024
-  rate: 2.5
+  rate: 1.5
 calibration:        # the model's own text, mixed with any from --calibration
   samples: 128
   length: 512

@@ -1,7 +1,10 @@
 """Any EXL3 checkpoint is read as its definition says."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import exl3_models
 import lowbit
@@ -48,6 +51,17 @@ def test_it_verifies_on_the_kernels(folders, device):
 
 def test_it_is_scored_against_its_source(folders, text):
     assert lowbit.evaluate(folders[0], tiny.add_tokenizer(folders[1]), text=text, windows=1).kl > 0.1
+
+
+def test_what_exllamav3_wrote_gives_the_logits_that_it_does(out, device):
+    """A tiny random Llama from the converter of exllamav3 1.7.4, at 2.5, 3 and 6 bits. It ran in float16."""
+    folder = Path(__file__).with_name("by_exllamav3")
+    expected = load_file(folder / "logits.safetensors")["logits"]
+    lowbit.decompress(folder / "model", out, device=device)
+    assert tiny.distance(tiny.logits(tiny.load(out, dtype=torch.float32))[:1], expected) < 0.01
+    with torch.no_grad():
+        found = lowbit.load(folder / "model", device=device)(input_ids=tiny.IDS[:1].to(device)).logits
+    assert tiny.distance(found.cpu(), expected) < 0.02  # in bfloat16
 
 
 @pytest.fixture

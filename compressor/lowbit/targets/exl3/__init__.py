@@ -37,7 +37,6 @@ class EXL3(Target):
     name, formats = "exl3", (Tiles(),)
     programs: ClassVar = {"exllamav3": (exllamav3.NAME,)}
     safe_recipe, three_bit_recipe = "exl3-4", "exl3-3"
-    card_metadata: ClassVar = {"library_name": "exllamav3"}
     joins_layers = False
 
     def read(self, checkpoint: Checkpoint) -> Declared:

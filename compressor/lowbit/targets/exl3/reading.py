@@ -59,7 +59,7 @@ def _stored_layers(tensors: Mapping[str, Location], dtype: torch.dtype) -> Itera
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:
-    """exllamav3 codes a copy of a tied head, and leaves the config as it was."""
+    """exllamav3 codes a copy of a tied head. Its older releases leave the config as it was."""
     nested = {"text_config": _untied(text)} if isinstance(text := config.get("text_config"), dict) else {}
     return config | {"tie_word_embeddings": False} | nested
 
