@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 import lowbit
 
 PEER = "llm-compressor"
-# The others have benchmarks of their own: serving_formats.py, distillation.py and gguf_quality.py.
+# The others have benchmarks of their own: serving_formats.py, distillation.py and gguf_types.py.
 RECIPES = ("rtn", "gptq", "w8a8", "sparse24", "ternary")
 Row = dict[str, Any]
 
