@@ -17,14 +17,12 @@ from typing import Any
 
 import gguf
 import torch
-import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 import lowbit
-from lowbit.recipe.load import find_recipe
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WINDOWS, LENGTH = 4, 1024
@@ -69,12 +67,11 @@ def by_llama_cpp(case: str, options: argparse.Namespace) -> Path:
 
 
 def by_lowbit(case: str, options: argparse.Namespace) -> Path:
-    folder: Path = options.work / f"lowbit-{case}-{options.steps}"
+    folder: Path = options.work / f"lowbit-{case}{'-distilled' * options.distill}"
     if not folder.exists() and case == "plain":
         lowbit.compress(options.model, "gguf-q4", folder)
     elif not folder.exists():
-        recipe = yaml.safe_load(find_recipe(f"gguf-{'best' if options.steps else 'q'}{BITS[case]}").read_text())
-        recipe |= {"distill": {"steps": options.steps}} if options.steps else {}
+        recipe = f"gguf-{'best' if options.distill else 'q'}{BITS[case]}"
         files = [by_llama_cpp(case, options), *(x for x in options.model.iterdir() if x.name in TOKENIZER_FILES)]
         size = sum(file.stat().st_size for file in files)
         lowbit.compress(options.model, recipe, folder, calibration=options.calibration, size=size)
@@ -119,7 +116,7 @@ def main() -> None:
     for name in ("converter", "calibration", "work"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--text", type=Path, nargs="+", required=True)
-    parser.add_argument("--steps", type=int, default=0, help="of distillation")
+    parser.add_argument("--distill", action="store_true", help="use the gguf-best recipes")
     parser.add_argument("--widen", action="store_true", help=widened.__doc__)
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
