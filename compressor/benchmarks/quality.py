@@ -1,4 +1,4 @@
-"""Compress models with bundled recipes, and write a table and a plot of size against quality.
+"""Compress models with bundled recipes, and write a table of size against quality.
 
 python compressor/benchmarks/quality.py MODEL_DIR... --calibration TEXT --text TEXT --work DIR [--peer PYTHON]
 
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from matplotlib.figure import Figure
 
 import lowbit
 
@@ -69,18 +68,6 @@ def table(results: dict[str, dict[str, Row]]) -> str:
     return "".join(f"| {line} |\n" for line in lines)
 
 
-def plot(results: dict[str, dict[str, Row]], path: Path) -> None:
-    figure = Figure((5.5 * len(results), 5), dpi=110, layout="constrained")
-    for axes, (model, rows) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
-        for i, (name, row) in enumerate(rows.items()):
-            marker = "x" if name.startswith(PEER) else "osD"[i // 7]
-            axes.scatter(row["bytes"] / 1e6, row["kl"], marker=marker, color=f"C{i % 7}", label=name)
-        axes.set(title=model, xlabel="size, MB", ylabel="KL from the source (lower is better)", yscale="log")
-        axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, fontsize=8)
-    figure.savefig(path)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", type=Path, nargs="+")
@@ -101,7 +88,6 @@ def main() -> None:
                 kept.write_text(json.dumps(measure(command, model, output, options.text)))
             results.setdefault(model.name, {})[name] = json.loads(kept.read_text())
     print(table(results))
-    plot(results, options.work / "quality.png")
 
 
 if __name__ == "__main__":
