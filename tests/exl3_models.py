@@ -12,7 +12,13 @@ from lowbit_kernels import trellis
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "initializer_range": 0.1}
 SYLVESTER = torch.tensor([[(-1) ** (i & j).bit_count() for j in range(128)] for i in range(128)]).double() / 128**0.5
 MARKERS = {"mul1": 0x83DCD12D - 2**32, "mcg": 0xCBAC1FED - 2**32}
-PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def parts_of(leaf, rows, columns):
+    """The layers that exllamav3 makes of a matrix of Phi-3, with their rows."""
+    if leaf == "qkv_proj":
+        return {"q_proj": columns, "k_proj": (rows - columns) // 2, "v_proj": (rows - columns) // 2}
+    return {"gate_proj": rows // 2, "up_proj": rows // 2} if leaf == "gate_up_proj" else {leaf: rows}
 
 
 def with_random_codes(source, folder, book="mul1", rates=(), signs=False, apart=False):
@@ -39,9 +45,10 @@ def with_random_codes(source, folder, book="mul1", rates=(), signs=False, apart=
             parent, _, leaf = name.rpartition(".")
             if leaf in ("embed_tokens", "gate") or not (rate := dict(rates).get(leaf, 3)):
                 continue
-            names = [f"{parent}.{part}" for part in PARTS[leaf]] if apart and leaf in PARTS else [name]
-            for part, matrix in zip(names, tensors.pop(f"{name}.weight").chunk(len(names)), strict=True):
-                code(tensors, part, matrix, dict(rates).get(part.rpartition(".")[2], rate))
+            whole = tensors.pop(f"{name}.weight")
+            parts = parts_of(leaf, *whole.shape) if apart else {leaf: len(whole)}
+            for part, matrix in zip(parts, whole.split([*parts.values()]), strict=True):
+                code(tensors, f"{parent}.{part}".lstrip("."), matrix, dict(rates).get(part, rate))
 
     tiny.edit_tensors(folder, code_all)
     block = {"quant_method": "exl3", "bits": 3.0, "head_bits": 3, "codebook": book}
@@ -75,8 +82,11 @@ def decoded_tensors(folder, source):
         parent, _, leaf = module.rpartition(".")
         if name in stored:
             return stored[name]
-        parts = [module] if f"{module}.trellis" in stored else [f"{parent}.{part}" for part in PARTS[leaf]]
-        return torch.cat([matrix_of(stored, part) for part in parts])
+        if f"{module}.trellis" in stored:
+            return matrix_of(stored, module)
+        return torch.cat(
+            [matrix_of(stored, f"{parent}.{x}")[:rows] for x, rows in parts_of(leaf, *shapes[name]).items()]
+        )
 
     return {name: whole(name)[tuple(map(slice, shape))].float() for name, shape in shapes.items()}
 

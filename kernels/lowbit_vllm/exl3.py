@@ -3,7 +3,8 @@
 So each layer gets empty parameters for every suffix, whose loaders keep this rank's share of what they are given.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -15,6 +16,7 @@ from torch.nn.functional import pad
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, RowParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.utils import WeightsMapper
 
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError, ResourceError
@@ -23,6 +25,7 @@ from lowbit.formats.exl3 import SUFFIXES, Tiles, stored_layer
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.trellis import TrellisGrid, padded
 from lowbit.runtime.layers import packed_linear
+from lowbit.targets.exl3.fused import Parts, fused_matrices
 from lowbit.targets.exl3.reading import REARRANGED, SHRUNK_EXPERTS
 from lowbit_kernels import PackedExperts, PackedLinear, SideBySide, UnsupportedError, expert_product
 from lowbit_kernels.trellis import BLOCK, TILE
@@ -37,7 +40,7 @@ _WITH_DENSE = (*SUFFIXES, "weight")
 class EXL3Config(LowbitConfig):
     def __init__(self, stores_head: bool) -> None:
         super().__init__()
-        self.stores_head = stores_head
+        self.stores_head, self.fused = stores_head, dict[str, Parts]()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "EXL3Config":
@@ -49,6 +52,10 @@ class EXL3Config(LowbitConfig):
             raise InputError(f"exllamav3 changes a '{text.model_type}' model's weights. Serve it with exllamav3.")
         if self.stores_head:  # exllamav3 codes a copy of a tied head
             hf_config.tie_word_embeddings = text.tie_word_embeddings = False
+        self.fused = fused_matrices(json.loads(hf_config.to_json_string()))
+
+    def get_checkpoint_weight_mapper(self) -> WeightsMapper:
+        return WeightsMapper(weights_transforms=[partial(_as_fused, self.fused)] if self.fused else [])
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         internals.refuse_missing_tensors()
@@ -75,6 +82,17 @@ class Share:
     def blocks(self, unit: int = 1) -> slice:
         """The whole Hadamard blocks that cover it, in steps of `unit` channels."""
         return slice(self.start // BLOCK * BLOCK // unit, padded(self.start + self.size) // unit)
+
+
+def _as_fused(fused: Mapping[str, Parts], weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Give a part of a fused matrix that matrix's name, and note on the tensor which of its rows the part has."""
+    for name, tensor in weights:
+        for leaf, parts in fused.items():
+            for (part, size), start in zip(parts.items(), accumulate(parts.values(), initial=0), strict=False):
+                if f".{part}." in name:
+                    tensor.fused_rows = range(start, start + size)  # type: ignore[attr-defined]
+                    name = name.replace(f".{part}.", f".{leaf}.")
+        yield name, tensor
 
 
 @dataclass
@@ -140,7 +158,10 @@ def _add_placeholders(module: Any, prefix: str, suffixes: Iterable[str], load: C
 
 class EXL3LinearMethod(LinearMethodBase):
     def __init__(self, module: Any) -> None:
-        self.name, self.pieces = module.prefix, dict[int, Piece]()
+        self.name, self.pieces = (
+            module.prefix,
+            dict[int, Piece](),
+        )  # by the first of this rank's outputs that each gives
 
     def obstacle(self) -> str | None:
         return packing.obstacle(
@@ -155,16 +176,22 @@ class EXL3LinearMethod(LinearMethodBase):
         _add_placeholders(layer, "", _WITH_DENSE, partial(self._load, getattr(layer, "shard_ids", (0,))))
 
     def _load(self, shards: Sequence[Any], suffix: str, param: Tensor, tensor: Tensor, shard: Any = None) -> None:
-        """A tensor is that of one of the layer's parts, or of several that are stored as one matrix."""
+        """A tensor holds one of the layer's parts, several of them, or some rows of a fused matrix."""
         named = shard if isinstance(shard, tuple) else shards if shard is None else (shard,)
         parts = [shards.index(one) for one in named]
         *offsets, whole = accumulate((self.rows[part].whole for part in parts), initial=0)
+        held = getattr(tensor, "fused_rows", range(whole))
         for part, offset in zip(parts, offsets, strict=True):
-            rows = Share(offset + self.rows[part].start, self.rows[part].size, whole)
-            self.pieces.setdefault(part, Piece(self.name, rows, self.columns)).take(suffix, tensor, param.device)
+            first = offset + self.rows[part].start
+            if shared := range(max(first, held.start), min(first + self.rows[part].size, held.stop)):
+                place = sum(earlier.size for earlier in self.rows[:part]) + shared.start - first
+                piece = Piece(self.name, Share(shared.start - held.start, len(shared), len(held)), self.columns)
+                self.pieces.setdefault(place, piece).take(suffix, tensor, param.device)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        pieces = [self.pieces.pop(part, Piece(self.name, rows, self.columns)) for part, rows in enumerate(self.rows)]
+        pieces = [self.pieces.pop(place) for place in sorted(self.pieces)]
+        if sum(piece.rows.size for piece in pieces) != sum(share.size for share in self.rows):
+            raise InputError(f"The checkpoint lacks a part of {self.name}. Fetch it again.")
         packing.take_parameters(layer, SUFFIXES)
         if all("weight" in piece.tensors for piece in pieces):
             matrix = torch.cat([piece.tensors["weight"] for piece in pieces]).to(layer.params_dtype)

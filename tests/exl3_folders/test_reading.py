@@ -19,7 +19,7 @@ CASES = {
     "half rates": ("llama", {}, {"rates": {"q_proj": 1.5, "k_proj": 2.5, "up_proj": 3.5, "v_proj": 8, "o_proj": 1}}),
     "padded and tied": ("llama", RAGGED | {"attention_bias": True}, {"book": "mcg", "rates": {"down_proj": None}}),
     "signs": ("llama", {}, {"book": "3inst", "signs": True}),
-    "apart": ("phi3", {"num_key_value_heads": 4}, {"apart": True, "rates": {"k_proj": 4}}),
+    "apart": ("phi3", {}, {"apart": True, "rates": {"k_proj": 4}}),
     "experts": ("mixtral", {"num_local_experts": 4}, {"rates": {"w1": 2}}),
 }
 

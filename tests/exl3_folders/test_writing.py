@@ -78,6 +78,16 @@ def test_each_expert_is_coded_and_runs(tmp_path, text, out, device):
     assert tiny.distance(found, tiny.logits(decoded_model(out, source))) < 0.02
 
 
+def test_fused_matrices_are_stored_apart_and_read_whole(tmp_path, text, out):
+    source = tiny.add_tokenizer(tiny.save(tmp_path / "source", "phi3", **SIZES, num_key_value_heads=4))
+    recipe = PLAIN | {"distill": {"steps": 2, "batch": 2}, "calibration": {"length": 32}}
+    report = lowbit.compress(source, recipe, out, calibration=text)
+    stored, found = tiny.tensors(out), decoded_tensors(out, source)
+    assert f"{tiny.Q_PROJ}.trellis" in stored and not any("qkv_proj" in name or "gate_up" in name for name in stored)
+    assert max(tiny.distance(found[name], exact) for name, exact in tiny.tensors(source).items()) < 0.15
+    assert verdicts(report)["exllamav3"] and lowbit.verify(out, source=source).ok
+
+
 def test_exllamav3_finds_the_number_of_experts(tmp_path, out):
     source = tiny.save(tmp_path / "source", "qwen3_moe", **SIZES, num_experts=2, **tiny.EXPERTS)
     lowbit.compress(source, PLAIN, out)

@@ -38,6 +38,7 @@ VARIANTS = {
 }
 EXL3 = {
     "exl3": {},
+    "exl3-apart": {"apart": True},
     "exl3-mixed": {"book": "mcg", "rates": {"k_proj": 5, "w1": 2, "down_proj": None}},
 }
 

@@ -80,7 +80,7 @@ def test_experts(engine, models, family, recipe):
 
 @pytest.mark.parametrize(
     ("family", "form"),
-    [("llama-tied", "exl3-mixed"), ("qwen2-ragged", "exl3"), ("phi3", "exl3"), ("mixtral", "exl3-mixed")],
+    [("llama-tied", "exl3-mixed"), ("qwen2-ragged", "exl3"), ("phi3", "exl3-apart"), ("mixtral", "exl3-mixed")],
 )
 def test_exl3(engine, models, family, form):
     folder = models.compressed(family, form)

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any
 
-from lowbit.formats.exl3 import JoinedLayer
 from lowbit.models.families import text_config
 from lowbit.readers import Contents
 from lowbit.reporting.reports import Reader
 from lowbit_kernels.trellis import BLOCK
 
 NAME, VERSION = "exllamav3", "1.7.4"
-_TAKEN_APART = ("qkv_proj", "gate_up_proj")
+_TAKEN_APART = (".qkv_proj.trellis", ".gate_up_proj.trellis")
 
 
 def verdict(contents: Contents) -> Reader:
@@ -36,8 +35,7 @@ def _refusals(contents: Contents) -> Iterator[str]:
     known = resources.files(__package__).joinpath("exllamav3_architectures.txt").read_text().split()
     if not any(name in known for name in contents.config.get("architectures") or ()):
         yield "it lacks this architecture"
-    for layer in contents.layers:
-        if (leaf := layer.name.rpartition(".")[2]) in _TAKEN_APART and not isinstance(layer, JoinedLayer):
-            yield f"it takes the parts of {leaf} only as layers of their own"
+    if whole := next((name for name in contents.tensors if name.endswith(_TAKEN_APART)), None):
+        yield f"it takes the parts of {whole.split('.')[-2]} only as layers of their own"
     if (width := text_config(contents.config).get("hidden_size", 0)) % BLOCK:
         yield f"it needs a hidden size that is a multiple of {BLOCK}, and this is {width}"

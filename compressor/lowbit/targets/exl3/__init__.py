@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
 from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import Spec
 from lowbit.checkpoint.names import CONFIG
 from lowbit.checkpoint.shards import Layout, Part, Shard
 from lowbit.errors import InputError
-from lowbit.formats.exl3 import MULTIPLIERS, Tiles
+from lowbit.formats.exl3 import MULTIPLIERS, SUFFIXES, Tiles
 from lowbit.models.families import Family, text_config
 from lowbit.models.roles import Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel
@@ -25,6 +27,7 @@ from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import condensed, count, some
 from lowbit.targets.base import ModelMetadata, Target
 from lowbit.targets.exl3 import reading
+from lowbit.targets.exl3.fused import Parts, fused_matrices, taken_apart
 from lowbit.targets.whole import mixed_stacks
 from lowbit_kernels.trellis import BLOCK, TILE
 
@@ -103,7 +106,9 @@ class EXL3(Target):
         return name.removesuffix(".bias"), name.endswith(".bias")
 
     def layout(self, model: ModelMetadata, shard_size: int) -> Layout:
-        return _Layout(shard_size, self.stored_as)
+        fused = fused_matrices(model.config).items()
+        divisible = {leaf: parts for leaf, parts in fused if not any(rows % BLOCK for rows in parts.values())}
+        return _Layout(shard_size, self.stored_as, fused=divisible)
 
     def readers(self, contents: Contents) -> list[Reader]:
         stock = [Reader(name=name, loads=False, note="it has no EXL3") for name in ("transformers", vllm.NAME)]
@@ -122,10 +127,22 @@ def _conflict(settings: Quantize) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Layout(Layout):
+    fused: Mapping[str, Parts]
+
     def place(self, name: str, spec: Spec, group: dict[str, Spec]) -> Part:
-        scales = group.get(name.removesuffix("bias") + "svh")
+        module, _, suffix = name.rpartition(".")
+        parent, _, leaf = module.rpartition(".")
+        if (parts := self.fused.get(leaf)) and suffix in SUFFIXES:
+            rewrite = taken_apart(suffix, parts)
+            shapes = (tuple(x.shape) for x in rewrite.arranged(torch.empty(spec.shape, device="meta")))
+            names = (f"{parent}.{part}.{suffix}" for part in parts)
+            pieces = tuple(
+                Part.appended(group, x, Spec(spec.dtype, shape)) for x, shape in zip(names, shapes, strict=True)
+            )
+            return replace(pieces[0], spec=spec, rewrite=rewrite, pieces=pieces)
+        scales = group.get(f"{module}.svh") if suffix == "bias" else None
         group[name] = replace(spec, shape=scales.shape) if scales else spec  # a new file is full of zeros
         return Part(name, 0, spec)
 

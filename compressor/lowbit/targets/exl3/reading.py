@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lowbit.checkpoint.data import same_bytes
 from lowbit.checkpoint.folder import Checkpoint
 from lowbit.checkpoint.header import FETCH_AGAIN, Location, Spec
 from lowbit.errors import InputError
-from lowbit.formats.exl3 import SUFFIXES, Joined, JoinedLayer, Shrunk, stored_layer
+from lowbit.formats.exl3 import SUFFIXES, Joined, JoinedLayer, Shrunk, Tiles, stored_layer
 from lowbit.models.families import text_config
 from lowbit.models.matrix import EXPERT_NAME, spelling_of
 from lowbit.models.stored import Declared, dense_config, loaded_dtype
 from lowbit.quant.scheme import Layer
 from lowbit.quant.trellis import padded
+from lowbit.targets.exl3.fused import Parts, fused_matrices, taken_apart
 
 if TYPE_CHECKING:
     from lowbit.models.skeleton import Skeleton
@@ -36,11 +38,13 @@ def read(checkpoint: Checkpoint) -> Declared:
         layers |= {name: replace(layers[name], format=Shrunk.name) for name in shrunk}
     if any(name.endswith("lm_head") for name in layers):
         config = _untied(config)
+    for leaf, parts in fused_matrices(config).items():
+        for parent in sorted({name.rpartition(".")[0] for name in layers if name.rpartition(".")[2] in parts}):
+            layers[f"{parent}.{leaf}"] = _joined_(f"{parent}.{leaf}", parts, layers, tensors)
     try:
         skeleton = Skeleton(config)
     except UnknownModel:  # nothing tells its layers from their padding
         return Declared(config, tensors, [*layers.values()])
-    _join_(layers, tensors, skeleton)
     return Declared(config, tensors, [_unpadded_(layer, tensors, skeleton) for layer in layers.values()])
 
 
@@ -64,25 +68,42 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
     return config | {"tie_word_embeddings": False} | nested
 
 
-def _join_(layers: dict[str, Layer], tensors: dict[str, Location], skeleton: "Skeleton") -> None:
-    """Replace the parts of each matrix that the model has only whole, and rename their tensors."""
-    for parent in dict.fromkeys(name.rpartition(".")[0] for name in layers if not EXPERT_NAME.match(name)):
-        for leaf, leaves in skeleton.family.fused.items():
-            name, apart = f"{parent}.{leaf}", [f"{parent}.{part}" for part in leaves]
-            if all(part in layers for part in apart) and _shape(name, skeleton) and not _shape(apart[0], skeleton):
-                parts = tuple(replace(layers.pop(f"{parent}.{part}"), name=part) for part in leaves)
-                first, rows = parts[0], sum(part.rows for part in parts)
-                layers[name] = JoinedLayer(name, rows, first.columns, first.dtype, first.scheme, Joined.name, parts)
-                for tensor in (f"{part}.{suffix}" for part in leaves for suffix in SUFFIXES):
-                    if found := tensors.pop(f"{parent}.{tensor}", None):
-                        tensors[f"{name}.{tensor}"] = found
+def _joined_(name: str, parts: Parts, layers: dict[str, Layer], tensors: dict[str, Location]) -> Layer:
+    """Take a matrix's parts out of `layers`, and rename their tensors. One that was coded whole is a plain layer."""
+    parent = name.rpartition(".")[0]
+    if dense := [leaf for leaf in parts if f"{parent}.{leaf}" not in layers]:
+        raise InputError(f"{parent}.{dense[0]} is not coded, as the rest of {name} is. Use the original model.")
+    apart = [replace(layers.pop(f"{parent}.{leaf}"), name=leaf, rows=rows) for leaf, rows in parts.items()]
+    stored = {
+        suffix: {leaf: tensors.pop(key) for leaf in parts if (key := f"{parent}.{leaf}.{suffix}") in tensors}
+        for suffix in SUFFIXES
+    }
+    whole = replace(apart[0], name=name, rows=sum(parts.values()))
+    if not _were_coded_whole(apart, stored):
+        tensors |= {f"{name}.{leaf}.{suffix}": x for suffix, found in stored.items() for leaf, x in found.items()}
+        return JoinedLayer(name, *whole.shape, whole.dtype, whole.scheme, Joined.name, tuple(apart))
+    for suffix, spec in Tiles().specs(whole).items():
+        pieces = tuple(stored[suffix].values())
+        tensors[f"{name}.{suffix}"] = replace(pieces[0], spec=spec, rewrite=taken_apart(suffix, parts), pieces=pieces)
+    return whole
+
+
+def _were_coded_whole(parts: list[Layer], stored: Mapping[str, Mapping[str, Location]]) -> bool:
+    first = parts[0]
+    for part in parts:
+        specs = {suffix: found[part.name].spec for suffix, found in stored.items() if part.name in found}
+        if part.rows != padded(part.rows) or specs != Tiles().specs(replace(first, rows=part.rows)):
+            return False
+    return all(same_bytes(stored["suh"][first.name], scales) for scales in stored["suh"].values())
 
 
 def _unpadded_(layer: Layer, tensors: dict[str, Location], skeleton: "Skeleton") -> Layer:
     """The layer in the model's shape. Its bias loses its padding too."""
     if (shape := _shape(layer.name, skeleton)) in (None, layer.shape):
         return layer
-    if isinstance(layer, JoinedLayer) or tuple(map(padded, shape)) != layer.shape:
+    if isinstance(layer, JoinedLayer):
+        return replace(layer, columns=shape[1], parts=tuple(replace(x, columns=shape[1]) for x in layer.parts))
+    if tuple(map(padded, shape)) != layer.shape:
         raise InputError(
             f"{layer.name} holds {layer.rows} x {layer.columns} weights, and config.json implies {shape[0]} x "
             f"{shape[1]}. Correct config.json, or use the original model."
