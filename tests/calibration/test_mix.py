@@ -72,7 +72,7 @@ def test_the_bundled_text_is_not_what_the_gate_scores():
 @pytest.mark.parametrize(("places", "given_places"), [(80, 20), (4000, 4 * 77)])
 def test_distillation_trains_on_the_share_and_never_on_what_is_held_out(talker, text, places, given_places):
     lessons = plan_lessons(lazy(talker), read_documents(text), places, 32, 0.75)
-    is_given = lessons.uses < len(lessons.mix.packed.given) + lessons.own_held_out
+    is_given = lessons.uses < len(lessons.mix.given) + lessons.own_held_out
     assert (len(lessons.uses), int(is_given.sum()), lessons.held_out) == (places, given_places, 16)
     assert torch.equal(lessons.uses.unique(), torch.arange(16, lessons.mix.shape[0]))
     assert bool(lessons.mix.warnings) == (places == 4000)

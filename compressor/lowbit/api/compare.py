@@ -29,6 +29,7 @@ from lowbit.checkpoint.staging import check_apart
 from lowbit.errors import InputError
 from lowbit.hub.locate import locate, look_up_source
 from lowbit.job import Job, stages
+from lowbit.job.estimate import slowness
 from lowbit.job.output import on_devices
 from lowbit.job.settings import Parts, Settings, calibration_data
 from lowbit.recipe.load import RecipeSource, load_recipe
@@ -125,6 +126,9 @@ def compare(
             check_apart(absolute(settings.destination), given.values(), "a model to compare")
             check_output(settings)
             jobs[name] = Job(origin, settled(recipe, has_text=bool(calibration)), settings, _Named(progress, name))
+            for warning in slowness(jobs[name]):
+                warnings.append(f"{name}: {warning}")
+                progress.warn(warnings[-1])
         if documents:
             show_first_sample("evaluation", documents, original.stored, progress)
         if samples := next((job.settings.calibration for job in jobs.values() if job.uses_text), None):

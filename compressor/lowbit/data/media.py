@@ -10,8 +10,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from lowbit.errors import InputError
-from lowbit.reporting.wording import first_line
+from lowbit.reporting.wording import first_line, size
 
+LARGEST_FILE = 200_000_000
 _SUFFIXES = {
     "image": (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff"),
@@ -40,11 +41,15 @@ class Media:
                 f"{self.where} names {self.content:.80}, and lowbit fetches no {self.kind}. Download it, and give its "
                 "path in a local table."
             )
+        if isinstance(self.content, bytes):
+            return self.content
         try:
-            return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
+            if self.content.stat().st_size > LARGEST_FILE or not self.content.is_file():
+                raise ValueError(f"it is no file within the limit of {size(LARGEST_FILE)}")
+            return self.content.read_bytes()
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise InputError(f"{self.where}: cannot read {self.content!s}: {reason}. Check the path.") from None
+            raise InputError(f"{self.where}: cannot read {self.content}: {reason}. Check the path.") from None
 
     def decoded(self, sampling_rate: int) -> Any:
         """An upright RGB image, or mono samples at that rate."""
@@ -100,7 +105,10 @@ def media_in(name: str, value: Any, folder: Path | None, where: str) -> list[Med
     if not kind or not value or isinstance(value, int | float):
         return []
     if kind not in _SUFFIXES or not isinstance(value, str | bytes):
-        raise InputError(f"{where} has {kind} in '{name}' that lowbit cannot use. It takes files of images and audio.")
+        raise InputError(
+            f"{where} has {kind} in '{name}', and lowbit takes only files of images and audio. Remove it, or choose "
+            "the text alone with --column."
+        )
     if isinstance(value, str) and (encoded := _BASE64.fullmatch(value)):
         with contextlib.suppress(ValueError):
             value = base64.b64decode(encoded["data"])

@@ -125,7 +125,9 @@ class Encoder:
         if not (media := media_of(document)):
             raise InputError(f"{model} reads no text, and {name} has some. Give it files of images or audio alone.")
         if unread := [one for one in media if not reads_media(self.model, one.kind)]:
-            remedy = "Give text alone, or choose its column." if reads_text(self.model) else "Give other files."
+            remedy = "Give other files."
+            if reads_text(self.model):
+                remedy = "Give text alone, or choose it with --column or --eval-column."
             raise InputError(f"{unread[0].where} has {unread[0].kind}, and {model} reads none. {remedy}")
         return media
 

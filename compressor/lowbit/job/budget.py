@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowbit.calibration.samples import plan_samples
+from lowbit.calibration.mix import plan_mix
 from lowbit.calibration.sampling import check_own_code, longest_context
 from lowbit.checkpoint.staging import journal_of
 from lowbit.equalize.balance import EqualizedModel
@@ -244,7 +244,7 @@ def _sensitivity(menu: _Menu, progress: Progress) -> dict[str, Any]:
         raise InputError(f"A budget needs a measure, and lowbit has none for {type(lazy.model).__name__}. Set 'bits'.")
     check_own_code(lazy)
     number, length = min(wanted.samples, WINDOWS), min(wanted.length, LENGTH, longest_context(lazy) or LENGTH)
-    mix = plan_samples(lazy, text, number, length, wanted.own)
+    mix = plan_mix(lazy, text, number, length, wanted.own)
     schemes = [[*map(str, layers.values())] for layers in options]
     key = planned.identity(seed, mix.shape, schemes, mix.identity())
     if (entry := journal_of(settings.destination).get(_ENTRY)) and entry["key"] == key:

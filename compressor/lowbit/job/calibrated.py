@@ -10,7 +10,7 @@ from torch import Tensor
 from lowbit.calibration.calibrator import BlockResult, Calibrator
 from lowbit.calibration.gradients import NoGradients, differentiable
 from lowbit.calibration.importance import Importance, measure_importance, output_shapes
-from lowbit.calibration.samples import plan_samples
+from lowbit.calibration.mix import plan_mix
 from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
@@ -99,7 +99,7 @@ class CalibratedRun:
         self.attentions = {name: self.lazy.attention(name) for name in {s.rpartition(".")[0] for s in cache_scales}}
         length = min(settings.length, longest_context(self.lazy) or settings.length)
         self.warnings = check_own_code(self.lazy)
-        self.mix = plan_samples(self.lazy, text, settings.samples, length, settings.own)
+        self.mix = plan_mix(self.lazy, text, settings.samples, length, settings.own)
         self.warnings += self.mix.warnings
         if calibrates_towers and not any(sample.media for sample in self.mix.separate):
             raise InputError("towers: their method needs images or audio. Give some with --calibration, or use rtn.")

@@ -35,7 +35,7 @@ def _suited(target: Target, model: StoredModel, has_data: bool, device: torch.de
     if family.expert_format and family.expert_format in suited:
         return suited[family.expert_format], f"the model's experts were trained in {family.expert_format}"
     if device == CPU and not has_data:
-        return target.safe_recipe, "there is no GPU and no --calibration, and it needs neither"
+        return target.safe_recipe, "it is this reader's usual one, and there is no GPU or --calibration for more"
 
     from lowbit.runtime.language import writes_text
     from lowbit.runtime.lazy_model import LazyModel

@@ -76,8 +76,8 @@ class _Estimator:
             yield self._writing(mix.to_write, mix.shape[1])
             yield self._forward(math.prod(mix.shape))
             yield self._training(settings.steps, settings.batch * mix.shape[1], job.distilled.trains == "all")
-        if job.gate.tokens is not None:
-            yield self._forward(2 * job.gate.tokens.numel())
+        if job.gate.evaluation:
+            yield self._forward(2 * sum(sample.length for sample in job.gate.evaluation.samples))
 
     def _rounding(self) -> _Cost:
         kinds: Counter[Callable[[], object]] = Counter()

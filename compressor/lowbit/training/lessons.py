@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowbit.calibration.mix import SLOW_TO_WRITE, Mix, own_windows, stand_in
-from lowbit.calibration.samples import SampleSet, separate_samples
+from lowbit.calibration.mix import SLOW_TO_WRITE, Mix, own_windows, separate_samples, stand_in
 from lowbit.calibration.sampling import sample_windows
 from lowbit.data.samples import Encoder
 from lowbit.data.text import Text
@@ -25,7 +24,7 @@ MOST_WRITTEN = 4096  # windows; more steps go over them again
 
 @dataclass(frozen=True)
 class Lessons:
-    mix: SampleSet
+    mix: Mix
     given_held_out: int
     own_held_out: int
     uses: Tensor  # an index into `samples` for each place in the batches
@@ -36,14 +35,14 @@ class Lessons:
 
     def write(self, teacher: LazyModel, seed: int, progress: Progress) -> tuple[Any, Tensor]:
         """What the source adds: the missing answers, as JSON, and windows of its own."""
-        answers = self.mix.write_answers(teacher, progress)
+        answers = self.mix.answers(teacher, progress)
         return answers, own_windows(teacher, self.mix.to_write, self.mix.shape[1], seed, progress)
 
     def samples(self, answers: Any, windows: Tensor) -> list[Sample]:
         """Those that are held out, and then the user's, the bundled and the written ones."""
-        given, written = self.mix.answered(answers) + as_samples(self.mix.packed.given), as_samples(windows)
+        given, written = self.mix.answered(answers) + as_samples(self.mix.given), as_samples(windows)
         first, own = self.given_held_out, self.own_held_out
-        return [*given[:first], *written[:own], *given[first:], *as_samples(self.mix.packed.bundled), *written[own:]]
+        return [*given[:first], *written[:own], *given[first:], *as_samples(self.mix.bundled), *written[own:]]
 
 
 def plan_lessons(teacher: LazyModel, text: Text | None, places: int, length: int, own: float) -> Lessons:
@@ -80,6 +79,6 @@ def plan_lessons(teacher: LazyModel, text: Text | None, places: int, length: int
     for available, count in ((trained, given_places), (len(bundled), bundled_places), (written, written_places)):
         uses.append(first + torch.arange(count) % max(available, 1))
         first += available
-    packed = Mix(windows if separate else windows[order], bundled, written + own_held_out, tuple(warnings))
-    mix = SampleSet([separate[i] for i in order] if separate else (), packed)
+    windows, separate = (windows, [separate[i] for i in order]) if separate else (windows[order], [])
+    mix = Mix(windows, bundled, written + own_held_out, tuple(warnings), separate)
     return Lessons(mix, given_held_out, own_held_out, torch.cat(uses))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from lowbit.errors import InputError
 from lowbit.models.roles import Survey
@@ -39,11 +38,6 @@ class Gate:
     # Samples on which the unscored layers' outputs are compared, since calibration moves their weights on purpose.
     probe: "Sequence[Sample]" = ()
     is_ternary: bool = False
-
-    @property
-    def tokens(self) -> Tensor | None:
-        """All that are scored."""
-        return torch.cat([sample.tokens[0] for sample in self.evaluation.samples]) if self.evaluation else None
 
     def identity(self) -> list[object]:
         return [sample.identity for sample in self.evaluation.samples] if self.evaluation else []
