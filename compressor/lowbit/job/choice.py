@@ -28,14 +28,16 @@ def choose_recipe(target: Target, model: StoredModel, has_data: bool, device: to
 
 
 def _suited(target: Target, model: StoredModel, has_data: bool, device: torch.device) -> tuple[str, str]:
-    suited, family = target.suited_recipes, model.survey().family
+    if not (suited := target.suited_recipes):
+        return target.safe_recipe, "it is the usual one for this program"
+    family = model.survey().family
     is_ternary = family.trained_ternary or model.ternary.master_weights
     if "ternary" in suited and (is_ternary or any(layer.scheme.is_ternary for layer in model.layers.values())):
         return suited["ternary"], "the model was trained with ternary weights"
     if family.expert_format and family.expert_format in suited:
         return suited[family.expert_format], f"the model's experts were trained in {family.expert_format}"
     if device == CPU and not has_data:
-        return target.safe_recipe, "it is this reader's usual one, and there is no GPU or --calibration for more"
+        return target.safe_recipe, "there is no GPU and no --calibration, and it needs neither"
 
     from lowbit.runtime.language import writes_text
     from lowbit.runtime.lazy_model import LazyModel
