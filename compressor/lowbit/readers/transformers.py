@@ -149,7 +149,7 @@ def sentence_verdicts(contents: Contents, underlying: Reader, unpacks_late: bool
 
 def pooling_mode(files: Mapping[str, Path]) -> str | None:
     """How sentence-transformers pools this model's states, such as `mean`. None if its files name no pooling."""
-    steps = (module for module in sentence_modules(files) if str(module.get("type")).endswith(".Pooling"))
+    steps = (module for module in sentence_modules(files) if str(module.get("type")).endswith("Pooling"))
     if not (path := next((files.get(f"{module.get('path')}/config.json") for module in steps), None)):
         return None
     pooling = read_json(path)

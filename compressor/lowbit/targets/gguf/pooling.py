@@ -7,6 +7,7 @@ from typing import Any
 from lowbit.checkpoint.files import json_bytes, read_json
 from lowbit.checkpoint.side_files import sentence_modules
 from lowbit.errors import InputError
+from lowbit.readers.transformers import pooling_mode
 from lowbit.targets.base import ModelMetadata
 from lowbit.targets.gguf.settings import CONTEXT, POOLING, Keys
 
@@ -25,7 +26,7 @@ def add_pooling(keys: Keys, model: ModelMetadata) -> None:
                 "Use another format."
             )
         pooling = _settings(model.files, f"{modules[1].get('path')}/config.json", required=True)
-        keys.values[POOLING] = _pooling_type(pooling)
+        keys.values[POOLING] = _pooling_type(str(pooling_mode(model.files)))
         keys.warnings += _differences(model.files, pooling, "Normalize" in steps, keys.get(CONTEXT))
     elif model.config.get("architectures") == [class_name(model.config["model_type"], with_head=False)]:
         keys.warnings.append("This model has no head and states no pooling. Give llama.cpp one with --pooling.")
@@ -50,13 +51,7 @@ def _settings(files: Mapping[str, Path], name: str, required: bool = False) -> d
     return read_json(files[name]) if name in files else {}
 
 
-def _pooling_type(pooling: Mapping[str, Any]) -> int:
-    """Older folders have a flag for each mode, such as `pooling_mode_cls_token`."""
-    flagged = [
-        key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on
-    ]
-    modes = pooling.get("pooling_mode") or [x.removesuffix("_tokens").removesuffix("_token") for x in flagged] or "mean"
-    mode = " and ".join(map(str, modes)) if isinstance(modes, list) else str(modes)
+def _pooling_type(mode: str) -> int:
     if mode not in _TYPES:
         raise InputError(f"llama.cpp pools by {', '.join(_TYPES)}, and this model by {mode:.80}. Use another format.")
     return _TYPES[mode]
