@@ -201,7 +201,7 @@ def test_towers_and_the_head_of_a_multimodal_model_on_request(tmp_path, case):
     [
         ({"quantize": {}, "targets": ["model.embed_tokens"]}, "add a section such as 'embeddings: "),
         ({"quantize": {}, "towers": {}}, "'towers' finds nothing"),
-        ({"quantize": {}, "towers": {"method": "gptq"}}, "towers: use the method rtn"),
+        ({"quantize": {}, "towers": {"method": "ternary"}}, "towers: use the method rtn"),
         ({"quantize": {}, "embeddings": {"type": "fp8"}}, "only integer weights"),
         ({"quantize": {"type": "nvfp4", "group_size": 32}}, "Set group_size: 16"),
         ({"quantize": {"type": "mxfp4", "activations": "token"}}, "Use group"),
