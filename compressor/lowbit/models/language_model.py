@@ -3,11 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
-
-import torch
-from torch import Tensor
 
 from lowbit.checkpoint.data import same_bytes
 from lowbit.checkpoint.header import Spec
@@ -70,10 +66,17 @@ def reoriented(model: StoredModel, as_linear: bool) -> StoredModel:
 
     specs = {name.removesuffix(".weight"): spec for name, spec in model.specs().items() if len(spec.shape) == 2}
     changed = {
-        module: Merged(partial(_transposed, model, module), Spec(spec.dtype, spec.shape[::-1]))
-        for module, spec in specs.items()
-        if module.rpartition(".")[2] in leaves
+        module: transposed(model, module, spec) for module, spec in specs.items() if module.rpartition(".")[2] in leaves
     }
+    return with_reoriented(model, changed, as_linear)
+
+
+def transposed(model: StoredModel, module: str, spec: Spec) -> Merged:
+    return Merged(lambda device: model.matrix(module, device).t(), Spec(spec.dtype, spec.shape[::-1]))
+
+
+def with_reoriented(model: StoredModel, changed: Mapping[str, Merged], is_reoriented: bool) -> StoredModel:
+    """The model with these matrices in place of its own, and a config that says which way they lie."""
     rest = replace(
         model,
         layers={name: layer for name, layer in model.layers.items() if name not in changed},
@@ -81,11 +84,7 @@ def reoriented(model: StoredModel, as_linear: bool) -> StoredModel:
         matrices={**model.matrices, **changed},
     )
     config = {key: value for key, value in model.config.items() if key != REORIENTED}
-    return with_config(rest, config | ({REORIENTED: True} if as_linear else {}))
-
-
-def _transposed(model: StoredModel, module: str, device: torch.device) -> Tensor:
-    return model.matrix(module, device).t()
+    return with_config(rest, config | ({REORIENTED: True} if is_reoriented else {}))
 
 
 def renamed(model: StoredModel, rename: Callable[[str], str | None]) -> StoredModel:

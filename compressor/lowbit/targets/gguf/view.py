@@ -12,12 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.header import Spec, read_header
+from lowbit.checkpoint.header import read_header
 from lowbit.checkpoint.names import DRAFT_FILES
 from lowbit.checkpoint.rewrite import Swap
 from lowbit.errors import InputError
 from lowbit.models.families import EXPERT_SPELLINGS, REORIENTED
-from lowbit.models.language_model import language_model, renamed, with_config
+from lowbit.models.language_model import language_model, renamed, transposed, with_config, with_reoriented
 from lowbit.models.matrix import Matrix, Merged, Stack
 from lowbit.models.roles import Role, Survey, role_of_linear
 from lowbit.models.stored import StoredModel
@@ -133,27 +133,15 @@ def _reoriented(model: StoredModel, for_gguf: bool) -> StoredModel:
     pattern = architecture_of(model.config).naming.reoriented
     if not pattern or bool(model.config.get(REORIENTED)) == for_gguf:
         return model
-    config, change = checked_parse(model.config), _transposed
+    specs = {name.removesuffix(".weight"): spec for name, spec in model.specs().items() if re.fullmatch(pattern, name)}
+    config = checked_parse(model.config)
     if heads := getattr(config, "linear_num_key_heads", None):
         swap = Swap((1, heads, config.linear_num_value_heads // heads, -1))
-        change = partial(_with_moved_columns, swap.apply if for_gguf else swap.undo)
-    changed = {}
-    for name, spec in model.specs().items():
-        if re.fullmatch(pattern, name):
-            module, shape = name.removesuffix(".weight"), spec.shape if heads else spec.shape[::-1]
-            changed[module] = Merged(partial(change, model, module), Spec(spec.dtype, shape))
-    rest = replace(
-        model,
-        layers={name: layer for name, layer in model.layers.items() if name not in changed},
-        plain={name: x for name, x in model.plain.items() if name.removesuffix(".weight") not in changed},
-        matrices={**model.matrices, **changed},
-    )
-    plain_config = {key: value for key, value in model.config.items() if key != REORIENTED}
-    return with_config(rest, plain_config | ({REORIENTED: True} if for_gguf else {}))
-
-
-def _transposed(model: StoredModel, module: str, device: torch.device) -> Tensor:
-    return model.matrix(module, device).t()
+        moved = partial(_with_moved_columns, swap.apply if for_gguf else swap.undo, model)
+        changed = {module: Merged(partial(moved, module), spec) for module, spec in specs.items()}
+    else:
+        changed = {module: transposed(model, module, spec) for module, spec in specs.items()}
+    return with_reoriented(model, changed, for_gguf)
 
 
 def _with_moved_columns(
