@@ -9,6 +9,7 @@ import random_jobs
 import tiny
 
 READERS = {
+    "exllamav3, and vLLM with lowbit installed": {"exllamav3", "vLLM with lowbit"},
     "transformers and vLLM": {"transformers", "vLLM"},
     "vLLM at large batches": {"vLLM"},
     "llama.cpp and Ollama": {"llama.cpp"},
