@@ -127,7 +127,8 @@ def test_gpt_oss_keeps_its_experts_as_in_mlx_lm_s_own_folder(tmp_path, out):
         tmp_path / "a",
         tmp_path / "b",
     )
-    lowbit.compress(tiny.add_tokenizer(dense), "mxfp4", source)
+    recipe = {"equalize": True, "quantize": {"type": "mxfp4", "clip": True}, "dtype": "float32"}
+    lowbit.compress(tiny.add_tokenizer(dense), recipe, source)
     tiny.edit_json(source / "config.json", lambda config: config.update(rope_theta=700.0))
     lowbit.compress(source, "mlx4", out)
     mlx_lm.convert(str(source), str(theirs), quantize=True)
