@@ -1,15 +1,18 @@
 """Layers are chosen by what they are in the model."""
 
 import json
+import pickle
 
 import pytest
 import torch
 
 import lowbit
 import tiny
+from lowbit.api.common import open_output
 from lowbit.checkpoint.header import Spec
 from lowbit.models.by_class import survey_skeleton
 from lowbit.models.families import FAMILIES
+from lowbit.models.language_model import reoriented
 from lowbit.models.skeleton import Skeleton
 from lowbit.models.survey import survey_llama_like
 
@@ -85,6 +88,12 @@ def test_gpt2_is_packed_for_vllm_and_transformers_raises(tmp_path, out):
     assert tiny.distance(tiny.logits(tiny.load(dense)), tiny.logits(tiny.load(source))) < 0.03
     assert lowbit.verify(out, source=source).ok and lowbit.evaluate(out, source, windows=2).kl < 1e-3
     assert not any(b"reoriented" in (folder / "config.json").read_bytes() for folder in (out, dense))
+
+
+def test_a_reoriented_model_can_be_sent_to_another_rank(tmp_path):
+    source, name = tiny.save(tmp_path / "source", "gpt2"), "transformer.h.0.mlp.c_fc"
+    sent = pickle.loads(pickle.dumps(reoriented(open_output(source)[0], as_linear=True)))
+    assert torch.equal(sent.matrix(name, torch.device("cpu")), tiny.tensors(source)[f"{name}.weight"].t())
 
 
 def test_an_unknown_architecture_goes_by_names_and_its_code_never_runs(source, tmp_path, out):

@@ -3,7 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 from lowbit.checkpoint.data import same_bytes
 from lowbit.checkpoint.header import Spec
@@ -72,7 +76,11 @@ def reoriented(model: StoredModel, as_linear: bool) -> StoredModel:
 
 
 def transposed(model: StoredModel, module: str, spec: Spec) -> Merged:
-    return Merged(lambda device: model.matrix(module, device).t(), Spec(spec.dtype, spec.shape[::-1]))
+    return Merged(partial(_read_transposed, model, module), Spec(spec.dtype, spec.shape[::-1]))
+
+
+def _read_transposed(model: StoredModel, module: str, device: torch.device) -> Tensor:
+    return model.matrix(module, device).t()
 
 
 def with_reoriented(model: StoredModel, changed: Mapping[str, Merged], is_reoriented: bool) -> StoredModel:
