@@ -158,10 +158,8 @@ def _add_placeholders(module: Any, prefix: str, suffixes: Iterable[str], load: C
 
 class EXL3LinearMethod(LinearMethodBase):
     def __init__(self, module: Any) -> None:
-        self.name, self.pieces = (
-            module.prefix,
-            dict[int, Piece](),
-        )  # by the first of this rank's outputs that each gives
+        self.name = module.prefix
+        self.pieces: dict[int, Piece] = {}  # by the first of this rank's outputs that each gives
 
     def obstacle(self) -> str | None:
         return packing.obstacle(

@@ -63,7 +63,8 @@ def evaluate(
     With `save`, the figures are recorded in the model's folder, for its card.
     """
     progress = progress or Progress()
-    most_kl = None if kl_limit(max_kl) == math.inf else kl_limit(max_kl)
+    most_kl = kl_limit(max_kl)
+    most_kl = None if most_kl == math.inf else most_kl
     names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else tasks) if name.strip()]
     if limit is not None and (limit < 1 or not names):
         raise InputError("--limit is the number of examples for each of --tasks. Give both, and a limit of 1 or more.")
@@ -163,10 +164,8 @@ def _save(
     """The scores of other tasks, which were saved earlier, are kept."""
     folder, files, rerun = stored.checkpoint.folder, {}, {score.task for score in scores}
     scores = [score for score in manifest.tasks if score.task not in rerun] + scores
-    was_edited, manifest = (
-        is_edited(folder, manifest),
-        manifest.model_copy(update={"quality": quality, "tasks": scores}),
-    )
+    was_edited = is_edited(folder, manifest)
+    manifest = manifest.model_copy(update={"quality": quality, "tasks": scores})
     if was_edited:
         warnings = [f"{CARD} was edited, so it is left as it is. The figures are in {MANIFEST}."]
     else:

@@ -6,7 +6,7 @@ from lowbit.checkpoint.data import CPU
 from lowbit.errors import InputError
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.reports import RecipeChoice
-from lowbit.targets import TARGETS
+from lowbit.targets import PROGRAMS, TARGETS
 from lowbit.targets.base import Target
 
 DEFAULT_CHOICE = RecipeChoice(name="rtn4-hq", reason="neither --recipe nor --for was given")
@@ -17,8 +17,7 @@ def target_of_program(program: str) -> Target:
     """The usual container for a name that `--for` takes."""
     if target := next((target for target in reversed(TARGETS) if program in target.programs), None):
         return target
-    known = dict.fromkeys(name for target in reversed(TARGETS) for name in target.programs)
-    raise InputError(f"--for does not know '{program}'. Use {', '.join(known)}.")
+    raise InputError(f"--for does not know '{program}'. Use {', '.join(PROGRAMS)}.")
 
 
 def choose_recipe(target: Target, model: StoredModel, has_data: bool, device: torch.device) -> RecipeChoice:

@@ -15,16 +15,20 @@ from lowbit.reporting.wording import some
 TABLE = re.compile(r"model\.embed_tokens(_per_layer)?|transformer\.wte|(backbone\.|embeddings\.word_)embeddings")
 _KEPT_EXPERTS = Override(match=("*.experts.*_proj",), quantize=Quantize(type="mxfp4", method="rtn"))
 
+Conflict = Callable[[Quantize], str | None]  # why a section's settings are refused, if they are
 
-def checked_whole(
-    container: str, recipe: Recipe, widths: Collection[int], conflict: Callable[[Quantize], str | None]
-) -> Recipe:
-    """The recipe, with a budget's choices kept to `widths`. `conflict` says why a section's settings are refused."""
-    if unfit := [key for key in ("prune", "towers", "kv_cache") if getattr(recipe, key)]:
+
+def check_sections(container: str, recipe: Recipe, unfit_keys: Sequence[str], conflict: Conflict) -> None:
+    if unfit := [key for key in unfit_keys if getattr(recipe, key)]:
         raise InputError(f"{container} has no place for '{unfit[0]}'. Remove that key.")
     for key, settings in recipe.quantizers.items():
         if reason := conflict(settings):
             raise InputError(f"{key}: {reason}")
+
+
+def checked_whole(container: str, recipe: Recipe, widths: Collection[int], conflict: Conflict) -> Recipe:
+    """The recipe, with a budget's choices kept to `widths`."""
+    check_sections(container, recipe, ("prune", "towers", "kv_cache"), conflict)
     if not recipe.budget:
         return recipe
     if not (choices := tuple(bits for bits in recipe.budget.widths if bits in widths)):

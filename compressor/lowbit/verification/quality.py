@@ -100,7 +100,7 @@ class Evaluation:
         # Unlike a loop, `map` lets go of one batch's outputs before it asks for the next.
         parts = map(compare, self._source_outputs(), self._outputs(lazy, joined), joined)
         rows, owners = map(torch.cat, zip(*parts, strict=True))
-        found = {key: value and float(f"{value:.5g}") for key, value in self._figures(rows, owners).items()}
+        found = {key: value and _rounded(value) for key, value in self._figures(rows, owners).items()}
         longest = max(sample.length for sample in self.answered)
         return Quality(**found, text=self.name, windows=len(self.samples), context=longest, unit=self.unit)
 
@@ -210,5 +210,9 @@ def output_errors(
     for name, inputs in dense_inputs(original, few, model.layers, progress, with_hessians=True):
         exact = source.matrix(name, device).float()
         lost, total = (inputs.output_energy(x) for x in (model.matrix(name, device) - exact, exact))
-        errors[name] = float(f"{math.sqrt(lost / total if total else 0):.5g}")
+        errors[name] = _rounded(math.sqrt(lost / total if total else 0))
     return errors
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.5g}")

@@ -28,7 +28,7 @@ from lowbit.reporting.wording import condensed, count, some
 from lowbit.targets.base import ModelMetadata, Target
 from lowbit.targets.exl3 import reading
 from lowbit.targets.exl3.fused import Parts, fused_matrices, taken_apart
-from lowbit.targets.whole import mixed_stacks
+from lowbit.targets.whole import check_sections, mixed_stacks
 from lowbit_kernels.trellis import BLOCK, TILE
 
 LEAST_HEAD_BITS = 6
@@ -55,11 +55,7 @@ class EXL3(Target):
         return recipe.format == self.name or any(q.type == TrellisGrid.type for q in recipe.quantizers.values())
 
     def checked(self, recipe: Recipe) -> Recipe:
-        if unfit := [key for key in ("prune", "embeddings", "towers", "kv_cache") if getattr(recipe, key)]:
-            raise InputError(f"EXL3 has no place for '{unfit[0]}'. Remove that key.")
-        for key, settings in recipe.quantizers.items():
-            if conflict := _conflict(settings):
-                raise InputError(f"{key}: {conflict}")
+        check_sections("EXL3", recipe, ("prune", "embeddings", "towers", "kv_cache"), _conflict)
         budget, distill = recipe.budget, recipe.distill
         if distill and distill.train == "all":
             raise InputError("distill.train: trellis codes cannot be trained. Use scales, or auto.")
