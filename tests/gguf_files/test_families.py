@@ -252,11 +252,14 @@ def test_what_llama_cpp_would_get_wrong_is_refused(name, change, message):
         from_config({"model_type": kind} | tiny.SIZES | llama_cpp.SIZES | settings | change)
 
 
-def test_gpt_oss_s_unrounded_ramp_is_named_and_stays_in_its_config():
-    config = {"model_type": "gpt_oss"} | tiny.SIZES | MODELS["gpt_oss"][1]
-    assert not from_config(config).warnings
-    config |= rope("yarn", truncate=False)
-    assert "truncate: false" in from_config(config).warnings[0] and config["rope_parameters"]["truncate"] is False
+@pytest.mark.parametrize("key", ["rope_parameters", "rope_scaling"])
+def test_gpt_oss_s_file_is_read_with_the_rounded_ramp_that_llama_cpp_runs(tmp_path, out, key):
+    source, unrounded = gguf_models.save(tmp_path / "source", "gpt_oss"), rope("yarn", truncate=False)
+    assert "truncate" not in " ".join(lowbit.compress(source, "gguf-q8", out, dry_run=True).warnings)
+    tiny.edit_json(source / "config.json", lambda config: config.update({key: unrounded["rope_parameters"]}))
+    assert "truncate: false" in " ".join(lowbit.compress(source, "gguf-q8", out).warnings)
+    found = lowbit.load(out, device="cpu").config.rope_parameters
+    assert found == unrounded["rope_parameters"] | {"truncate": True}
 
 
 def test_a_tensor_with_no_place_is_refused(tmp_path, out):

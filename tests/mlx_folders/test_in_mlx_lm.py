@@ -79,6 +79,12 @@ def test_configs_with_the_older_keys(tmp_path, out, kind, keys):
     assert_computes_as_the_source(out, source)
 
 
+def test_gpt_oss_s_folder_states_the_rounded_ramp_that_mlx_lm_runs(tmp_path, out):
+    source = mlx_models.save(tmp_path / "source", "gpt_oss", mlx_models.ROPES["yarn"] | {"truncate": False}, dtype=FP32)
+    lowbit.compress(source, "mlx8", out)
+    assert_read_alike(out)
+
+
 @pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"])
 def test_the_language_model_of_a_multimodal_one(tmp_path, out, kind):
     source = tiny.add_tokenizer(mlx_models.save_with_tower(tmp_path / "source", kind))

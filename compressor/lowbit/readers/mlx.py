@@ -79,11 +79,16 @@ def model_of(config: Mapping[str, Any]) -> Model:
 
 
 def spelled_out(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with every default stated, since mlx-lm has others, and with the older keys that it reads."""
+    """The config with every default stated, since mlx-lm has others, and with the older keys that it reads.
+
+    YaRN's ramp is rounded, as mlx-lm has it, so that what lowbit trains and scores is what mlx-lm runs.
+    """
     model, parsed = model_of(config), _parsed(config)
     stated = {key: value for key, value in config.items() if key not in _OWN_KEYS}
     stated |= {key: getattr(parsed, key) for key in (*type(parsed).__annotations__, *parsed.attribute_map)}
     rope, local = _ropes(parsed)
+    if not rope.get("truncate", True):
+        stated["rope_parameters"] = rope = rope | {"truncate": True}
     stated |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     stated["head_dim"] = stated.get("head_dim") or parsed.hidden_size // parsed.num_attention_heads
     if rope["rope_type"] != "default":
@@ -109,12 +114,12 @@ def misreadings(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def approximations(config: Mapping[str, Any]) -> list[str]:
-    """gpt-oss's YaRN is named and not refused, since every such model has it and no config gives it exactly."""
+    """No config gives gpt-oss's YaRN exactly, and every such model has it. So rounding it is part of the loss."""
     if _ropes(_parsed(config))[0].get("truncate", True):
         return []
     return [
-        "mlx-lm rounds the ends of YaRN's ramp despite 'truncate: false', as in every MLX folder of gpt-oss. "
-        "Its predictions differ from transformers', and more so the longer a text is."
+        "The output rounds the ends of YaRN's ramp despite 'truncate: false', as mlx-lm does for every gpt-oss. "
+        "That costs more the longer a text is, and 'lowbit eval' counts it."
     ]
 
 

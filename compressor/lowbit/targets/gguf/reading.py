@@ -79,8 +79,10 @@ def _config_of(checkpoint: Checkpoint, keys: Keys, path: Path) -> dict[str, Any]
     if isinstance(text := metadata.get(OWN_CONFIG), str):
         with contextlib.suppress(InputError):
             own = checked_config(parse_json(text, OWN_CONFIG), path)
-            if _agree(from_config(own), keys):
-                config = own | ({"tie_word_embeddings": False} if "output.weight" in keys.tensors else {})
+            if _agree(ours := from_config(own), keys):
+                config = (
+                    own | ours.changed | ({"tie_word_embeddings": False} if "output.weight" in keys.tensors else {})
+                )
     if specs and not any(isinstance(spec, Blocks) for spec in specs):  # or loading would round F16 weights to bf16
         config["dtype"] = str(max(specs, key=lambda spec: spec.size).dtype).removeprefix("torch.")
     return checked_config(config, path)

@@ -228,14 +228,15 @@ class DeepSeekRope(Rope):
 
 
 class GptOssRope(Rope):
-    """YaRN with `truncate: false`, which no key carries. Every gpt-oss has it, so here it is named and not refused."""
+    """YaRN with `truncate: false`, which no key carries. Every gpt-oss has it, so rounding it is part of the loss."""
 
     def write(self, config: Any, keys: Keys) -> None:
         if config.rope_parameters["rope_type"] == "yarn" and not config.rope_parameters.get("truncate", True):
             config.rope_parameters = config.rope_parameters | {"truncate": True}  # what the keys are compared with
+            keys.changed |= dict.fromkeys(("rope_parameters", "rope_scaling"), config.rope_parameters)
             keys.warnings.append(
-                "llama.cpp rounds the ends of YaRN's ramp despite 'truncate: false', as in every GGUF of gpt-oss. "
-                "Its predictions differ from transformers', and more so the longer a text is."
+                "The output rounds the ends of YaRN's ramp despite 'truncate: false', as every GGUF of gpt-oss does. "
+                "That costs more the longer a text is, and 'lowbit eval' counts it."
             )
         super().write(config, keys)
 

@@ -33,6 +33,7 @@ class Keys:
     vectors: dict[str, Sequence[float]] = field(default_factory=dict)  # RoPE factors, which GGUF stores as tensors
     tensors: Collection[str] = ()  # the names of all the file's tensors, if it is being read
     warnings: list[str] = field(default_factory=list)  # from writing: where llama.cpp differs a little
+    changed: dict[str, Any] = field(default_factory=dict)  # fields of the config that the keys give another value
 
     def get(self, key: str, kind: type = int, default: Any = None) -> Any:
         """A value, with its type and range checked. Of a list by block, it is the largest."""
