@@ -78,7 +78,11 @@ Save = Annotated[bool, Flag("--save", help="Record the figures in the folder, fo
 MaxKl = Annotated[str | None, Option(metavar="X", help="Fail with status 1 if the mean KL is higher.")]
 Reader = Annotated[
     str | None,
-    Option("--for", metavar="NAME", help="Where it will run: vllm, transformers, llama.cpp, ollama, mlx or exllamav3."),
+    Option(
+        "--for",
+        metavar="NAME",
+        help="Where it will run: vllm, sglang, transformers, llama.cpp, ollama, mlx or exllamav3.",
+    ),
 ]
 Include = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Copy a side file that no loader needs. Repeat it for more.")

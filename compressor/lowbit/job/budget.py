@@ -27,7 +27,7 @@ from lowbit.plan import Plan
 from lowbit.plan.selection import select
 from lowbit.quant.pieces import copied_pieces, require_finite
 from lowbit.quant.scheme import Layer
-from lowbit.readers.needs import packed_tables
+from lowbit.readers.needs import packed_tables, taken_widths
 from lowbit.recipe.load import load_recipe, with_choices
 from lowbit.recipe.schema import TYPES, Budget, Calibration, Quantize, Recipe
 from lowbit.reporting.progress import Progress
@@ -57,7 +57,9 @@ class Search:
     """Finds the plan whose widths or types lose the least within a budget. An impossible one is refused at once."""
 
     def __init__(self, budget: Budget, source: Source, progress: Progress) -> None:
-        self.budget, self.progress = budget, progress
+        choices = taken_widths(source.settings.reader, budget.widths) or budget.choices  # if none, the reader refuses
+        self.budget = budget = budget.model_copy(update={"choices": choices})
+        self.progress = progress
         self.menus = [usual := _Menu(budget, source), *_with_packed_tables(budget, source, source.settings.reader)]
         self.limit = limit_of(budget, usual.narrowest.plan, [name for names in usual.sets for name in names])
         if self.limit.room(smallest := min((menu.narrowest for menu in self.menus), key=self.limit.used)) < 0:

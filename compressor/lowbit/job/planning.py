@@ -23,6 +23,7 @@ from lowbit.plan import make_plan
 from lowbit.plan.selection import with_targeted_layers, without_idle_patterns
 from lowbit.plan.source import measure, source_schemes
 from lowbit.readers import Contents
+from lowbit.readers.needs import on_request
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.reports import Distillation, InspectReport
 from lowbit.sources.adapter import open_source
@@ -78,6 +79,8 @@ class PlannedOutput:
         layers, weight_files = [*plan.layers.values()], [*dict.fromkeys(shard.name for shard in self.output.shards)]
         self.contents = Contents(config, self.output.stored_specs(), layers, source.survey, files, weight_files)
         self.readers = plan.target.readers(self.contents)
+        if source.settings.reader in plan.target.programs:
+            self.readers += on_request(source.settings.reader, self.contents)
         self.warnings = [*plan.warnings, *source.warnings, *layout.warnings, *private, *source.side_files.warnings]
         self.journal_entries: dict[str, Any] = {}  # from planning, which save a rerun the same work
 

@@ -1,17 +1,26 @@
-"""What a budget may ask of a program that `--for` names: which tables it takes packed, and its own use of memory."""
+"""What a job may ask of a program that `--for` names: the widths and tables that it takes, and its use of memory."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lowbit.errors import InputError
-from lowbit.readers import vllm
-from lowbit.reporting.reports import CacheSize
+from lowbit.readers import Contents, sglang, vllm
+from lowbit.reporting.reports import CacheSize, Reader
 
 USABLE_SHARE = 0.9  # of the memory. vLLM takes no more, and every program has a driver's context and code to hold
-_BATCH_TOKENS, _USUAL_BATCH = {"vllm": 8192}, 512  # of a prompt, that go through the model at once
+_BATCH_TOKENS, _USUAL_BATCH = {"vllm": 8192, "sglang": 8192}, 512  # of a prompt, that go through the model at once
 _CELLS = 256  # llama.cpp rounds a cache up to a multiple of these many tokens
 _TABLE_WIDTHS = {"embeddings": (4, 8), "head": (4, 5, 6, 7, 8)}
+
+
+def on_request(program: str | None, contents: Contents) -> list[Reader]:
+    """The verdict of a program that no test runs. It is given only to a user who names that program."""
+    return [sglang.verdict(contents)] if program == "sglang" else []
+
+
+def taken_widths(program: str | None, widths: Sequence[int]) -> tuple[int, ...]:
+    return tuple(bits for bits in widths if program != "sglang" or bits in sglang.WIDTHS)
 
 
 def packed_tables(program: str | None, config: Mapping[str, Any]) -> dict[str, Sequence[int]]:

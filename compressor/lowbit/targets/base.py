@@ -78,6 +78,7 @@ class Target(Container, ABC):
     programs: ClassVar[Mapping[str, Sequence[str]]] = {
         "vllm": ("vLLM", "vLLM with lowbit"),
         "transformers": ("transformers",),
+        "sglang": ("SGLang",),
     }
     safe_recipe: ClassVar[str] = "rtn4-hq"  # advised when a model is refused
     suited_recipes: ClassVar[Mapping[str, str]] = {}  # for `--for`, in its place: calibrated, distilled or ternary
