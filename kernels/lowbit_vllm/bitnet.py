@@ -23,7 +23,7 @@ from lowbit.quant.grid import CHANNEL, TENSOR
 from lowbit.quant.scheme import ternary_scheme
 from lowbit.targets import bitnet
 from lowbit_kernels import PackedLinear
-from lowbit_vllm import internals, packing
+from lowbit_vllm import features, internals, packing
 from lowbit_vllm.config import LowbitConfig
 from lowbit_vllm.linear import LowbitLinearMethod
 
@@ -60,7 +60,7 @@ class BitNetConfig(LowbitConfig):
         return WeightsMapper(weights_transforms=[_separate_gate_and_up], orig_to_new_substr=native)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        internals.refuse_missing_tensors()
+        internals.wrap_loaders()
         if not isinstance(layer, LinearBase):
             return None
         parent, dot, leaf = prefix.rpartition(".")
@@ -83,6 +83,10 @@ class LowbitBitNetMethod(LowbitLinearMethod):
     def specs(self) -> dict[str, Spec]:
         words = words_for(self.layer.columns, 2)
         return super().specs() | {"weight": Spec(torch.int32, (self.layer.rows, words))}
+
+    def create_weights(self, layer: LinearBase, *sizes: Any, **options: Any) -> None:
+        super().create_weights(layer, *sizes, **options)
+        features.pack_at_the_end(layer.weight)  # what `convert` copies would be counted too
 
     def convert(self, suffix: str, tensor: Tensor) -> Tensor:
         if suffix != "weight":

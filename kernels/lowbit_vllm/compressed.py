@@ -45,7 +45,7 @@ class CompressedConfig(CompressedTensorsConfig):
         add_tensor_parallel_plan(hf_config)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        internals.refuse_missing_tensors()
+        internals.wrap_loaders()
         ours = self._our_method(layer, prefix) if isinstance(layer, LinearBase | RoutedExperts) else None
         return ours or super().get_quant_method(layer, prefix)
 

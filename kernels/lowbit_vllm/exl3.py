@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, RowParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 
@@ -29,7 +29,7 @@ from lowbit.targets.exl3.fused import Parts, fused_matrices
 from lowbit.targets.exl3.reading import REARRANGED, SHRUNK_EXPERTS
 from lowbit_kernels import PackedExperts, PackedLinear, SideBySide, UnsupportedError, expert_product
 from lowbit_kernels.trellis import BLOCK, TILE
-from lowbit_vllm import internals, packing
+from lowbit_vllm import features, internals, packing
 from lowbit_vllm.config import LowbitConfig
 from lowbit_vllm.experts import ACTIVATIONS, STACKS, LowbitExpertsMethod
 
@@ -58,7 +58,7 @@ class EXL3Config(LowbitConfig):
         return WeightsMapper(weights_transforms=[partial(_as_fused, self.fused)] if self.fused else [])
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        internals.refuse_missing_tensors()
+        internals.wrap_loaders()
         method: EXL3ExpertsMethod | EXL3LinearMethod
         if isinstance(layer, RoutedExperts):
             method = EXL3ExpertsMethod(layer, _ANY_SCHEME, Tiles.name)
@@ -66,6 +66,8 @@ class EXL3Config(LowbitConfig):
             method = EXL3LinearMethod(layer)
         else:
             return None
+        if features.is_dummy():
+            raise InputError("Only an EXL3 checkpoint's tensors tell each layer's rate. Leave out --load-format dummy.")
         if obstacle := method.obstacle():
             raise ResourceError(f"Cannot serve the EXL3 layer {prefix}: {obstacle}.")
         return method
@@ -116,7 +118,7 @@ class Piece:
             side, unit = columns if suffix.startswith("su") else rows, 1 if suffix.endswith("h") else 16
             self._check(suffix, tensor, padded(side.whole) // unit)
             tensor = tensor[side.blocks(unit)]
-        self.tensors[suffix] = tensor.to(device, copy=True).contiguous()
+        self.tensors[suffix] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
 
     def _check(self, suffix: str, tensor: Tensor, *sides: int) -> None:
         if tensor.shape[:2] != sides:
@@ -151,9 +153,19 @@ class _Window(PackedLinear):
 def _add_placeholders(module: Any, prefix: str, suffixes: Iterable[str], load: Callable[..., Any]) -> None:
     for suffix in suffixes:
         param: Any = torch.nn.Parameter(torch.empty(0, dtype=module.params_dtype), requires_grad=False)
-        param.weight_loader = partial(load, suffix)
+        param.weight_loader = _loader(load, suffix)
         param.weight_loader.supports_moe_loading = True
+        features.pack_at_the_end(param)
         module.register_parameter(prefix + suffix, param)
+
+
+def _loader(take: Callable[..., Any], suffix: str) -> Any:
+    """A reload needs a loader with a name, and with vLLM's names for its arguments."""
+
+    def load(param: Tensor, loaded_weight: Tensor, *shard: Any, **where: Any) -> Any:
+        return take(suffix, param, loaded_weight, *shard, **where)
+
+    return load
 
 
 class EXL3LinearMethod(LinearMethodBase):
@@ -194,12 +206,14 @@ class EXL3LinearMethod(LinearMethodBase):
         if all("weight" in piece.tensors for piece in pieces):
             matrix = torch.cat([piece.tensors["weight"] for piece in pieces]).to(layer.params_dtype)
             layer.weight.data = pad(matrix, (0, 0, 0, self.outputs - len(matrix)))
-            layer.quant_method = UnquantizedLinearMethod()
-            layer.quant_method.process_weights_after_loading(layer)
         else:
-            layer.packed = SideBySide.of([piece.packed("linear layers", layer.params_dtype) for piece in pieces])
+            packed = SideBySide.of([piece.packed("linear layers", layer.params_dtype) for piece in pieces])
+            features.install(layer, packed, self.name)
+            packing.add_empty_weight(layer, layer.params_dtype)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not hasattr(layer, "packed"):
+            return linear(x, layer.weight, bias)
         rows, packed = x.reshape(-1, x.shape[-1]), layer.packed
         if padding := self.outputs - packed.out_features:  # of the vocabulary
             y = pad(packed.multiply(rows, None), (0, padding)) + (0 if bias is None else bias)
@@ -245,6 +259,11 @@ class EXL3ExpertsMethod(LowbitExpertsMethod):
         return piece is not None
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        if any("weight" in piece.tensors for piece in self.pieces.values()):
+            raise ResourceError(
+                f"Cannot serve {layer.layer_name}: the plugin takes no dense experts beside trellis codes. If they "
+                "are a draft layer's, leave out --speculative-config."
+            )
         products = []
         for stack, shards in STACKS.items():
             packing.take_parameters(layer, _WITH_DENSE, stack)
@@ -254,4 +273,5 @@ class EXL3ExpertsMethod(LowbitExpertsMethod):
                 products.append(expert_product(layers, self.moe.num_local_experts))
             except UnsupportedError as obstacle:
                 raise ResourceError(f"Cannot serve {layer.layer_name}: {obstacle}.") from None
-        layer.packed = PackedExperts(products[0], products[1], ACTIVATIONS[self.moe.activation.value])
+        packed = PackedExperts(products[0], products[1], ACTIVATIONS[self.moe.activation.value])
+        features.install(layer, packed, layer.layer_name)

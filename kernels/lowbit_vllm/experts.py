@@ -14,7 +14,7 @@ from lowbit.quant.scheme import Layer, Scheme
 from lowbit.reporting.wording import some
 from lowbit_kernels import ExpertLinear, PackedExperts
 from lowbit_kernels.layout import TILE_ROWS
-from lowbit_vllm import packing
+from lowbit_vllm import features, packing
 from lowbit_vllm.packing import Split
 
 ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}  # vLLM's names -> the kernels'
@@ -34,7 +34,8 @@ class LowbitExpertsMethod(FusedMoEMethodBase):
             "w2": module.ckpt_down_proj_name,
         }
         self.weighs_inputs = module.apply_router_weight_on_input
-        self.missing: set[str] = set()
+        self.expected: set[str] = set()  # the tensors of this rank's experts
+        self.missing: set[str] = set()  # those that the load in hand has yet to bring
 
     def obstacle(self) -> str | None:
         moe, (up, down) = self.moe, self.projections.values()
@@ -47,6 +48,8 @@ class LowbitExpertsMethod(FusedMoEMethodBase):
             return f"lowbit's kernels need experts whose sides are multiples of {TILE_ROWS} on each rank"
         if moe.moe_parallel_config.enable_eplb:
             return "the plugin cannot move experts between ranks"
+        if reason := features.lora_obstacle(up.name):
+            return reason
         return packing.obstacle(up, False) or packing.obstacle(down, moe.tp_size > 1)
 
     def create_weights(self, layer: RoutedExperts, num_experts: int, *_: Any, **__: Any) -> None:
@@ -56,9 +59,12 @@ class LowbitExpertsMethod(FusedMoEMethodBase):
             for suffix, spec in FORMATS[projection.format].specs(projection).items():
                 data = torch.empty(num_experts, len(shards), *spec.shape, dtype=spec.dtype)
                 param: Any = torch.nn.Parameter(data, requires_grad=False)
-                param.weight_loader = self._loader(layer, suffix, packing.split_of(suffix, spec, projection))
+                split = packing.split_of(suffix, spec, projection)
+                param.weight_loader = self._loader(layer, suffix, split)
+                features.offer_dummy_value(param, split is Split.SCALAR)
                 layer.register_parameter(stack + suffix, param)
-                self.missing |= {f"{i}.{self.names[shard]}.{suffix}" for i in held for shard in shards}
+                self.expected |= {f"{i}.{self.names[shard]}.{suffix}" for i in held for shard in shards}
+        self.missing = set() if features.is_dummy() else set(self.expected)
 
     def _loader(self, module: RoutedExperts, suffix: str, split: Split) -> Callable[..., bool]:
         """vLLM's own loader goes by words in a tensor's name, and skips those that have none of them."""
@@ -86,8 +92,9 @@ class LowbitExpertsMethod(FusedMoEMethodBase):
         if self.missing:  # vLLM's own check is content with one expert
             names = some([f"{layer.layer_name}.{name}" for name in sorted(self.missing)])
             raise InputError(f"The checkpoint lacks {names}. Fetch it again, or compress again.")
+        self.missing = set(self.expected)
         up, down = (self._pack(layer, stack) for stack in STACKS)
-        layer.packed = PackedExperts(up, down, ACTIVATIONS[self.moe.activation.value])
+        features.install(layer, PackedExperts(up, down, ACTIVATIONS[self.moe.activation.value]), layer.layer_name)
         packing.log_kernel("experts", self.projections["w2_"], down.stack)
 
     def _pack(self, module: RoutedExperts, stack: str) -> ExpertLinear:

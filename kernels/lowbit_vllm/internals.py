@@ -10,6 +10,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload import direct
 
 from lowbit_vllm.names import NAME, NAME_WITH_KERNELS
 
@@ -27,6 +28,7 @@ _HOOKS = {
     (RoutedExperts, "weight_loader"): "self param loaded_weight weight_name shard_id expert_id return_success",
     (DefaultModelLoader, "load_weights"): "self model model_config",
     (DefaultModelLoader, "track_weights_loading"): "self model loaded_weights quantized",
+    (direct, "_module_refusal"): "model",
 }
 
 
@@ -45,8 +47,32 @@ def group_of(config: CompressedTensorsConfig, layer: Any, name: str) -> dict[str
     return group
 
 
+def hide_from_reloads(packed: Any) -> None:
+    """vLLM would take these modules' buffers away while it reloads, and wait for tensors of their names."""
+    for module in packed.modules():
+        module._skip_layerwise_reload = True
+
+
 @functools.cache
-def refuse_missing_tensors() -> None:
+def wrap_loaders() -> None:
+    _refuse_missing_tensors()
+    _reload_by_layer()
+
+
+def _reload_by_layer() -> None:
+    """A direct reload writes a checkpoint's bytes where they first lay, and lowbit frees that memory once it packs."""
+    refusal = direct._module_refusal
+
+    @functools.wraps(refusal)
+    def with_ours(model: Any) -> Any:
+        methods = (type(getattr(module, "quant_method", None)) for module in model.modules())
+        is_ours = any(method.__module__.startswith(f"{__package__}.") for method in methods)
+        return "a layer that lowbit has repacked" if is_ours else refusal(model)
+
+    direct._module_refusal = with_ours
+
+
+def _refuse_missing_tensors() -> None:
     """vLLM checks that a checkpoint has every tensor only if it is not quantized. Make it check ours too.
 
     The loader has read its settings before any hook of ours can reach them, so its method is wrapped.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from lowbit.checkpoint.header import Spec
 from lowbit.formats import FORMATS
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit_kernels import PackedLinear, W2A8Linear, rounding_twin
-from lowbit_vllm import packing
+from lowbit_vllm import features, packing
 from lowbit_vllm.packing import Split
 
 
@@ -51,14 +50,22 @@ class LowbitLinearMethod(LinearMethodBase):
         return packing.pack(self.layer, tensors, self.parts)
 
     def create_weights(self, layer: LinearBase, *_: Any, weight_loader: Callable[..., None], **__: Any) -> None:
-        stored = FORMATS[self.layer.format].specs(self.layer)
+        for suffix, spec in self.specs().items():
+            param = self._parameter(suffix, spec, self._loader(suffix, weight_loader))
+            split = packing.split_of(suffix, spec, self.layer)
+            features.offer_dummy_value(param, split is Split.SCALAR)
+            if split is Split.SHAPE:  # each part brings one, and a reload must count them all
+                param.weight_loader_numel = spec.size * len(self.parts)
+            layer.register_parameter(suffix, param)
 
-        def load(suffix: str, param: Tensor, loaded_weight: Tensor, *shard: Any, **options: Any) -> None:
-            packing.check_dtype(f"{self.layer.name}.{suffix}", loaded_weight, stored[suffix].dtype)
+    def _loader(self, suffix: str, weight_loader: Callable[..., None]) -> Callable[..., None]:
+        dtype = FORMATS[self.layer.format].specs(self.layer)[suffix].dtype
+
+        def load(param: Tensor, loaded_weight: Tensor, *shard: Any, **options: Any) -> None:
+            packing.check_dtype(f"{self.layer.name}.{suffix}", loaded_weight, dtype)
             weight_loader(param, self.convert(suffix, loaded_weight), *shard, **options)
 
-        for suffix, spec in self.specs().items():
-            layer.register_parameter(suffix, self._parameter(suffix, spec, partial(load, suffix)))
+        return load
 
     def _parameter(self, suffix: str, spec: Spec, loader: Callable[..., None]) -> Any:
         split = packing.split_of(suffix, spec, self.layer)
@@ -78,10 +85,8 @@ class LowbitLinearMethod(LinearMethodBase):
         return parameter.ModelWeightParameter(output_dim=0, input_dim=1, **common)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
-        layer.packed = self.pack(layer, packing.take_parameters(layer, list(self.specs())))
-        # vLLM's latent attention and LoRA read a layer's device and dtype from its weight.
-        empty = next(layer.packed.buffers()).new_empty(0, dtype=self.layer.dtype)
-        layer.weight = torch.nn.Parameter(empty, requires_grad=False)
+        features.install(layer, self.pack(layer, packing.take_parameters(layer, list(self.specs()))), self.layer.name)
+        packing.add_empty_weight(layer, self.layer.dtype)
         packing.log_kernel("linear layers", self.layer, layer.packed)
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:

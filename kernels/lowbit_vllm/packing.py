@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from lowbit.quant.scheme import Layer
 from lowbit.readers.vllm import column_multiple
 from lowbit.runtime.layers import packed_linear
 from lowbit_kernels import KernelError, PackedLinear, check_gpu
+from lowbit_vllm import features
 from lowbit_vllm.names import LOGGER
 
 logger = init_logger(LOGGER)
@@ -43,6 +45,8 @@ def split_of(suffix: str, spec: Spec, layer: Layer) -> Split:
 
 def obstacle(layer: Layer, shares_columns: bool) -> str | None:
     """Why the kernels cannot take a rank's part of a layer, if they cannot."""
+    if reason := features.obstacle():
+        return reason
     if not current_platform.is_cpu():
         if not current_platform.is_cuda():
             return "lowbit's kernels need an NVIDIA GPU"
@@ -92,6 +96,11 @@ def take_parameters(module: torch.nn.Module, suffixes: Sequence[str], prefix: st
     for suffix in suffixes:
         delattr(module, prefix + suffix)
     return tensors
+
+
+def add_empty_weight(module: Any, dtype: torch.dtype) -> None:
+    """vLLM's latent attention and LoRA read a layer's device and dtype from its weight."""
+    module.weight = torch.nn.Parameter(next(module.packed.buffers()).new_empty(0, dtype=dtype), requires_grad=False)
 
 
 def log_kernel(what: str, layer: Layer, packed: PackedLinear) -> None:

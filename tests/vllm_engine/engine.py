@@ -4,6 +4,7 @@ Importing vLLM takes much longer than serving a tiny model does, so one process 
 """
 
 import contextlib
+import copy
 import gc
 import json
 import os
@@ -14,8 +15,11 @@ from unittest import mock
 import torch
 from vllm import LLM, SamplingParams, logger
 from vllm.compilation.counter import compilation_counter
+from vllm.config import SpeculativeConfig, set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 from vllm.plugins import load_general_plugins
+from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
 SETTINGS = {
     "dtype": "float32",
@@ -49,6 +53,36 @@ def is_compiled(model):
     return any(vars(module).get("compiled") for module in model.modules())
 
 
+def addresses(model):
+    return {name: tensor.data_ptr() for name, tensor in model.named_buffers() if ".packed." in name}
+
+
+def discard(model):
+    """What the deepest sleep does to the weights."""
+    for name, tensor in model.named_buffers():
+        if ".packed." in name:
+            tensor.zero_()
+
+
+def reload(llm, folder):
+    before = llm.apply_model(addresses)
+    llm.apply_model(discard)
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+    assert before[0] and llm.apply_model(addresses) == before, "CUDA graphs would go on with the old weights"
+
+
+def draft_of(model, config):
+    """A digest of each of the draft's tensors, as the GPU runner loads them. The CPU's runs no draft."""
+    targets = {"target_model_config": config.model_config, "target_parallel_config": config.parallel_config}
+    config = copy.copy(config)
+    config.speculative_config = SpeculativeConfig(method="mtp", num_speculative_tokens=1, **targets)
+    with set_current_vllm_config(config):
+        draft = load_eagle_model(model, config)
+    shared = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    own = ((name, tensor) for name, tensor in draft.state_dict(keep_vars=True).items() if id(tensor) not in shared)
+    return {name: float(tensor.double().square().sum()) for name, tensor in own}
+
+
 def serve(job):
     try:
         return _serve(job)
@@ -66,8 +100,12 @@ def _serve(job):
         settings |= {"tensor_parallel_size": RANKS, "distributed_executor_backend": "external_launcher"}
     before = compilation_counter.clone()
     llm = LLM(job["folder"], **settings)
+    if job.get("reload"):
+        reload(llm, job["reload"])
+    adapter = LoRARequest("adapter", 1, job["adapter"]) if job.get("adapter") else None
+    replies = llm.generate(job["prompts"], GREEDY, use_tqdm=False, lora_request=adapter)
     sequences, logprobs = [], []
-    for prompt, reply in zip(job["prompts"], llm.generate(job["prompts"], GREEDY, use_tqdm=False), strict=True):
+    for prompt, reply in zip(job["prompts"], replies, strict=True):
         ids, new = [*prompt, *reply.outputs[0].token_ids], reply.outputs[0].logprobs
         sequences.append(ids)
         logprobs += [at[i].logprob for i, at in zip(ids[1:], [*reply.prompt_logprobs[1:], *new], strict=True)]
@@ -79,6 +117,8 @@ def _serve(job):
         "compiled": llm.apply_model(is_compiled)[0],
         "cuda_graphs": compilation_counter.num_cudagraph_captured - before.num_cudagraph_captured,
     }
+    if job.get("draft"):
+        reply["draft"] = llm.apply_model(lambda model: draft_of(model, llm.llm_engine.vllm_config))[0]
     llm.llm_engine.engine_core.shutdown()
     return reply
 

@@ -54,6 +54,7 @@ class Served:
     imported_at_start: list = field(default_factory=list)
     compiled: bool = False
     cuda_graphs: int = 0
+    draft: dict = field(default_factory=dict)
     log: str = ""
 
     @property
@@ -88,14 +89,18 @@ class Engine:
                 )
             self.processes.append(process)
 
-    def serve(self, folder, kernels=False, patches=None, **settings):
-        """`patches` has expressions that replace names in vLLM, and `settings` are arguments of `vllm.LLM`."""
+    def serve(self, folder, kernels=False, patches=None, environment=None, then=None, **settings):
+        """`patches` has expressions that replace names in vLLM, and `settings` are arguments of `vllm.LLM`.
+
+        `then` may have a folder to `reload`, an `adapter` for the requests, or `draft`, which loads the draft layer.
+        """
         self.jobs += 1
         job = {
             "folder": str(folder),
             "prompts": PROMPTS,
             "settings": settings,
-            "environment": {"LOWBIT_KERNELS": "1"} if kernels else {},
+            "environment": {"LOWBIT_KERNELS": str(int(kernels))} | (environment or {}),
+            **{key: str(value) for key, value in (then or {}).items()},
             "patches": patches or {},
             "meeting": (self.work / f"meeting-{self.jobs}").as_uri(),
         }

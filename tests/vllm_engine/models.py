@@ -34,11 +34,13 @@ FAMILIES = {
 }
 VARIANTS = {
     "tied": {"tie_word_embeddings": True},
+    "retrained": {"initializer_range": 0.05},  # other weights, of the same shapes
     "ragged": {"hidden_size": 192, "intermediate_size": 400, "num_key_value_heads": 1},  # ranks share blocks
 }
 EXL3 = {
     "exl3": {},
     "exl3-apart": {"apart": True},
+    "exl3-mcg": {"book": "mcg"},
     "exl3-mixed": {"book": "mcg", "rates": {"k_proj": 5, "w1": 2, "down_proj": None}},
 }
 
