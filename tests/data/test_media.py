@@ -12,7 +12,11 @@ from PIL import Image
 import lowbit
 import media_models
 import tiny
-from lowbit.data.text import read_documents
+from lowbit.checkpoint.folder import open_checkpoint
+from lowbit.data.samples import Encoder
+from lowbit.data.text import Text, read_documents
+from lowbit.runtime.lazy_model import LazyModel
+from lowbit.sources import open_model
 from media_models import jsonl, picture, recording, words
 
 VLM, SPEECH = transformers.AutoModelForImageTextToText, transformers.AutoModelForSpeechSeq2Seq
@@ -149,6 +153,14 @@ def test_speech_calibrates_distills_and_is_scored(whisper, tmp_path, out, device
     recipe = GPTQ | {"distill": {"steps": 2, "batch": 2}}
     calibrated = lowbit.compress(whisper, recipe, out, calibration=tmp_path / "train", **options)
     assert calibrated.quality.kl < 0.7 * rounded.quality.kl and calibrated.distillation.kl_before > 0
+
+
+def test_a_spectrum_is_the_same_during_a_pass_in_bf16(whisper, tmp_path):
+    lazy = LazyModel(open_model(open_checkpoint(whisper)), torch.device("cpu"))
+    (sample,) = Encoder(lazy, 16).samples(Text("a", read_documents(recording(tmp_path / "a.wav"))))
+    with torch.autocast("cpu"):
+        found = sample.media()
+    assert torch.equal(found["input_features"], sample.media()["input_features"])
 
 
 def test_a_recording_is_transcribed_as_transformers_does_whatever_its_rate(whisper, tmp_path):

@@ -108,6 +108,10 @@ def test_every_entry_of_a_book_is_found_and_packed(type, device):
     codes = grid.entries(torch.device(device)).view(-1, 512).clone()
     codes[:, 1::8], codes[:, 7::8] = -codes[:, 1::8], -codes[:, 7::8]
     assert torch.equal(grid.nearest_(codes + 0.3), codes)
+    near = codes + torch.randn(codes.shape, generator=torch.Generator().manual_seed(0)).to(device) * 3
+    with torch.autocast(device, torch.bfloat16):  # as during distillation
+        found = grid.nearest_(near.clone())
+    assert torch.equal(found, grid.nearest_(near))
     integers = 2 * torch.randint(16, grid.block.counts(codes.shape), generator=torch.Generator().manual_seed(0)) + 1
     weights = Weights(codes.to(torch.int8), grid, (integers * 0.75).to(device))
     blocks = FORMAT.encode(weights, layer_of(type, len(codes)))["blocks"]

@@ -240,7 +240,7 @@ def _through(call: Callable[[], Any], media: Sequence[Media]) -> Any:
 
 
 def _tensors_except(process: Callable[[], Mapping[str, Any]], names: set[str]) -> dict[str, Tensor]:
-    with quietly():
+    with quietly(), torch.autocast("cpu", enabled=False):  # a model's pass may ask, but spectra need float32
         return {name: x for name, x in process().items() if name not in names and isinstance(x, Tensor)}
 
 

@@ -248,7 +248,8 @@ class CodeBook(KGrid):
         runs = torch.cat([x.reshape(-1, entries.shape[1]) for x in (importance.expand_as(values), pulls)], 1)
         terms = torch.cat([entries.square(), -2 * entries], 1).t().contiguous()
         parts = runs.split(_COSTS_AT_ONCE[values.device.type] // len(entries))
-        chosen = torch.cat([_argmin(part @ terms) for part in parts])
+        with torch.autocast(values.device.type, enabled=False):  # as in training, but bf16 would confuse near entries
+            chosen = torch.cat([_argmin(part @ terms) for part in parts])
         return entries.index_select(0, chosen).view_as(values).mul_(signs.view_as(values))
 
     def nearest_integers(self, ratios: Tensor) -> Tensor:
