@@ -2,4 +2,4 @@
 equalize: true
 quantize:
   type: nvfp4
-  clip: true         # each group of 16 takes whichever of four scales rounds it best
+  clip: true         # each group of 16 takes whichever of eight scales rounds it best

@@ -87,3 +87,15 @@ def test_judging_all_fits_at_once_finds_the_same(type, monkeypatch):
     one_by_one = rtn.round_to_nearest(matrix, grid, True, matrix[0].square())
     monkeypatch.setitem(rtn._MOST_AT_ONCE, "cpu", 1 << 25)
     assert rtn.round_to_nearest(matrix, grid, True, matrix[0].square()).fingerprint() == one_by_one.fingerprint()
+
+
+@pytest.mark.parametrize("largest", [1, 30, 1792])
+def test_nvfp4_s_lookup_is_as_good_as_trying_every_fp8_scale(largest, device):
+    grid, matrix = NVFP4Grid(4, Block(1, 16)), torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    matrix *= largest / matrix.abs().max()
+    found = round_to_nearest(matrix.to(device), grid, clip=True)
+    assert torch.equal(found.block_scales, grid.stored_scales(found.block_scales))
+    scales = torch.arange(8, 127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()[:, None, None]
+    groups = matrix.view(1, -1, 16)
+    least = (grid.encode_(groups.repeat(len(scales), 1, 1), scales, None) * scales - groups).square().sum(2).amin(0)
+    assert (found.dense().cpu() - matrix).square().sum() < 1.01 * least.sum()

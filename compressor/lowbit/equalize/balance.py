@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowbit.checkpoint.header import Location
 from lowbit.models.stored import StoredModel, loaded_dtype
-from lowbit.quant.pieces import copied_pieces, in_float32, require_finite
+from lowbit.quant.pieces import copied_pieces, in_float32, largest_magnitudes, require_finite
 from lowbit.quant.scheme import Fold
 from lowbit.quant.weights import Weights
 from lowbit.reporting.progress import Progress
@@ -77,11 +77,21 @@ class EqualizedModel(StoredModel):
 
     def matrix(self, name: str, device: torch.device) -> Tensor:
         matrix = self.original.matrix(name, device)
+        return self._rescale_(name, in_float32(matrix)) if name in self.rows or name in self.columns else matrix
+
+    def _magnitude(self, name: str, device: torch.device) -> float:
+        """It is found a piece at a time, since a whole float32 copy takes longer to make than to search."""
+        found = []
+        for rows, piece in copied_pieces(self.original.matrix(name, device)):
+            found.append(largest_magnitudes(self._rescale_(name, piece, rows), 1)[0])
+        return max(found)
+
+    def _rescale_(self, name: str, piece: Tensor, rows: slice = slice(None)) -> Tensor:
         if name in self.columns:
-            matrix = in_float32(matrix).div_(self.columns[name].to(device))
+            piece.div_(self.columns[name].to(piece.device))
         if name in self.rows:
-            matrix = in_float32(matrix).mul_(self.rows[name].to(device)[:, None])
-        return matrix
+            piece.mul_(self.rows[name][rows, None].to(piece.device))
+        return piece
 
     def matrix_location(self, name: str) -> Location | None:
         return None if name in self.rows or name in self.columns else self.original.matrix_location(name)

@@ -1,6 +1,5 @@
 """Round to nearest (RTN), and the choice of scales that GPTQ shares: min-max, a few clips, or a full search."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,14 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lowbit.quant.grid import Grid
+from lowbit.methods import lookup
+from lowbit.quant.grid import Grid, NVFP4Grid
 from lowbit.quant.pieces import INTEGERS, copied_pieces, empty, portable_sum_
 from lowbit.quant.weights import Weights
 
 _IMPORTANCE_FLOOR = 0.01  # of the mean, added to every column, since other text may use a column that is idle here
 _MOST_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 25}  # weights times fits
-_BINS = 1023  # steps across a group's range in `_tabulated_fit`; few enough for exact sums in float32
-_CLIPPED_ENDS = (0, -0.7, -0.35, 0.3, 0.6)  # the codes that its candidates clip from either end of that range
 _HEAD_ROWS = 1 << 15  # enough to find a head's covariance
 _HEAD_DAMPING = 0.001  # of that covariance's mean diagonal
 
@@ -44,6 +42,8 @@ def fit_scales(
     """
     if clip and grid.block.rows == 1 and (importance is not None or grid.has_full_search):
         return search_scales(matrix, grid, importance)
+    if clip and isinstance(grid, NVFP4Grid):
+        return torch.cat([lookup.fit_nvfp4(values, grid) for _, values in copied_pieces(matrix)]), None
     if not (clip and grid.clips) or grid.block.rows != 1:
         return grid.fit(*_extremes(matrix, grid))
     clips = matrix.new_tensor([1, *grid.clips], dtype=torch.float32)[:, None]
@@ -135,7 +135,7 @@ class _ScaleSearch:
 
     def search(self) -> Fit:
         if self.grid.superblock > 1 and self.grid.real_zeros and self.importance is None:
-            best = _tabulated_fit(self.rows.view(*self.mean.shape, -1), self.mean.float(), self.grid.limits[1])
+            best = lookup.fit_ranges(self.rows.view(*self.mean.shape, -1), self.mean.float(), self.grid.limits[1])
         else:
             best = self._best(list(self._candidates()), refit=True)
         if self.grid.superblock == 1:
@@ -198,37 +198,6 @@ class _ScaleSearch:
 
     def _weighted_(self, terms: Tensor) -> Tensor:
         return terms if self.importance is None else terms.mul_(self.importance)
-
-
-def _tabulated_fit(groups: Tensor, means: Tensor, top: float) -> Fit:
-    """For `groups` [rows, groups, size], the unrounded least-squares fit of the best range, with codes from 0 to `top`.
-
-    A weight's code under every candidate range depends only on its place between its group's extremes. So one lookup
-    gives the sums that judge all the candidates, several times as fast as rounding with each.
-    """
-    size, low, high = groups.shape[2], groups.amin(2).clamp_(max=0), groups.amax(2).clamp_(min=0)
-    step = (high * (1 / _BINS) - low * (1 / _BINS)).clamp_(min=1e-30)
-    places = (groups - low[..., None]).div_(step[..., None]).round_().int().clamp_(0, _BINS).view(-1, size)
-    sums = torch.nn.functional.embedding_bag(places, _code_table(top, groups.device), mode="sum")
-    codes, squares, products = sums.view(*low.shape, 3, -1).unbind(2)
-    centres = codes * (1 / size)
-    covariances = products - centres * places.sum(1).view(*low.shape, 1)
-    slopes = covariances / (squares - centres * codes).clamp_(min=1e-3)
-    best = (slopes * covariances).max(2, keepdim=True).indices
-    scales = slopes.gather(2, best)[..., 0] * step
-    zeros = centres.gather(2, best)[..., 0] - means / scales
-    # A file holds no negative zero point. Such a group takes the unclipped codes, and a fit in which code 0 is `low`.
-    usable, anchored = (scales > 0) & (zeros >= 0), (products[..., 0] / squares[..., 0]).nan_to_num_(1) * step
-    return scales.where(usable, anchored), zeros.where(usable, -low / anchored)
-
-
-@functools.cache
-def _code_table(top: float, device: torch.device) -> Tensor:
-    """[places, 3 x candidates]: each place's code under each candidate, its square, and its product with the place."""
-    below, above = torch.tensor([*itertools.product(_CLIPPED_ENDS, repeat=2)]).t()
-    places = torch.arange(_BINS + 1)[:, None]
-    codes = (places / _BINS * (top + below + above) - below).round().clamp(0, top)
-    return torch.cat([codes, codes * codes, codes * places], 1).to(device)
 
 
 def _least_squares_scales(correlation: Tensor, energy: Tensor, otherwise: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from lowbit.formats import FORMATS
 from lowbit.models.matrix import EXPERT_NAME, Matrix, Merged, Stack, read_trained
 from lowbit.models.roles import Survey
 from lowbit.models.survey import survey
-from lowbit.quant.pieces import all_finite
+from lowbit.quant.pieces import all_finite, largest_magnitudes
 from lowbit.quant.scheme import Layer
 from lowbit.quant.weights import Weights
 from lowbit.recipe.patterns import Expression, check_config_patterns
@@ -166,14 +166,15 @@ class StoredModel:
     def largest(self, name: str, device: torch.device) -> float:
         """The largest magnitude in a module's weight. Cached, since fused layers share a global scale."""
         if name not in self._largest:
-            self.note_largest([name], self.matrix(name, device))
+            self._largest[name] = self._magnitude(name, device)
         return self._largest[name]
+
+    def _magnitude(self, name: str, device: torch.device) -> float:
+        return largest_magnitudes(self.matrix(name, device), 1)[0]
 
     def note_largest(self, names: Sequence[str], joined: Tensor) -> None:
         """Fill the cache of `largest` for modules whose matrices are already read, and concatenated in `joined`."""
-        rows = joined.reshape(len(names), -1)
-        largest = torch.maximum(rows.amax(1), -rows.amin(1)).nan_to_num(0, 0, 0)  # a NaN is reported elsewhere
-        self._largest.update(zip(names, largest.tolist(), strict=True))
+        self._largest.update(zip(names, largest_magnitudes(joined, len(names)), strict=True))
 
     def has_bias(self, name: str) -> bool:
         return f"{name}.bias" in self.plain

@@ -282,7 +282,6 @@ class NVFP4Grid(FP4Grid):
     """FP4 with an FP8 scale for each group of 16, fitted after the matrix is multiplied by a global scale."""
 
     type, fixed_group, has_global_scale = "nvfp4", 16, True
-    clips = (6 / 6.5, 6 / 5.5, 6 / 4)  # a group's largest weight lands on 6.5, 5.5 or 4, in place of 6
     spans = (1, 0.76, 0.82, 0.88, 0.94, 1.06, 1.13, 1.2, 1.3, 1.4, 1.5, 1.6)
 
     def stored_scales(self, scales: Tensor) -> Tensor:

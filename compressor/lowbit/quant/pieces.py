@@ -57,6 +57,12 @@ def reinterpret(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return matrix.contiguous().view(-1).view(dtype).view(len(matrix), -1)
 
 
+def largest_magnitudes(joined: Tensor, parts: int) -> list[float]:
+    """In each of the equal parts of a matrix. One that is not finite counts as 0, and is reported elsewhere."""
+    rows = joined.reshape(parts, -1)
+    return torch.maximum(rows.amax(1), -rows.amin(1)).nan_to_num(0, 0, 0).tolist()
+
+
 def all_finite(tensor: Tensor) -> bool:
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())  # the sum is quick, but can overflow
 
