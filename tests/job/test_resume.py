@@ -4,13 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import llama_cpp
 import lowbit
+import media_models
 import tiny
 from lowbit.checkpoint import data
 from lowbit.checkpoint.journal import Journal
@@ -22,9 +25,12 @@ KILLER = """
 import json, os, shutil, signal, sys
 from pathlib import Path
 import lowbit, lowbit.api.compress
-source, recipe, folder, points, overwrite = json.loads(sys.argv[1])
-if "prune" in recipe:
+source, recipe, folder, points, renames, overwrite, options = json.loads(sys.argv[1])
+if isinstance(recipe, dict):
     import lowbit.job.calibrated, lowbit.verification.quality, transformers.models.llama.modeling_llama, torch._dynamo
+    import exl3_models, lowbit_kernels.viterbi
+    lowbit_kernels.viterbi.encode = exl3_models.greedy_search
+    options["verify"] = False
 
 def run(place, kill_at=None):
     if pid := os.fork():
@@ -36,8 +42,7 @@ def run(place, kill_at=None):
             if len(events) == kill_at:
                 os.kill(os.getpid(), signal.SIGKILL)
     sys.addaudithook(watch)
-    options = {"max_shard_size": "30kB", "device": "cpu", "overwrite": True, "verify": "prune" not in recipe}
-    report = lowbit.compress(source, recipe, place / "out", **options)
+    report = lowbit.compress(source, recipe, place / "out", device="cpu", overwrite=True, **options)
     place.with_suffix(".json").write_text(json.dumps({"events": events, "resumed": report.resumed}))
     os._exit(0)
 
@@ -48,8 +53,8 @@ def prepare(name):
 
 assert run(prepare("whole")) == 0
 events = json.loads(Path(folder, "whole.json").read_text())["events"]
-moments = {1 + i * len(events) // points for i in range(points)}
-moments |= {i + 1 for i, event in enumerate(events) if event != "open" and i > len(events) - 25}
+moments = {1 + int((i + 0.5) * len(events) / points) for i in range(points)}
+moments |= {i + 1 for i, event in enumerate(events) if event != "open" and i > len(events) - renames}
 for moment in moments:
     assert run(place := prepare(f"resumed-{moment}"), moment) == -signal.SIGKILL
     shutil.copytree(place, Path(folder, f"killed-{moment}"))
@@ -58,7 +63,17 @@ for moment in moments:
 CALIBRATED = {"prune": {"refine": 1}, "calibration": {"samples": 4, "length": 16}}
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def killed_and_finished(environment, folder, job):
+    """For each kill, whether the next run reused work. All must end with the bytes of a run that was not killed."""
+    if not hasattr(os, "fork"):
+        pytest.skip("needs fork")
+    command = [sys.executable, "-c", KILLER, json.dumps(job, default=str)]
+    subprocess.run(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, cwd=Path(tiny.__file__).parent, check=True)
+    expected, places = tiny.contents(folder / "whole"), [place for place in folder.glob("resumed-*") if place.is_dir()]
+    assert all(tiny.contents(place) == expected for place in places)
+    return [bool(json.loads(place.with_suffix(".json").read_text())["resumed"]) for place in places]
+
+
 @pytest.mark.parametrize(
     ("recipe", "replacing"),
     [("rtn4", False), ("rtn4", True), (CALIBRATED, False)],
@@ -67,16 +82,38 @@ CALIBRATED = {"prune": {"refine": 1}, "calibration": {"samples": 4, "length": 16
 def test_kills_at_twenty_points(tmp_path, environment, recipe, replacing):
     source, earlier = tiny.save(tmp_path / "source", num_hidden_layers=3), tmp_path / "earlier"
     lowbit.compress(source, "rtn8", earlier)
-    job = json.dumps([str(source), recipe, str(tmp_path), 20, replacing and str(earlier)])
-    subprocess.run([sys.executable, "-c", KILLER, job], env=environment | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
-
-    expected, places = tiny.contents(tmp_path / "whole"), [p for p in tmp_path.glob("resumed-*") if p.is_dir()]
-    assert len(places) >= 20 and all(tiny.contents(place) == expected for place in places)
-    assert sum(bool(json.loads(place.with_suffix(".json").read_text())["resumed"]) for place in places) >= 5
+    job = [source, recipe, tmp_path, 20, 25, replacing and earlier, {"max_shard_size": "30kB"}]
+    resumed = killed_and_finished(environment, tmp_path, job)
+    assert len(resumed) >= 20 and sum(resumed) >= 5
     whole = tiny.contents(tmp_path / "whole" / "out"), tiny.contents(earlier)
     for place in tmp_path.glob("killed-*"):
         loadable = [tiny.contents(config.parent) for config in place.rglob("config.json")]
         assert all(contents in whole for contents in loadable) and (loadable or not replacing)
+
+
+GPTQ = {"quantize": {"method": "gptq"}, "calibration": {"samples": 4, "length": 16}}
+ONE_BLOCK = {"num_hidden_layers": 1, "initializer_range": 0.06}
+KINDS = {
+    "mlx": GPTQ | {"format": "mlx", "equalize": True, "distill": {"steps": 2, "batch": 2}},
+    "gguf": GPTQ | {"format": "gguf", "budget": {"bits": 3}},
+    "exl3": GPTQ | {"quantize": {"type": "trellis", "method": "gptq", "bits": 8}},
+    "target": {"quantize": {}, "budget": {"kl": 0.01}, "calibration": GPTQ["calibration"]},
+    "pictures": GPTQ | {"towers": {"method": "gptq", "bits": 8}},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_run_survives_a_kill(tmp_path, environment, kind):
+    options = {} if kind == "target" else {"max_kl": "none"}
+    if kind == "pictures":
+        source, options["calibration"] = media_models.save_llava(tmp_path / "source"), tmp_path / "pictures"
+        for seed in range(3):
+            media_models.picture(tmp_path / "pictures" / f"{seed}.png", seed)
+    else:
+        width = 256 if kind == "gguf" else 128
+        source = llama_cpp.save(tmp_path / "source", hidden_size=128, intermediate_size=width, **ONE_BLOCK)
+    resumed = killed_and_finished(environment, tmp_path, [source, KINDS[kind], tmp_path, 2, 0, None, options])
+    assert len(resumed) == 2 and (any(resumed) or kind == "target")  # which rounds too quickly to save a shard
 
 
 def zero_half(path):
