@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import torch
 
+import any_family
 import gguf_models
 import llama_cpp
 import lowbit
@@ -56,6 +57,15 @@ def test_the_cache_is_what_transformers_keeps(tmp_path, kind):
     by_token = [sum(x.keys.nbytes + x.values.nbytes for x in layers if x.is_sliding == s) // 4 for s in (False, True)]
     cache = lowbit.inspect(source).cache
     assert [cache.bytes_per_token, cache.window_bytes_per_token, cache.window] == [*by_token, 8 * bool(by_token[1])]
+
+
+@pytest.mark.parametrize("kind", ["jamba", "mamba", "mamba2", "kimi_linear"])
+def test_the_states_are_those_that_transformers_keeps(tmp_path, kind):
+    with torch.no_grad():
+        output = any_family.stock(kind, any_family.save(tmp_path, kind))(tiny.IDS[:1, :5], use_cache=True)
+    layers = [x for x in (output.get("past_key_values") or output.cache_params).layers if hasattr(x, "conv_states")]
+    values = sum(x.conv_states[0][..., 1:].numel() + x.recurrent_states[0].numel() for x in layers)  # but the oldest
+    assert lowbit.inspect(tmp_path).cache.state_bytes == 4 * values > 0
 
 
 def test_a_longer_context_leaves_less_for_the_weights(cli, tmp_path, out):

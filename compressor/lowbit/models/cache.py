@@ -69,16 +69,24 @@ def _values_per_token(layer: Any) -> int:
 
 
 def _state_values(layer: Any, kind: str) -> int:
-    """The inputs that a causal convolution still needs, and the state of a delta net or of Mamba 2."""
+    """The inputs that a causal convolution still needs, and the state of a delta net or of Mamba."""
     if kind == "conv":
         return int((layer.conv_L_cache - 1) * layer.hidden_size)
-    if hasattr(layer, "linear_num_value_heads"):
-        values, state = layer.linear_num_value_heads * layer.linear_value_head_dim, layer.linear_key_head_dim
-        groups, kernel = layer.linear_num_key_heads, layer.linear_conv_kernel_dim
-    elif hasattr(layer, "ssm_state_size"):
-        values, state = layer.mamba_num_heads * layer.mamba_head_dim, layer.ssm_state_size
-        groups, kernel = layer.n_groups, layer.conv_kernel
-    else:
-        values, state = layer.mamba_n_heads * layer.mamba_d_head, layer.mamba_d_state
-        groups, kernel = layer.mamba_n_groups, layer.mamba_d_conv
-    return int((kernel - 1) * (values + 2 * groups * state) + values * state)
+    values, state, groups, kernel = _recurrence(layer)
+    return (kernel - 1) * (values + 2 * groups * state) + values * state
+
+
+def _recurrence(x: Any) -> tuple[int, int, int, int]:
+    """Its channels, the state of each, the groups of keys and queries that are convolved too, and the kernel's size."""
+    if hasattr(x, "linear_num_value_heads"):  # Qwen's delta net
+        values = x.linear_num_value_heads * x.linear_value_head_dim
+        return values, x.linear_key_head_dim, x.linear_num_key_heads, x.linear_conv_kernel_dim
+    if hasattr(x, "linear_num_heads"):  # Kimi's
+        return x.linear_num_heads * x.linear_head_dim, x.linear_head_dim, x.linear_num_heads, x.linear_conv_kernel_dim
+    if hasattr(x, "ssm_state_size"):  # Nemotron-H
+        return x.mamba_num_heads * x.mamba_head_dim, x.ssm_state_size, x.n_groups, x.conv_kernel
+    if hasattr(x, "mamba_n_heads"):  # Bamba, Granite and Falcon-H1
+        return x.mamba_n_heads * x.mamba_d_head, x.mamba_d_state, x.mamba_n_groups, x.mamba_d_conv
+    if x.model_type == "jamba":
+        return x.mamba_expand * x.hidden_size, x.mamba_d_state, 0, x.mamba_d_conv
+    return x.expand * x.hidden_size, x.state_size, getattr(x, "n_groups", 0), x.conv_kernel  # Mamba 1 and 2
