@@ -83,6 +83,15 @@ def test_the_same_command_resumes_a_failed_upload(cli, hub, llama, tmp_path, out
     assert lowbit.verify("me/a", source=llama).ok and {path.name for path in tmp_path.iterdir()} == {"cache", "out"}
 
 
+def test_a_failed_upload_is_resumed_after_a_search_for_a_kl(hub, talker, out):
+    recipe = {"quantize": {"group_size": 32}, "calibration": {"samples": 2, "length": 16}, "budget": {"kl": 0.002}}
+    hub.fault = lambda request: 503 if request.startswith("PUT") else None
+    with pytest.raises(lowbit.ResourceError, match="The same command"):
+        lowbit.compress(talker, recipe, out, push_to_hub="me/a")
+    hub.fault = lambda request: None
+    assert lowbit.compress(talker, recipe, out, push_to_hub="me/a").resumed == "the finished output"
+
+
 @pytest.mark.parametrize(
     ("step", "words"),
     [("preupload_lfs_files", "was not uploaded"), ("create_commit", "either all of the model or none")],

@@ -108,11 +108,18 @@ class Receipt:
     def exists(self) -> bool:
         return self.path.is_file()
 
-    def record(self, job: str, manifest: Manifest) -> None:
-        self.path.write_bytes(_receipt_bytes(job, manifest))
+    def record(self, job: str, manifest: Manifest, entries: Mapping[str, Any]) -> None:
+        """`entries` are the journal's from planning, without which a rerun might make another plan."""
+        self.path.write_bytes(json_bytes({**entries, "job": job, "files": _checksums_of(manifest)}))
 
     def is_of(self, job: str, manifest: Manifest) -> bool:
-        return self.exists() and self.path.read_bytes() == _receipt_bytes(job, manifest)
+        return self.get("job") == job and self.get("files") == _checksums_of(manifest)
+
+    def get(self, name: str) -> Any:
+        try:
+            return json.loads(self.path.read_bytes())[name]
+        except (OSError, KeyError, TypeError, ValueError):
+            return None
 
     def forget(self) -> None:
         with contextlib.suppress(OSError):
@@ -145,5 +152,5 @@ def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
     return f"{checksum:08x}"
 
 
-def _receipt_bytes(job: str, manifest: Manifest) -> bytes:
-    return json_bytes({"job": job, "files": {name: sha for name, sha in manifest.files.items() if name != CARD}})
+def _checksums_of(manifest: Manifest) -> dict[str, str]:
+    return {name: sha for name, sha in manifest.files.items() if name != CARD}

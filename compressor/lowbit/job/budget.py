@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lowbit.calibration.mix import plan_mix
 from lowbit.calibration.sampling import check_own_code, longest_context
+from lowbit.checkpoint.journal import Receipt
 from lowbit.checkpoint.staging import journal_of
 from lowbit.equalize.balance import EqualizedModel
 from lowbit.errors import InputError
@@ -249,8 +250,9 @@ def _sensitivity(menu: _Menu, progress: Progress) -> dict[str, Any]:
     mix = plan_mix(lazy, text, number, length, wanted.own)
     schemes = [[*map(str, layers.values())] for layers in options]
     key = planned.identity(seed, mix.shape, schemes, mix.identity())
-    if (entry := journal_of(settings.destination).get(_ENTRY)) and entry["key"] == key:
-        return dict(entry)
+    for earlier in (journal_of(settings.destination), Receipt(settings.destination)):
+        if (entry := earlier.get(_ENTRY)) and entry["key"] == key:
+            return dict(entry)
     samples = mix.samples(mix.write(lazy, seed, progress))
     return {"key": key, "losses": _losses(planned, samples, seed, sets, options, progress)}
 

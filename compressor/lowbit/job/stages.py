@@ -162,7 +162,7 @@ def publish(job: Job, staging: Staging) -> None:
     job.folder_bytes = sum(path.stat().st_size for path in staging.files().values())
     job.source.model.checkpoint.check_unchanged()
     if job.settings.keeps_receipt:
-        Receipt(job.settings.destination).record(job.judged_identity(), manifest)
+        Receipt(job.settings.destination).record(job.judged_identity(), manifest, job.planned.journal_entries)
     job.warnings += staging.publish(job.progress)
 
 
