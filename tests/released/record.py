@@ -44,7 +44,17 @@ SECOND_FORMATS = {
     "cache": {"equalize": True, "quantize": {"method": "imatrix"}, "kv_cache": "fp8", "calibration": CALIBRATION},
     "distilled": {"quantize": {"bits": 4}, "distill": {"steps": 8, "batch": 2}, "calibration": CALIBRATION},
 }
-RELEASES = {"0.1.0": FIRST_FORMATS, "0.2.0": SECOND_FORMATS}  # what each was the first to write
+MLX_TYPES = [{"match": "*.up_proj", "quantize": {"bits": 3}}, {"match": "*.down_proj", "quantize": {"type": "mxfp4"}}]
+RELEASES = {  # what each was the first to write
+    "0.1.0": FIRST_FORMATS,
+    "0.2.0": SECOND_FORMATS,
+    "0.4.0": {"mlx": {"format": "mlx", "equalize": True, "quantize": {"bits": 4}, "overrides": MLX_TYPES}},
+    "0.5.0": {"exl3": {"format": "exl3", "quantize": {"bits": 4}}},
+}
+GGUF_TYPES = {  # each is in one block's down projection
+    "0.2.0": ["q4_k"],
+    "0.4.0": ["q2_k", "q3_k", "iq4_xs", "iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs"],
+}
 
 
 def parameters(function):
@@ -122,13 +132,16 @@ def write_checkpoints(folder):
 
 
 def write_gguf(folder, scratch):
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "tie_word_embeddings": True}
-    lowbit.compress(llama_cpp.save(scratch / "gguf-source", **sizes), "gguf-q4", folder / "gguf")
+    types = GGUF_TYPES[folder.name]
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "num_hidden_layers": len(types), "tie_word_embeddings": True}
+    overrides = [{"match": f"*.{i}.mlp.down_proj", "quantize": {"type": type}} for i, type in enumerate(types)]
+    recipe = {"format": "gguf", "equalize": True, "quantize": {"bits": 4}, "overrides": overrides}
+    lowbit.compress(llama_cpp.save(scratch / "gguf-source", **sizes), recipe, folder / "gguf", max_kl="none")
 
 
 def decompressed_checksums(folder, scratch):
     checksums = {}
-    for name in RELEASES[folder.name]:
+    for name in (*RELEASES[folder.name], *["gguf"] * (folder.name in GGUF_TYPES)):
         lowbit.decompress(folder / name, scratch / name)
         checksums[name] = json.loads((scratch / name / "lowbit.json").read_text())["files"]["model.safetensors"]
     return checksums
@@ -138,7 +151,8 @@ if __name__ == "__main__":
     release = Path(__file__).parent / lowbit.__version__
     write_checkpoints(release)
     with tempfile.TemporaryDirectory() as temporary:
-        write_gguf(release, Path(temporary))
+        if release.name in GGUF_TYPES:
+            write_gguf(release, Path(temporary))
         checksums = decompressed_checksums(release, Path(temporary))
     (release / "decompressed.json").write_text(json.dumps(checksums, indent=1) + "\n")
     (release / "interface.json").write_text(json.dumps(interface(), indent=1) + "\n")

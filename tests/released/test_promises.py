@@ -47,21 +47,20 @@ def test_no_released_function_needs_a_new_argument(release):
 def test_a_released_checkpoint_verifies_decompresses_and_loads(folder, out, device):
     release, name = folder.parent, folder.name
     report = lowbit.verify(folder, source=release / "source", backend="reference" if device == "cpu" else "cuda")
-    assert (report.ok, report.files.status, report.source.status, report.kernels.layers) == (
-        True,
-        "passed",
-        "passed",
-        7,
-    )
+    assert (report.ok, report.files.status, report.source.status) == (True, "passed", "passed")
 
     recorded = json.loads((folder / "lowbit.json").read_text())["layers"]
+    assert report.kernels.layers == len(recorded) >= 7
     assert {layer.name: layer.format for layer in lowbit.inspect(folder).layers} == {
         layer: facts["format"] for layer, facts in recorded.items()
     }
 
     lowbit.decompress(folder, out, device=device)
     checksum = hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
-    assert checksum == json.loads((release / "decompressed.json").read_text())[name]
+    if name == "exl3":  # its rotations are sums of floats, whose last bit depends on the machine
+        torch.testing.assert_close(tiny.tensors(out), tiny.tensors(release / "decompressed"), rtol=2**-7, atol=1e-6)
+    else:
+        assert checksum == json.loads((release / "decompressed.json").read_text())[name]
 
     with torch.no_grad():
         found = lowbit.load(folder, device=device)(tiny.IDS.to(device)).logits.cpu()
@@ -93,7 +92,10 @@ def test_equalizing_qwen2_gives_the_released_bytes(out):
     assert (out / "model.safetensors").read_bytes() == (case / "output" / "model.safetensors").read_bytes()
 
 
-def test_a_released_gguf_verifies_and_decompresses(out):
-    assert lowbit.verify(RELEASES[1] / "gguf").files.status == "passed"
-    lowbit.decompress(RELEASES[1] / "gguf", out)
+@pytest.mark.parametrize("version", record.GGUF_TYPES)
+def test_a_released_gguf_verifies_and_decompresses(version, out):
+    assert lowbit.verify(folder := FIRST.with_name(version) / "gguf").files.status == "passed"
+    lowbit.decompress(folder, out)
     assert tiny.logits(tiny.load(out)).isfinite().all()
+    if recorded := json.loads(folder.with_name("decompressed.json").read_text()).get("gguf"):
+        assert hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest() == recorded
