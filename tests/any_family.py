@@ -139,6 +139,8 @@ def rounding_error(scheme):
     kind = scheme.partition(",")[0]
     if "2:4" in kind or "ternary" in kind:
         return 0.5
+    if kind.startswith("trellis"):  # the greedy search that stands in for Viterbi's loses one weight of each tile
+        return 0.1
     return 0.027 if "fp8" in kind else 1.7 / 2 ** int(re.search(r"\d", kind)[0])
 
 

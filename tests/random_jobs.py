@@ -1,23 +1,28 @@
 """Random jobs across families, sources, grids, methods, budgets and targets.
 
 Each must be refused before the heavy work, or give an output that its claimed readers load rightly.
-`python tests/random_jobs.py FIRST LAST` runs those seeds, and prints a line for each.
+`python tests/random_jobs.py FIRST LAST` runs those seeds, and prints a line for each. Seeds from 1000 on also vary the
+container, the kind of budget and the data.
 """
 
+import json
 import random
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import transformers
 
 import any_family
+import exl3_models
 import llama_cpp
 import lowbit
 import tiny
 from any_family import drift, logits, stock
+from lowbit_kernels import viterbi
 
 FAMILIES = [
     *("llama", "qwen3", "gemma3_text", "phi3", "olmo2", "falcon", "qwen3_5_text", "nemotron_h", "llava", "t5"),
@@ -37,6 +42,15 @@ GRIDS = [
     {"type": "fp8", "group_size": "128x128", "activations": "group"},
     *({"type": kind, "activations": inputs} for kind in ("nvfp4", "mxfp4", "mxfp8") for inputs in ("none", "group")),
 ]
+CONTAINERS = {  # with families that each takes, and one that it does not
+    "gguf": (GGUF_FAMILIES, [{"type": x} for x in ("iq4_xs", "q3_k", "iq3_s", "iq3_xxs", "q2_k", "iq2_s", "iq2_xs")]),
+    "mlx": (
+        ["llama", "qwen3", "phi3", "mixtral", "qwen3_moe", "granitemoe", "gpt_oss", "qwen3_5_text", "falcon"],
+        [*({"bits": bits} for bits in (3, 4, 5, 6, 8)), {"bits": 4, "group_size": 32}, {"type": "mxfp4"}],
+    ),
+    "exl3": (["llama", "qwen3", "phi3", "gemma3_text", "mixtral", "qwen3_moe", "gpt_oss"], [{"bits": 8}]),
+}
+BUDGETS = [{"kl": 0.05}, {"memory": "1GB", "context": 64}, {"size": "1.5MB"}, {"bits": 4.5}]
 HEAVY_STAGES = ("Balancing", "Calibrating", "Compressing", "Distilling", "Measuring layers", "Running the source")
 
 
@@ -45,6 +59,7 @@ class Job:
     family: str
     recipe: dict
     source_recipe: str | None  # the source is itself compressed
+    data: str | None = None  # text or chats
 
     @property
     def is_gguf(self):
@@ -60,6 +75,29 @@ class Stages(lowbit.Progress):
 
 
 def random_job(seed):
+    job = first_job(seed)
+    if seed < 1000:
+        return job
+    dice, recipe = random.Random(-seed), job.recipe
+    if format := dice.choice([*CONTAINERS, None]):
+        families, grids = CONTAINERS[format]
+        recipe = {key: recipe[key] for key in recipe.keys() & {"calibration", "equalize", "distill", "ignore"}}
+        recipe |= {"format": format, "quantize": dice.choice(grids) | {"method": dice.choice(["rtn", "gptq"])}}
+        job = replace(job, family=dice.choice(families))
+    if dice.random() < 0.4 and format != "exl3":  # the search that stands in for Viterbi's needs 8 bits
+        recipe |= {"budget": dice.choice(BUDGETS)}
+    return replace(job, recipe=recipe, data=dice.choice([None, "text", "chats"]))
+
+
+def data_file(kind, folder):
+    texts = [f"{tiny.as_words(tiny.random_ids(24, seed))} the end of line {seed}" for seed in range(40)]
+    turns = ([{"role": "user", "content": text[:30]}, {"role": "assistant", "content": text}] for text in texts)
+    rows = [{"text": text} for text in texts] if kind == "text" else [{"messages": chat} for chat in turns]
+    (path := folder / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def first_job(seed):
     dice = random.Random(seed)
     is_gguf = dice.random() < 0.2
     grid = {"type": dice.choice(GGUF_TYPES)} if is_gguf else dice.choice(GRIDS)
@@ -100,6 +138,7 @@ def random_job(seed):
     return Job(dice.choice(GGUF_FAMILIES if is_gguf else FAMILIES), recipe, source_recipe)
 
 
+@mock.patch.object(viterbi, "encode", exl3_models.greedy_search)
 def run(job, scratch):
     """Returns the refusal, if there is one. Raises if a claim is false."""
     original = source = scratch / "original"
@@ -107,11 +146,15 @@ def run(job, scratch):
         llama_cpp.save(original, job.family, **tiny.FAMILIES[job.family] | GGUF_SETTINGS)
     else:
         any_family.save(original, job.family)
-    output, expanded, stages = scratch / "output", scratch / "dense", Stages()
+        if job.data:
+            tiny.add_tokenizer(original)
+    options = {"calibration": job.data and data_file(job.data, scratch), "device": "cpu", "progress": Stages()}
+    options |= {} if "kl" in job.recipe.get("budget", ()) else {"max_kl": "none"}
+    output, expanded, stages = scratch / "output", scratch / "dense", options["progress"]
     try:
         if job.source_recipe:
             lowbit.compress(original, job.source_recipe, source := scratch / "source", device="cpu")
-        report = lowbit.compress(source, job.recipe, output, device="cpu", max_kl="none", progress=stages)
+        report = lowbit.compress(source, job.recipe, output, **options)
     except lowbit.InputError as refusal:
         assert not output.exists() and not any(stage.startswith(HEAVY_STAGES) for stage in stages.started), refusal
         return refusal

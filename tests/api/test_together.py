@@ -19,7 +19,7 @@ READERS = {
 REFUSED = {2: "one scheme to all experts", 9: "matches no module", 13: "matches no module", 18: "5.5 bits"}  # by seed
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 1006, 1009, 1014])
 def test_a_random_job_is_refused_early_or_loads_rightly(seed, tmp_path):
     refusal = random_jobs.run(random_jobs.random_job(seed), tmp_path)
     assert REFUSED[seed] in str(refusal) if seed in REFUSED else refusal is None

@@ -94,7 +94,8 @@ def test_equalizing_qwen2_gives_the_released_bytes(out):
 
 @pytest.mark.parametrize("version", record.GGUF_TYPES)
 def test_a_released_gguf_verifies_and_decompresses(version, out):
-    assert lowbit.verify(folder := FIRST.with_name(version) / "gguf").files.status == "passed"
+    folder = FIRST.with_name(version) / "gguf"
+    assert lowbit.verify(folder).files.status == "passed"
     lowbit.decompress(folder, out)
     assert tiny.logits(tiny.load(out)).isfinite().all()
     if recorded := json.loads(folder.with_name("decompressed.json").read_text()).get("gguf"):
