@@ -1,4 +1,4 @@
-# The most accurate 4 bits that need no text and no forward pass.
+# The usual choice: the most accurate 4 bits that need no text and no forward pass.
 equalize: true       # balance the columns, and fold the factors into the module before them
 quantize:
   method: rtn

@@ -1,4 +1,4 @@
-# 4-bit weights, rounded to nearest. The usual choice: small and quick.
+# 4-bit weights, rounded to nearest. The quickest, and less accurate than rtn4-hq.
 quantize:
   method: rtn
   bits: 4

@@ -5,8 +5,8 @@ from pathlib import Path
 # Where the outputs run -> the recipes, with the recommended one first.
 GROUPS = {
     "transformers and vLLM": (
-        "rtn4",
         "rtn4-hq",
+        "rtn4",
         "gptq4",
         "best4",
         "rtn8",

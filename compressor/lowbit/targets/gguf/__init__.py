@@ -21,7 +21,7 @@ from lowbit.reporting.reports import InspectReport, Reader
 from lowbit.targets.base import ModelMetadata, Target
 from lowbit.targets.gguf import schemes, view
 from lowbit.targets.gguf.layout import lay_out
-from lowbit.targets.gguf.metadata import server_command, usage
+from lowbit.targets.gguf.metadata import ollama_command, server_command, usage
 from lowbit.targets.gguf.reading import OWN_CONFIG, read_model
 from lowbit.targets.gguf.unpacking import unpacked
 from lowbit.targets.whole import mixed_stacks
@@ -87,12 +87,13 @@ class GGUF(Target):
 
     def readers(self, contents: Contents) -> list[Reader]:
         server = Reader(name="llama.cpp", loads=True, command=server_command(contents))
-        return with_evidence(contents, [server, Reader(name="Ollama", loads=True)])
+        return with_evidence(contents, [server, Reader(name="Ollama", loads=True, command=ollama_command(contents))])
 
     def own_readers(self, contents: Contents) -> list[Reader]:
         if OWN_CONFIG in contents.config:
             return self.readers(contents)
-        return [reader.model_copy(update={"evidence": "untested"}) for reader in self.readers(contents)]
+        server = Reader(name="llama.cpp", loads=True, command=server_command(contents))
+        return [server, Reader(name="Ollama", loads=True)]
 
     def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
         return usage(repo, contents)

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,19 +137,31 @@ def server_command(contents: Contents) -> str:
     return " ".join(["llama-server", *options, *(["--embeddings"] if "modules.json" in contents.files else [])])
 
 
+def ollama_command(contents: Contents) -> str:
+    """The commands that import and run the folder MODEL, on one line. Earlier releases wrote no Modelfile."""
+    file = _model_file(contents.weight_files)
+    return " && ".join(_in_ollama(file, "MODEL", "modules.json" in contents.files)) if type_tag(file) else ""
+
+
 def usage(repo: str | None, contents: InspectReport) -> dict[str, str]:
     """The card's commands, for a repository or else for the folder MODEL."""
-    file = next((name for name in contents.weight_files if not is_projector(name)), "")
+    file = _model_file(contents.weight_files)
     server, type = contents.readers[0].command, type_tag(file)
     if repo:
         server = re.sub(r"( (-m|--mmproj) \S+)+", f" -hf {repo}:{type}" if type else f" -hf {repo}", server)
     if not type:  # from a release that wrote no Modelfile
         return {"With llama.cpp": server}
     folder = repo.rpartition("/")[2] if repo else "MODEL"
-    name = re.sub(r"\W+", "-", file.removesuffix(f"-{type}.gguf").lower(), flags=re.ASCII)[:80] + f":{type}"
-    ollama = [
-        *([f"hf download {repo} {shlex.quote(file)} {MODELFILE} --local-dir {folder}"] if repo else []),
-        f"ollama create {name} -f {folder}/{MODELFILE}",
-        f"ollama run {name}" + (" 'A text to embed'" if "--embeddings" in server else ""),
-    ]
+    download = [f"hf download {repo} {shlex.quote(file)} {MODELFILE} --local-dir {folder}"] if repo else []
+    ollama = [*download, *_in_ollama(file, folder, "--embeddings" in server)]
     return {"With llama.cpp": server, "With Ollama": "\n".join(ollama)}
+
+
+def _model_file(names: Iterable[str]) -> str:
+    return next((name for name in names if not is_projector(name)), "")
+
+
+def _in_ollama(file: str, folder: str, embeds: bool) -> list[str]:
+    type = type_tag(file)
+    name = re.sub(r"\W+", "-", file.removesuffix(f"-{type}.gguf").lower(), flags=re.ASCII)[:80] + f":{type}"
+    return [f"ollama create {name} -f {folder}/{MODELFILE}", f"ollama run {name}" + " 'A text to embed'" * embeds]
