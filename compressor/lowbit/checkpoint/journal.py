@@ -113,7 +113,7 @@ class Receipt:
         self.path.write_bytes(json_bytes({**entries, "job": job, "files": _checksums_of(manifest)}))
 
     def is_of(self, job: str, manifest: Manifest) -> bool:
-        return self.get("job") == job and self.get("files") == _checksums_of(manifest)
+        return (self.get("job"), self.get("files")) == (job, _checksums_of(manifest))
 
     def get(self, name: str) -> Any:
         try:

@@ -134,6 +134,7 @@ class _ScaleSearch:
         self.mean = portable_sum_(self._weighted_(self.values.clone()), 0) / self.total
 
     def search(self) -> Fit:
+        best: Fit
         if self.grid.superblock > 1 and self.grid.real_zeros and self.importance is None:
             best = lookup.fit_ranges(self.rows.view(*self.mean.shape, -1), self.mean.float(), self.grid.limits[1])
         else:
