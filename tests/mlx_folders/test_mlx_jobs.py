@@ -123,6 +123,14 @@ def test_a_budget_takes_only_its_widths(talker, text, out):
     assert any(isinstance(own, dict) for own in config_of(out)["quantization"].values())
 
 
+def test_a_budget_s_report_does_not_list_each_stack_of_experts(cli, tmp_path, out):
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        "{format: mlx, quantize: {}, calibration: {samples: 2, length: 16}}"
+    )
+    printed = cli("compress", mlx_models.save(tmp_path / "source", "mixtral"), "-r", recipe, "--bits", 5, "-o", out).out
+    assert ".experts.*." in (out / "recipe.yaml").read_text() and "Widths" in printed and "Matched" not in printed
+
+
 def test_the_saved_recipe_writes_the_same_folder(tmp_path, out):
     source = mlx_models.save(tmp_path / "source", "qwen2")
     lowbit.compress(source, mlx_models.MIXED, out, max_kl="none")

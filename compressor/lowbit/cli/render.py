@@ -69,7 +69,7 @@ def compress(report: reports.CompressReport) -> Page:
         yield "Size", [text(weights), text(f"{size(report.folder_bytes)} with the tokenizer and the other files")]
         yield from _contents(report)
         yield "Leaves", [text(str(report.fit))] if report.fit else []
-        patterns = [match for match in report.matches if match.names != [match.pattern]]
+        patterns = [match for match in report.matches if not _is_plain_name(match)]
         yield "Matched", [text(f"{m.pattern}: {some(condensed(m.names))} ({len(m.names)})") for m in patterns]
         yield "Not copied", _left_out(report.left_out)
         if report.distillation:
@@ -209,6 +209,11 @@ def _bits_by_block(layers: list[reports.LayerReport]) -> list[Text]:
         text(f"bits in blocks 0 to {last}", "dim"),
         *(text(f"{kind:{margin}}  {row}") for kind, row in rows.items()),
     ]
+
+
+def _is_plain_name(match: reports.Match) -> bool:
+    """Whether a pattern names one layer or one stack of experts, as a budget's do, so that its matches are no news."""
+    return all(match.pattern in (name, re.sub(r"(?<=\.experts\.)\d+", "*", name)) for name in match.names)
 
 
 def _pushed(report: reports.PushReport) -> Rows:
