@@ -66,7 +66,7 @@ def test_an_adapter_is_applied(engine, models, tmp_path, family, recipe):
 
 
 def test_experts_are_left_to_vllm_for_lora(one_rank, models):
-    with pytest.raises(Refused, match="No WNA16 MoE backend"):  # on a CPU, none of its own takes adapters
+    with pytest.raises(Refused, match="No WNA16 MoE backend"):  # vLLM has no kernel of its own for them on a CPU
         one_rank.serve(models.compressed("mixtral", "rtn4"), kernels=True, enable_lora=True)
 
 
