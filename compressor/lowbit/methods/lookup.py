@@ -55,11 +55,13 @@ def fit_nvfp4(rows: Tensor, grid: NVFP4Grid) -> Tensor:
     A weight's error under each depends only on its ratio to the usual scale, and on that scale's mantissa.
     """
     groups = rows.abs_().view(-1, grid.fixed_group)
-    usual = grid.stored_scales(groups.amax(1, keepdim=True) * (1 / grid.limits[1]))
+    largest = groups.view(torch.int32).amax(1, keepdim=True).view(torch.float32)  # far quicker as integers on a CPU
+    usual = grid.stored_scales(largest * (1 / grid.limits[1]))
     bits = usual.clamp_(2**-6 * 9 / 8, 256).view(torch.int32)  # so that FP8 holds every candidate
     places = groups.div_(usual * (1 / _BINS_PER_UNIT)).clamp_(max=_BINS).int().add_((bits >> 20 & 7) * (_BINS + 1))
     errors = torch.nn.functional.embedding_bag(places, _error_table(grid, rows.device), mode="sum")
-    steps = errors.min(1, keepdim=True).indices.int() + _FIRST_STEP
+    keys = torch.add(torch.arange(_STEPS, dtype=torch.int32, device=rows.device), errors.int(), alpha=_STEPS)
+    steps = (keys.amin(1, keepdim=True) & _STEPS - 1) + _FIRST_STEP  # an argmin, which takes three times as long
     return (bits + steps * _FP8_STEP).view(torch.float32).view(len(rows), -1)
 
 
