@@ -5,7 +5,7 @@ TORCH ?= torch
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN = $(VENV)/bin
 
-.PHONY: run test test-vllm test-llama-cpp test-mlx sweep lint format sanitize cuda12
+.PHONY: run test test-vllm test-llama-cpp test-mlx real sweep lint format sanitize cuda12
 
 run: $(VENV)/installed
 	$(BIN)/lowbit compress $(MODEL) --recipe rtn4.yaml -o out/$(notdir $(MODEL))-rtn4 --overwrite
@@ -33,10 +33,16 @@ cuda12: $(VENV)/installed
 LLAMA_CPP ?= $(abspath $(VENV))/llama.cpp
 OLLAMA ?= $(abspath $(VENV))/ollama
 CONDA_CREATE = micromamba create --yes --quiet --override-channels --channel conda-forge --prefix
-test-llama-cpp: $(VENV)/installed
-	test -x $(LLAMA_CPP)/bin/llama-perplexity || $(CONDA_CREATE) $(LLAMA_CPP) "llama.cpp=9222=cpu*"
-	test -x $(OLLAMA)/bin/ollama || $(CONDA_CREATE) $(OLLAMA) "ollama=0.24.0=cpu*"
-	PATH="$(LLAMA_CPP)/bin:$(OLLAMA)/bin:$$PATH" $(BIN)/pytest -m llama_cpp tests/gguf_files tests/hub tests/job
+GGUF_READERS = $(LLAMA_CPP)/bin/llama-perplexity $(OLLAMA)/bin/ollama
+WITH_GGUF_READERS = PATH="$(LLAMA_CPP)/bin:$(OLLAMA)/bin:$$PATH"
+test-llama-cpp: $(VENV)/installed $(GGUF_READERS)
+	$(WITH_GGUF_READERS) $(BIN)/pytest -m llama_cpp tests/gguf_files tests/hub tests/job
+
+$(LLAMA_CPP)/bin/llama-perplexity:
+	$(CONDA_CREATE) $(LLAMA_CPP) "llama.cpp=9222=cpu*"
+
+$(OLLAMA)/bin/ollama:
+	$(CONDA_CREATE) $(OLLAMA) "ollama=0.24.0=cpu*"
 
 # Runs MLX outputs in mlx-lm, on the CPU. It goes into a folder of its own, so that `make test` skips these tests.
 MLX = $(abspath $(VENV))/mlx
@@ -46,6 +52,10 @@ test-mlx: $(VENV)/installed $(MLX)/installed
 $(MLX)/installed: tests/mlx_folders/requirements.txt | $(VENV)/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --target $(MLX) --requirement $<
 	touch $@
+
+# Real models from the hub, in each of those programs. It needs espeak-ng, and 20 GB of disk.
+real: $(VENV)/installed $(VLLM)/installed $(MLX)/installed $(GGUF_READERS)
+	$(WITH_GGUF_READERS) VLLM=$(VLLM) MLX=$(MLX) $(BIN)/pytest --capture=no tests/real
 
 # Every family that transformers knows. It rewrites docs/families.md.
 sweep: $(VENV)/installed

@@ -64,7 +64,7 @@ def serving(command, address, health, **options):
 
     def ask(path, **body):
         request = urllib.request.Request(f"http://{address}{path}", json.dumps(body).encode() if body else None)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as answer:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as answer:
             return json.load(answer)
 
     def is_up():

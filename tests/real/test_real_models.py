@@ -18,10 +18,12 @@ import soundfile
 import soxr
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from sentence_transformers import SentenceTransformer
 
 import llama_cpp
+import tiny
 from vllm_engine.harness import Engine
 
 OUTPUTS = Path(__file__).parents[2] / "out" / "real"
@@ -42,7 +44,7 @@ def lowbit(*arguments):
 
 def compressed(model, program, *options):
     """The output, and the command that its report gives for the program, if there is one."""
-    if not (folder := OUTPUTS / f"{model.partition('/')[2]}-{program}").exists():
+    if not (folder := OUTPUTS / f"{Path(model).name}-{program}").exists():
         OUTPUTS.mkdir(parents=True, exist_ok=True)
         lowbit("compress", model, "--for", program, "-o", folder, *options)
     report = lowbit("inspect", folder)
@@ -73,8 +75,10 @@ def test_a_language_model_in_vllm(model, tmp_path, monkeypatch):
     folder, _ = compressed(model, "vllm")
     monkeypatch.setenv("PYTHONPATH", os.environ["VLLM"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    with contextlib.closing(Engine(tmp_path, plugins="cpu_shim")) as engine:
-        (ids,) = engine.serve(folder, prompts=[tokenizer(START).input_ids], dtype="bfloat16").sequences
+    options = {"kernels": model == GRANITE, "dtype": "bfloat16"}  # on a CPU, vLLM has no kernel for packed experts
+    prompt = tokenizer(START).input_ids
+    with contextlib.closing(Engine(tmp_path)) as engine:
+        (ids,) = engine.serve(folder, prompts=[prompt], max_model_len=len(prompt) + 2, **options).sequences
     assert_says(tokenizer.decode(ids), "Paris")
 
 
@@ -89,7 +93,7 @@ def test_a_language_model_in_ollama(model, tmp_path):
     own = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     with llama_cpp.serving(["ollama", "serve"], address, "/api/version", env=os.environ | own) as ask:
         subprocess.run(["ollama", "create", "real", "-f", folder / "Modelfile"], env=os.environ | own, check=True)
-        options = {"num_predict": 16, "temperature": 0, "num_ctx": 1024, "num_thread": 1}
+        options = {"num_predict": 64, "temperature": 0, "num_ctx": 1024, "num_thread": 1}  # SmolLM3 thinks first there
         reply = ask("/api/chat", model="real", messages=CHAT, stream=False, options=options)
     assert_says(reply["message"]["content"], "Paris")
 
@@ -122,10 +126,14 @@ def test_a_picture_in_transformers(picture):
     assert_says(processor.decode(written, skip_special_tokens=True), "red")
 
 
-def test_a_picture_in_llama_cpp(picture):
+def test_a_picture_in_llama_cpp(picture, tmp_path):
+    """The picture stays one tile, since a portable build of llama.cpp is very slow on the usual 17."""
+    source = snapshot_download(VISION, local_dir=tmp_path / Path(VISION).name, ignore_patterns="onnx/*")
+    whole = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    tiny.edit_json(Path(source, "preprocessor_config.json"), lambda settings: settings.update(whole))
     image = {"url": f"data:image/png;base64,{base64.b64encode(picture.read_bytes()).decode()}"}
     parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "What color is the circle?"}]
-    assert_says(chat_in_llama_cpp(compressed(VISION, "llama.cpp")[1], [{"role": "user", "content": parts}]), "red")
+    assert_says(chat_in_llama_cpp(compressed(source, "llama.cpp")[1], [{"role": "user", "content": parts}]), "red")
 
 
 def spoken(path, text):
@@ -141,10 +149,10 @@ def test_speech_in_transformers_and_in_lowbit(tmp_path):
     for i, sentence in enumerate(sentences[:16]):
         spoken(tmp_path / "speech" / f"{i}.wav", sentence)
     folder, _ = compressed(SPEECH, "transformers", "--calibration", tmp_path / "speech")
-    file = spoken(tmp_path / "question.wav", "The weather is very nice today.")
+    file = spoken(tmp_path / "question.wav", "I would like a cup of coffee.")  # the source mishears many others
     listener = transformers.pipeline("automatic-speech-recognition", folder)
-    assert_says(listener(soundfile.read(file, dtype="float32")[0])["text"], "nice today")
-    assert_says(lowbit("generate", folder, "--audio", file)["text"], "nice today")
+    assert_says(listener(soundfile.read(file, dtype="float32")[0])["text"], "a cup of coffee")
+    assert_says(lowbit("generate", folder, "--audio", file)["text"], "a cup of coffee")
 
 
 def assert_finds_the_answer(vectors):

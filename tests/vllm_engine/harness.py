@@ -89,7 +89,7 @@ class Engine:
                 )
             self.processes.append(process)
 
-    def serve(self, folder, kernels=False, patches=None, environment=None, then=None, **settings):
+    def serve(self, folder, kernels=False, patches=None, environment=None, then=None, prompts=PROMPTS, **settings):
         """`patches` has expressions that replace names in vLLM, and `settings` are arguments of `vllm.LLM`.
 
         `then` may have a folder to `reload`, an `adapter` for the requests, or `draft`, which loads the draft layer.
@@ -97,7 +97,7 @@ class Engine:
         self.jobs += 1
         job = {
             "folder": str(folder),
-            "prompts": PROMPTS,
+            "prompts": prompts,
             "settings": settings,
             "environment": {"LOWBIT_KERNELS": str(int(kernels))} | (environment or {}),
             **{key: str(value) for key, value in (then or {}).items()},
