@@ -3,9 +3,11 @@
 import pytest
 
 import lowbit
+import tiny
 from lowbit import readers
 from tested_cases import assert_is_the_entry, each
 from vllm_engine.harness import Refused, assert_agrees, gaps, in_transformers, with_decoded_weights
+from vllm_engine.models import SIZES
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3"])
@@ -50,6 +52,16 @@ def test_it_passes_over_the_key_that_stops_transformers(stock, models):
     folder = models.compressed("granitemoe", "pruned-in-place")
     assert "transformers would" in (folder / "config.json").read_text()
     assert_agrees(stock.serve(folder), with_decoded_weights(folder))
+
+
+@pytest.mark.parametrize("family", ["llama", "llama-tied"])
+def test_the_tables_that_a_budget_packs_for_it(stock, tmp_path, out, family):
+    source = tiny.save(tmp_path / "source", **SIZES | {"vocab_size": 8192, "tie_word_embeddings": family != "llama"})
+    recipe = {"equalize": True, "quantize": {"symmetric": "auto"}, "calibration": {"samples": 2, "length": 16}}
+    lowbit.compress(source, recipe, out, size="3.5MB", reader="vllm", max_kl="none")
+    served = stock.serve(out)
+    assert {"model.embed_tokens", "lm_head"} <= served.layers.keys()
+    assert_agrees(served, with_decoded_weights(out))
 
 
 def test_humming_is_stopped_where_it_would_misread_the_scales(stock, models, out):

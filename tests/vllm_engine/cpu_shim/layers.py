@@ -3,6 +3,7 @@
 import torch
 from torch.nn import functional
 from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
 from vllm.platforms import PlatformEnum
 
 from cpu_shim import stand_in
@@ -139,3 +140,12 @@ class PlainDecodeKernel(MPLinearKernel):
 
 
 register_linear_kernel(PlainDecodeKernel, PlatformEnum.CPU, "mp")
+
+
+def gather_rows(ids, words, scales, hidden, bits):
+    """A packed embedding's lookup, which is a Triton kernel."""
+    codes = unpack(words[ids], bits, hidden).view(len(ids), scales.shape[1], -1) - 2 ** (bits - 1)
+    return (codes * scales[ids].float()[..., None]).flatten(1).to(scales.dtype)
+
+
+compressed_tensors_embedding._dequant_gather_triton = gather_rows
