@@ -118,3 +118,11 @@ def test_a_failing_kernel_is_not_hidden(monkeypatch):
     x, matrix, grid = problem(IntGrid(4, Block(1, 32)))
     with pytest.raises(KernelError, match="does not compile"):
         gptq(matrix, grid, statistics(x), None, False)
+
+
+def test_noise_in_a_few_tokens_does_not_move_the_weights():
+    generator = torch.Generator().manual_seed(0)
+    x, noise, matrix = (torch.randn(64, 64, generator=generator) for _ in range(3))
+    inputs = Statistics.empty(64, x.device, with_hessian=True)
+    inputs.add(x, dense=x + 0.1 * noise)
+    assert torch.equal(inputs.target(matrix), matrix)

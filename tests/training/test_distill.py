@@ -176,6 +176,7 @@ def test_two_processes_train_as_one_does_on_loopback(talker, text, whole, out, m
 
 
 def test_a_model_too_large_to_train_whole_trains_its_scales_block_by_block(talker, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", bool)  # in bf16, smaller passes round differently
     lowbit.compress(
         talker, recipe(steps=3, rate=20, train="scales"), tmp_path / "roomy", calibration=text, device="cpu"
     )

@@ -64,11 +64,14 @@ class Statistics:
         return max(float((matrix @ self.hessian * matrix).sum()), 0)
 
     def target(self, matrix: Tensor, run: int = 1) -> Tensor:
-        """What to round in place of `matrix`, in float32: it makes up for part of the drift."""
-        target = matrix.float()
-        if self.drift is None:
+        """What to round in place of `matrix`, in float32: it makes up for part of the drift.
+
+        With no more tokens than columns the fit would follow any noise, so it is phased in up to twice as many.
+        """
+        target, trust = matrix.float(), min(self.tokens / len(self.squares) - 1, 1)
+        if self.drift is None or trust <= 0:
             return target
-        return target + DRIFT_CORRECTION * self.solver(run).solve(target @ self.drift)
+        return target + DRIFT_CORRECTION * trust * self.solver(run).solve(target @ self.drift)
 
     def solver(self, run: int = 1) -> "Solver":
         """The solver for runs of adjacent columns, in order of falling energy. Layers with the same input share it."""
