@@ -33,6 +33,8 @@ def test_a_mix_has_the_nearest_of_llama_cpps_names(shares, name):
 def test_a_local_model_is_named_for_its_family_and_the_report_ends_with_its_command(cli, wide, out):
     lines = cli("compress", wide, "-r", "gguf-q8", "-o", out).out.splitlines()
     assert lines[-1].split() == ["Serve", "llama-server", "-m", f"{out}/llama-Q8_0.gguf"]
+    printed = cli("compress", wide, "-r", "gguf-q8", "-o", out, "--for", "ollama", "--overwrite").out
+    assert printed.endswith(f"ollama create llama:Q8_0 -f {out}/Modelfile && ollama run llama:Q8_0\n")
     assert cli("inspect", out, "--json").json["weight_files"] == ["llama-Q8_0.gguf"]
     assert llama_cpp.keys(out)["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
 

@@ -84,7 +84,6 @@ def test_a_vision_tower_travels_with_its_model(hub, tmp_path, out):
     report = lowbit.compress(llama_cpp.add_tokenizer(source), "gguf-q8", out, push_to_hub="me/small")
     model, tower = ggufs(hub, "me/small")
     assert report.readers[0].command == f"llama-server -m MODEL/{model} --mmproj MODEL/{tower}"
-    assert re.fullmatch(r"ollama create (\S+) -f MODEL/Modelfile && ollama run \1", report.readers[1].command)
     assert commands(card_of(hub, "me/small"), "llama.cpp") == "llama-server -hf me/small:Q8_0"
     assert lowbit.verify("me/small").ok and lowbit.inspect("me/small").weight_files == [model, tower]
 

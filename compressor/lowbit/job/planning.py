@@ -77,10 +77,10 @@ class PlannedOutput:
         layout = plan.target.layout(metadata, source.settings.shard_size)
         self.output = arrange(self.model, steps, documents, layout, source.side_files)
         layers, weight_files = [*plan.layers.values()], [*dict.fromkeys(shard.name for shard in self.output.shards)]
-        self.contents = Contents(config, self.output.stored_specs(), layers, source.survey, files, weight_files)
-        self.readers = plan.target.readers(self.contents)
-        if source.settings.reader in plan.target.programs:
-            self.readers += on_request(source.settings.reader, self.contents)
+        program = source.settings.reader if source.settings.reader in plan.target.programs else None
+        specs = self.output.stored_specs()
+        self.contents = Contents(config, specs, layers, source.survey, files, weight_files, program)
+        self.readers = plan.target.readers(self.contents) + on_request(self.contents)
         self.warnings = [*plan.warnings, *source.warnings, *layout.warnings, *private, *source.side_files.warnings]
         self.journal_entries: dict[str, Any] = {}  # from planning, which save a rerun the same work
 

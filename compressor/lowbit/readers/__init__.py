@@ -88,6 +88,7 @@ class Contents:
     survey: Survey
     files: Mapping[str, Path] = field(default_factory=dict)  # in the folder; for a planned output, in its source
     weight_files: Sequence[str] = ()  # by name
+    program: str | None = None  # the one that a job's `--for` names
 
     @property
     def experts(self) -> list[Layer]:

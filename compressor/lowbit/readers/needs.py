@@ -14,9 +14,9 @@ _CELLS = 256  # llama.cpp rounds a cache up to a multiple of these many tokens
 _TABLE_WIDTHS = {"embeddings": (4, 8), "head": (4, 5, 6, 7, 8)}
 
 
-def on_request(program: str | None, contents: Contents) -> list[Reader]:
+def on_request(contents: Contents) -> list[Reader]:
     """The verdict of a program that no test runs. It is given only to a user who names that program."""
-    return [sglang.verdict(contents)] if program == "sglang" else []
+    return [sglang.verdict(contents)] if contents.program == "sglang" else []
 
 
 def taken_widths(program: str | None, widths: Sequence[int]) -> tuple[int, ...]:

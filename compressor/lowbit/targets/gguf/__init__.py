@@ -87,13 +87,13 @@ class GGUF(Target):
 
     def readers(self, contents: Contents) -> list[Reader]:
         server = Reader(name="llama.cpp", loads=True, command=server_command(contents))
-        return with_evidence(contents, [server, Reader(name="Ollama", loads=True, command=ollama_command(contents))])
+        command = ollama_command(contents) if contents.program == "ollama" else ""
+        return with_evidence(contents, [server, Reader(name="Ollama", loads=True, command=command)])
 
     def own_readers(self, contents: Contents) -> list[Reader]:
         if OWN_CONFIG in contents.config:
             return self.readers(contents)
-        server = Reader(name="llama.cpp", loads=True, command=server_command(contents))
-        return [server, Reader(name="Ollama", loads=True)]
+        return [reader.model_copy(update={"evidence": "untested"}) for reader in self.readers(contents)]
 
     def usage(self, repo: str | None, contents: InspectReport) -> dict[str, str]:
         return usage(repo, contents)

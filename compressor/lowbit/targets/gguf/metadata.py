@@ -138,9 +138,9 @@ def server_command(contents: Contents) -> str:
 
 
 def ollama_command(contents: Contents) -> str:
-    """The commands that import and run the folder MODEL, on one line. Earlier releases wrote no Modelfile."""
+    """The commands that import and run the folder MODEL, on one line."""
     file = _model_file(contents.weight_files)
-    return " && ".join(_in_ollama(file, "MODEL", "modules.json" in contents.files)) if type_tag(file) else ""
+    return " && ".join(_in_ollama(file, "MODEL", "modules.json" in contents.files))
 
 
 def usage(repo: str | None, contents: InspectReport) -> dict[str, str]:
