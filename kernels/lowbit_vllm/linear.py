@@ -51,8 +51,8 @@ class LowbitLinearMethod(LinearMethodBase):
 
     def create_weights(self, layer: LinearBase, *_: Any, weight_loader: Callable[..., None], **__: Any) -> None:
         for suffix, spec in self.specs().items():
-            param = self._parameter(suffix, spec, self._loader(suffix, weight_loader))
             split = packing.split_of(suffix, spec, self.layer)
+            param = self._parameter(suffix, spec, split, self._loader(suffix, weight_loader))
             features.offer_dummy_value(param, split is Split.SCALAR)
             if split is Split.SHAPE:  # each part brings one, and a reload must count them all
                 param.weight_loader_numel = spec.size * len(self.parts)
@@ -67,8 +67,7 @@ class LowbitLinearMethod(LinearMethodBase):
 
         return load
 
-    def _parameter(self, suffix: str, spec: Spec, loader: Callable[..., None]) -> Any:
-        split = packing.split_of(suffix, spec, self.layer)
+    def _parameter(self, suffix: str, spec: Spec, split: Split, loader: Callable[..., None]) -> Any:
         shape = (len(self.parts),) if split is Split.SCALAR else spec.shape
         common = {"data": torch.empty(shape, dtype=spec.dtype), "weight_loader": loader}
         if split is Split.SHAPE:

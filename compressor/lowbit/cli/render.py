@@ -18,7 +18,7 @@ from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.recipe.bundled import GROUPS
 from lowbit.reporting import markdown
 from lowbit.reporting.markdown import HEADING, is_summary
-from lowbit.reporting.wording import condensed, count, size, some
+from lowbit.reporting.wording import condensed, count, size, some, stack_pattern
 
 if TYPE_CHECKING:
     from lowbit.reporting import reports
@@ -213,7 +213,7 @@ def _bits_by_block(layers: list[reports.LayerReport]) -> list[Text]:
 
 def _is_plain_name(match: reports.Match) -> bool:
     """Whether a pattern names one layer or one stack of experts, as a budget's do, so that its matches are no news."""
-    return all(match.pattern in (name, re.sub(r"(?<=\.experts\.)\d+", "*", name)) for name in match.names)
+    return all(match.pattern in (name, stack_pattern(name)) for name in match.names)
 
 
 def _pushed(report: reports.PushReport) -> Rows:

@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -33,6 +32,7 @@ from lowbit.recipe.load import load_recipe, with_choices
 from lowbit.recipe.schema import TYPES, Budget, Calibration, Quantize, Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Fit, Quality
+from lowbit.reporting.wording import stack_pattern
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.readouts import readout_of
 from lowbit.runtime.samples import Sample
@@ -343,7 +343,7 @@ def _pattern(name: str, survey: Survey, target: Target) -> str:
     """It matches a layer, or an expert and those that must share its width: all of them, or else those of its stack."""
     if survey.module(name).role != Role.EXPERT:
         return glob.escape(name)
-    return _EXPERTS if target.joins_layers else re.sub(r"(?<=\.experts\.)\d+", "*", glob.escape(name))
+    return _EXPERTS if target.joins_layers else stack_pattern(glob.escape(name))
 
 
 def cheapest(

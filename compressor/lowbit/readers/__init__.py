@@ -4,9 +4,11 @@
 only if `LOADS` or `REFUSES` lists its family and scheme, since the tests take their cases from those tables.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +95,12 @@ class Contents:
     @property
     def experts(self) -> list[Layer]:
         return experts_among(self.layers, self.survey)
+
+
+@functools.cache
+def registry(program: str) -> frozenset[str]:
+    """The architectures that a program knows."""
+    return frozenset(resources.files(__package__).joinpath(f"{program}_architectures.txt").read_text().split())
 
 
 def experts_among(layers: Iterable[Layer], survey: Survey) -> list[Layer]:

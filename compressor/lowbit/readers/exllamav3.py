@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from importlib import resources
 from typing import Any
 
 from lowbit.models.families import text_config
-from lowbit.readers import Contents
+from lowbit.readers import Contents, registry
 from lowbit.reporting.reports import Reader
 from lowbit_kernels.trellis import BLOCK
 
@@ -32,8 +31,7 @@ def spelled_out(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _refusals(contents: Contents) -> Iterator[str]:
-    known = resources.files(__package__).joinpath("exllamav3_architectures.txt").read_text().split()
-    if not any(name in known for name in contents.config.get("architectures") or ()):
+    if not any(str(name) in registry("exllamav3") for name in contents.config.get("architectures") or ()):
         yield "it lacks this architecture"
     if whole := next((name for name in contents.tensors if name.endswith(_TAKEN_APART)), None):
         yield f"it takes the parts of {whole.split('.')[-2]} only as layers of their own"

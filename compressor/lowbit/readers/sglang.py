@@ -3,12 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from importlib import resources
 
 from lowbit.formats.sparse24 import Sparse24
 from lowbit.quant.grid import TENSOR, FP8Grid, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
-from lowbit.readers import Contents
+from lowbit.readers import Contents, registry
 from lowbit.reporting.reports import Reader
 
 NAME = "SGLang"
@@ -25,8 +24,7 @@ def verdict(contents: Contents) -> Reader:
 
 
 def _refusals(contents: Contents) -> Iterator[str]:
-    known = resources.files(__package__).joinpath("sglang_architectures.txt").read_text().split()
-    if not any(name in known for name in contents.config.get("architectures") or ()):
+    if not any(str(name) in registry("sglang") for name in contents.config.get("architectures") or ()):
         yield "its registry lacks this architecture, though its transformers backend may take it"
     experts, rows = {layer.name for layer in contents.experts}, _merged_rows(contents)
     for layer in (layer for layer in contents.layers if layer.format != "dense"):

@@ -1,11 +1,9 @@
 """What vLLM 0.35 does with a checkpoint, alone and with lowbit's plugin: what it refuses, and where it runs."""
 
-import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from importlib import resources
 from typing import Any
 
 from lowbit.formats.exl3 import Joined, Tiles, WithSigns
@@ -15,7 +13,7 @@ from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid, MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
-from lowbit.readers import Contents, experts_among, transformers
+from lowbit.readers import Contents, experts_among, registry, transformers
 from lowbit.reporting.reports import Reader
 from lowbit_kernels.trellis import BLOCK
 
@@ -47,14 +45,9 @@ _COLUMN_PARALLEL = re.compile(
 _REPLICATED = re.compile(r"q_a_proj|kv_a_proj_with_mqa|per_layer_(input_gate|projection)|fc[12]_latent_proj")
 
 
-@functools.cache
-def _architectures() -> frozenset[str]:
-    return frozenset(resources.files(__package__).joinpath("vllm_architectures.txt").read_text().split())
-
-
 def serves(config: Mapping[str, Any]) -> bool:
     stated = config.get("architectures")
-    return isinstance(stated, list) and any(str(name) in _architectures() | _ON_TRANSFORMERS_BACKEND for name in stated)
+    return isinstance(stated, list) and any(str(name) in registry("vllm") | _ON_TRANSFORMERS_BACKEND for name in stated)
 
 
 def packed_sections(config: Mapping[str, Any]) -> list[str]:

@@ -65,3 +65,8 @@ def _ranges(numbers: list[int]) -> str:
     present = set(numbers)
     runs = zip((n for n in numbers if n - 1 not in present), (n for n in numbers if n + 1 not in present), strict=True)
     return "{" + ",".join(str(a) if a == b else f"{a}-{b}" for a, b in runs) + "}"
+
+
+def stack_pattern(name: str) -> str:
+    """An expert's name, with a star for its number. Any other name stays as it is."""
+    return re.sub(r"(?<=\.experts\.)\d+", "*", name)
