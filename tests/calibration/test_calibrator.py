@@ -79,7 +79,8 @@ def test_a_calibrated_run_gives_the_same_bytes_twice(talker, tmp_path, device):
 
 @pytest.mark.parametrize(("kind", "largest"), [("int", 127), ("fp8", 448)])
 def test_static_scales_cover_the_inputs_that_transformers_sees(talker, text, tmp_path, out, kind, largest):
-    recipe = {"quantize": {"type": kind, "activations": "tensor"}, "calibration": SMALL | {"text": str(text)}}
+    calibration = SMALL | {"text": str(text), "own": 0}
+    recipe = {"quantize": {"type": kind, "activations": "tensor"}, "calibration": calibration}
     lowbit.compress(talker, recipe, out)
     assert str(text.parent) not in (out / "recipe.yaml").read_text()
     lowbit.decompress(out, tmp_path / "dense")

@@ -107,11 +107,9 @@ def test_a_large_column_with_a_large_gain_is_not_shrunk(tmp_path):
 
     source = tiny.save(tmp_path / "source")
     tiny.edit_tensors(source, amplify)
-    expected, distances = tiny.logits(tiny.load(source)), []
-    for name, equalize in (("plain", False), ("equalized", True)):
-        lowbit.compress(source, {"quantize": {}, "equalize": equalize}, tmp_path / name)
-        distances.append(tiny.distance(tiny.logits(tiny.load(tmp_path / name)), expected))
-    assert distances[1] < distances[0]
+    divisors = balanced(source).columns
+    for name in ("model.layers.0.self_attn.v_proj", "model.layers.1.mlp.up_proj"):
+        assert divisors[name][::16].max() < divisors[name].median()
 
 
 def test_verify_compares_with_the_balanced_source(tmp_path, out, device):

@@ -62,7 +62,9 @@ def saved(tmp_path_factory):
 @each(readers.LOADS, "transformers")
 def test_what_is_called_tested_in_transformers(saved, out, family, scheme):
     lowbit.compress(saved(family), RECIPES[scheme], out, verify=False)
-    found, expected = tiny.load(out, use_kernels=False), lowbit.load(out, device="cpu")
+    is_mxfp4 = transformers.AutoConfig.from_pretrained(out).quantization_config["quant_method"] == "mxfp4"
+    offline = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if is_mxfp4 else {}
+    found, expected = tiny.load(out, use_kernels=False, **offline), lowbit.load(out, device="cpu")
     assert any_family.drift(any_family.logits(found), any_family.logits(expected)) < 0.05
     assert_is_the_entry(out, "transformers", scheme)
 

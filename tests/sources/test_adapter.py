@@ -32,7 +32,7 @@ STACKS = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj
 def train(base, folder, auto=transformers.AutoModelForCausalLM, tokens=None, seed=0, **settings):
     """PEFT's model, with every trainable tensor moved, and saved in `folder`."""
     torch.manual_seed(seed)
-    model = auto.from_pretrained(base)
+    model = auto.from_pretrained(base, device_map="cpu", use_kernels=False)
     with warnings.catch_warnings(action="ignore"):
         if tokens:
             model.resize_token_embeddings(tokens, mean_resizing=False)
