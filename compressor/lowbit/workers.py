@@ -55,8 +55,9 @@ def free_memory(device: torch.device) -> int:
     """The bytes that a job can still take. On a GPU that includes what torch has reserved and does not use."""
     if device == CPU:
         return int(psutil.virtual_memory().available)
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
 
 
 def return_free_memory() -> None:
