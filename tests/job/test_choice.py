@@ -5,6 +5,7 @@ import torch
 
 import llama_cpp
 import lowbit
+import media_models
 import tiny
 from lowbit.api.common import open_output
 from lowbit.job import choice
@@ -47,6 +48,13 @@ def test_the_choice_follows_the_model_the_data_and_the_gpu(tmp_path, monkeypatch
     monkeypatch.setattr(choice, "_gpu_memory", lambda device: gpu_bytes)
     device = torch.device("cuda" if gpu_bytes else "cpu")
     assert choice.choose_recipe(choice.target_of_program("vllm"), model, has_data, device).name == expected
+
+
+@pytest.mark.parametrize("program", [None, "transformers"])
+def test_a_model_of_speech_gets_4_bits_only_with_data(tmp_path, program):
+    model, target = open_output(media_models.save_whisper(tmp_path))[0], program and choice.target_of_program(program)
+    chosen = [choice.choose_recipe(target, model, has_data, torch.device("cpu")).name for has_data in (False, True)]
+    assert chosen == ["rtn8", "gptq4"]
 
 
 def test_a_model_that_the_reader_does_not_know_is_refused(cli, tmp_path, out):

@@ -21,7 +21,7 @@ from lowbit.errors import InputError
 from lowbit.hub.card import read_card
 from lowbit.hub.locate import look_up_source
 from lowbit.job import Job, stages
-from lowbit.job.choice import DEFAULT_CHOICE, choose_recipe, target_of_program
+from lowbit.job.choice import choose_recipe, target_of_program
 from lowbit.job.estimate import estimate, slowness
 from lowbit.job.output import on_devices
 from lowbit.job.ray_cluster import on_ray
@@ -93,11 +93,9 @@ def compress(
     progress, reader, choice = progress or Progress(), reader and reader.lower(), None
     look_up = functools.cache(lambda: look_up_source(model, revision, adapter, progress))
     if recipe is None:
-        choice = DEFAULT_CHOICE
-        if reader:
-            container = target_of_program(reader)
-            with _without_download(*look_up()) as outline:
-                choice = choose_recipe(container, open_source(outline), bool(calibration), choose_device(device))
+        container = target_of_program(reader) if reader else None
+        with _without_download(*look_up()) as outline:
+            choice = choose_recipe(container, open_source(outline), bool(calibration), choose_device(device))
         progress.start(f"Chose {choice}")
         recipe = bundled_recipes()[choice.name]
     recipe_name, parsed = load_recipe(recipe)

@@ -6,10 +6,10 @@ from lowbit.checkpoint.data import CPU
 from lowbit.errors import InputError
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.reports import RecipeChoice
-from lowbit.targets import PROGRAMS, TARGETS
+from lowbit.targets import DEFAULT, PROGRAMS, TARGETS
 from lowbit.targets.base import Target
 
-DEFAULT_CHOICE = RecipeChoice(name="rtn4-hq", reason="neither --recipe nor --for was given")
+_SPEECH_KEYS = ("num_mel_bins", "input_feat_per_channel", "conv_dim")  # of Whisper, Speech2Text and wav2vec 2.0
 _BYTES_TO_DISTILL = 40  # of a GPU's memory for each weight, so that its code can be trained
 
 
@@ -20,13 +20,19 @@ def target_of_program(program: str) -> Target:
     raise InputError(f"--for does not know '{program}'. Use {', '.join(PROGRAMS)}.")
 
 
-def choose_recipe(target: Target, model: StoredModel, has_data: bool, device: torch.device) -> RecipeChoice:
+def choose_recipe(target: Target | None, model: StoredModel, has_data: bool, device: torch.device) -> RecipeChoice:
     """The choice rests on no timing and no free memory, so a rerun makes the same one, and resumes."""
     name, reason = _suited(target, model, has_data, device)
     return RecipeChoice(name=name, reason=reason)
 
 
-def _suited(target: Target, model: StoredModel, has_data: bool, device: torch.device) -> tuple[str, str]:
+def _suited(target: Target | None, model: StoredModel, has_data: bool, device: torch.device) -> tuple[str, str]:
+    is_speech = any(key in model.config for key in _SPEECH_KEYS)
+    if not (target or is_speech):
+        return DEFAULT.safe_recipe, "neither --recipe nor --for was given"
+    target = target or DEFAULT
+    if is_speech and not has_data and "speech" in target.suited_recipes:
+        return target.suited_recipes["speech"], "4 bits can ruin a model of speech, unless there is --calibration"
     if not (suited := target.suited_recipes):
         return target.safe_recipe, "it is the usual one for this program"
     family = model.survey().family

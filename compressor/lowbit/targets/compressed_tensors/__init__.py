@@ -31,6 +31,7 @@ class CompressedTensors(Target):
         "distilled": "best4",
         "ternary": "ternary-vllm",
         "mxfp4": "mxfp4",
+        "speech": "rtn8",
     }
 
     def read(self, checkpoint: Checkpoint) -> Declared:
