@@ -1,5 +1,7 @@
 """Launch every kind of kernel on ragged shapes, for compute-sanitizer to watch. `make sanitize` runs it."""
 
+from functools import partial
+
 import torch
 from contenders import BF16, CONTENDERS, INT8, random, ternary, trellis, weight_only
 
@@ -11,9 +13,9 @@ from lowbit_kernels import (
     attention,
     fake_quantize,
     feedback,
+    persistent,
     pointwise,
     routing,
-    staged,
     trellis_linear,
     viterbi,
 )
@@ -75,11 +77,7 @@ def trellis_codes() -> None:
 
 def decoding() -> None:
     norm, rows = pointwise.Norm(random(BF16, 8640), 1e-5), random(BF16, 3, 8640)
-    for outputs, width, gate in ((2330, 8640, None), (17312, 3200, "silu")):
-        layer, x = ternary(outputs, width), random(BF16, 1, width)
-        layer.from_rounded(random(INT8, 1, width), random(torch.float32, 1), BF16)
-        if staged.takes(layer, BF16):
-            staged.product(layer, x, pointwise.Norm(random(BF16, width), 1e-5), residual=x, gate=gate)
+    ternary(2330, 8640).from_rounded(random(INT8, 1, 8640), random(torch.float32, 1), BF16)
     argmax(random(BF16, 3, 32002))
     routing.score(*random(BF16, 2, 3, 1160), pointwise.Norm(random(BF16, 1160), 1e-5), random(BF16, 70, 1160))
     pointwise.gated(pointwise.rms_norm(rows, norm, branch_gain=norm.weight, residual=rows).values, "silu")
@@ -95,9 +93,22 @@ def decoding() -> None:
             cache.decode(random(BF16, 2, 1, 800), *random(BF16, 2, 2, 1, 100))
 
 
+def whole_steps() -> None:
+    """With more pieces than the ring has slots, in pages that the pieces straddle."""
+    heads, numbers = attention.Heads(8, 4, 100, 0.1), torch.tensor([[4500], [3], [70]], device="cuda")
+    table = torch.arange(300, dtype=torch.int32, device="cuda").flip(0)
+    pages = persistent.Pages(random(BF16, 2, 300, 4, 16, 208), table, *numbers)
+    for build in (ternary, partial(weight_only, 4, 32, True)):
+        shapes = (1600, 416), (416, 800), (2 * 3424, 416), (416, 3424)
+        products = (persistent.Product(pointwise.Norm(random(BF16, k), 1e-5), build(n, k)) for n, k in shapes)
+        if persistent.takes(blocks := [persistent.Block(*products, heads, "silu")] * 2, BF16):
+            persistent.decode(blocks, random(BF16, 1, 416), *random(BF16, 2, 50), pages)
+
+
 if __name__ == "__main__":
     with torch.no_grad():
         decoding()
+        whole_steps()
         products()
         trellis_codes()
     torch.cuda.synchronize()

@@ -24,8 +24,7 @@ _POINTERS = (
     "slot",
     "starts",
     "queries",
-    "keys",
-    "values",
+    "cache",
     "partial",
     "finished",
     "out",
@@ -38,6 +37,11 @@ class _Operands(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("tokens", "heads", "kv_heads", "capacity", "window")),
         *((name, ctypes.c_float) for name in ("eps", "offset", "scale")),
     )
+
+
+def padded_dim(dim: int) -> int:
+    """A head is stored in whole vectors of 16 bytes."""
+    return dim + -dim % 8
 
 
 def store_kernel(dtype: torch.dtype, dim: int) -> Kernel:
@@ -82,8 +86,8 @@ class AttentionCache:
 
     def __init__(self, heads: Heads, slot: Tensor, starts: Tensor, capacity: int, dtype: torch.dtype) -> None:
         self.heads, self.slot, self.starts, self.window = heads, slot, starts, heads.window or capacity
-        shape = 2, len(starts), heads.keys, capacity, heads.dim + -heads.dim % 8
-        self.keys, self.values = slot.new_zeros(shape, dtype=dtype)
+        self.cache = slot.new_zeros(len(starts), heads.keys, capacity, 2 * padded_dim(heads.dim), dtype=dtype)
+        self.keys, self.values = self.cache.chunk(2, -1)
         self.finished = slot.new_zeros(len(starts) * heads.queries, dtype=torch.int32)
 
     def prefill(self, qkv: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
@@ -148,15 +152,21 @@ class AttentionCache:
         )
 
     def _store_twin(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        heads, dim = self.heads, self.heads.dim
-        q, k, v = qkv.view(*qkv.shape[:2], -1, dim).transpose(1, 2).split([heads.queries, heads.keys, heads.keys], 1)
-        if heads.norms:
-            q, k = heads.norms[0].twin(q), heads.norms[1].twin(k)
+        queries, keys, values = rotated_twin(self.heads, qkv, cos, sin)
+        slots, dim = slice(int(self.slot), int(self.slot) + qkv.shape[1]), self.heads.dim
+        self.keys[:, :, slots, :dim], self.values[:, :, slots, :dim] = keys, values
+        return pad(queries, (0, -dim % 8))
 
-        def rotate(x: Tensor) -> Tensor:
-            low, high = x.float().chunk(2, -1)
-            return (x.float() * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]).to(x.dtype)
 
-        slots = slice(int(self.slot), int(self.slot) + qkv.shape[1])
-        self.keys[:, :, slots, :dim], self.values[:, :, slots, :dim] = rotate(k), v
-        return pad(rotate(q), (0, -dim % 8))
+def rotated_twin(heads: Heads, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values, each [batch, heads, tokens, dim]."""
+    by_head = qkv.view(*qkv.shape[:2], -1, heads.dim).transpose(1, 2)
+    q, k, v = by_head.split([heads.queries, heads.keys, heads.keys], 1)
+    if heads.norms:
+        q, k = heads.norms[0].twin(q), heads.norms[1].twin(k)
+
+    def rotate(x: Tensor) -> Tensor:
+        low, high = x.float().chunk(2, -1)
+        return (x.float() * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]).to(x.dtype)
+
+    return rotate(q), rotate(k), v

@@ -69,8 +69,9 @@ def launch(
     arguments: Sequence[Any],
     shared_bytes: int = 0,
     cluster: int = 1,
+    cooperative: bool = False,
 ) -> None:
-    """Launch with ctypes `arguments`. Every kernel must call `wait_for_previous_kernel()`."""
+    """Launch with ctypes `arguments`. A kernel must call `wait_for_previous_kernel()`, unless it is `cooperative`."""
     from cuda.bindings import driver
 
     config = driver.CUlaunchConfig()
@@ -78,7 +79,11 @@ def launch(
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
     config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-    if architecture(device) >= DEPENDENT_LAUNCH_ARCH:
+    if cooperative:
+        at_once = driver.CUlaunchAttribute()
+        at_once.id, at_once.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+        config.attrs, config.numAttrs = [at_once], 1
+    elif architecture(device) >= DEPENDENT_LAUNCH_ARCH:
         overlap = driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1

@@ -128,3 +128,24 @@ def _gate(x: Tensor, activation: str) -> Tensor:
 
 
 gated = define("gated(Tensor x, str activation) -> Tensor", cuda=_gate, twin=_gate_twin, meta=_gate_meta)
+
+
+def _rounded_norm(
+    x: Tensor, gain: Tensor, eps: float, residual: Tensor | None, gate: str | None
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    codes, scales, total = rms_norm(x, Norm(gain, eps), gate=gate, residual=residual, codes=torch.int8)
+    return codes, scales, x.new_empty(0) if residual is None else total
+
+
+def _rounded_norm_meta(x: Tensor, gain: Tensor, eps: float, residual: Tensor | None, gate: str | None) -> object:
+    codes, scales = x.new_empty(x.shape[0], len(gain), dtype=torch.int8), x.new_empty(x.shape[0], dtype=torch.float32)
+    return codes, scales, x.new_empty(0 if residual is None else x.shape)
+
+
+# `rms_norm` to int8, as an operator that torch.compile can trace. Without a residual, the sum is empty.
+rounded_norm = define(
+    "rounded_norm(Tensor x, Tensor gain, float eps, Tensor? residual, str? gate) -> (Tensor, Tensor, Tensor)",
+    cuda=_rounded_norm,
+    twin=_rounded_norm,
+    meta=_rounded_norm_meta,
+)

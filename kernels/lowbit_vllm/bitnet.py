@@ -46,9 +46,6 @@ class BitNetConfig(LowbitConfig):
             raise InputError("config.json sets use_rms_norm, which vLLM's merged layers have no place for.")
         return cls("bitnet", block.linear_class == "bitlinear", block.modules_to_not_convert or ())
 
-    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        add_tensor_parallel_plan(hf_config)
-
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         names = list(self.settings.dense_modules)
         self.settings = TernarySettings(dense_modules=tuple({*names, *hf_to_vllm_mapper.apply_list(names)}))
@@ -103,16 +100,8 @@ class LowbitBitNetMethod(LowbitLinearMethod):
         return packing.pack(replace(self.layer, format="pack-quantized"), held, self.parts)
 
 
-def add_tensor_parallel_plan(hf_config: Any) -> None:
-    """transformers' BitNet has no plan. vLLM then divides the gate and up projections, but not the one after them."""
-    if hf_config is not None and hf_config.model_type == "bitnet" and not hf_config.base_model_tp_plan:
-        by_rows = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
-        plan = dict.fromkeys(by_rows, "colwise") | dict.fromkeys(("self_attn.o_proj", "mlp.down_proj"), "rowwise")
-        hf_config.base_model_tp_plan = {f"layers.*.{name}": style for name, style in plan.items()}
-
-
 def _separate_gate_and_up(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """vLLM merges them again, but in BitNet under another name than BitBLAS's."""
+    """vLLM merges them again, and slices each among the ranks."""
     for name, tensor in weights:
         if ".gate_up_proj." in name:
             for leaf, half in zip(("gate_proj", "up_proj"), tensor.chunk(2), strict=True):

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from vllm import ModelRegistry
 from vllm.model_executor.layers.quantization import (
     QUANTIZATION_METHODS,
     QuantizationConfig,
@@ -59,3 +60,5 @@ class ClaimWithKernels(Claim):
 def register() -> None:
     register_quantization_config(NAME)(Claim)
     register_quantization_config(NAME_WITH_KERNELS)(ClaimWithKernels)
+    if "BitNetForCausalLM" not in ModelRegistry.get_supported_archs():
+        ModelRegistry.register_model("BitNetForCausalLM", "lowbit_vllm.bitnet_model:BitNetForCausalLM")

@@ -12,7 +12,6 @@ from lowbit.formats import FORMATS
 from lowbit.quant.scheme import PRUNED, Scheme
 from lowbit.targets.compressed_tensors.reading import SPARSE, declared_scheme
 from lowbit_vllm import internals
-from lowbit_vllm.bitnet import add_tensor_parallel_plan
 from lowbit_vllm.experts import LowbitExpertsMethod
 from lowbit_vllm.linear import LowbitLinearMethod
 from lowbit_vllm.packing import logger
@@ -40,9 +39,6 @@ class CompressedConfig(CompressedTensorsConfig):
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         super().apply_vllm_mapper(hf_to_vllm_mapper)
         self.sparsity.apply_vllm_mapper(hf_to_vllm_mapper)
-
-    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        add_tensor_parallel_plan(hf_config)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         internals.wrap_loaders()

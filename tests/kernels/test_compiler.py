@@ -14,12 +14,12 @@ from lowbit_kernels import (
     compiler,
     feedback,
     fp4,
+    persistent,
     pointwise,
     product,
     rounding,
     routing,
     sparse24,
-    staged,
     tiled,
     trellis_linear,
     unpacking,
@@ -98,8 +98,8 @@ def kernels(arch):
         yield trellis_linear.expand_kernel(FP16, trellis_linear.codec("3inst", 1280))
     if arch == 90:
         yield tiled.kernel(trellis_linear.codec("mul1", 896, True), BF16, tiled.Block(2, 1, 64, 2))
-        yield staged.kernel(BF16, 5, 25, branch_norm=True, residual=True, norm=True, gate="silu")
-        yield staged.kernel(FP16, 2, 68, branch_norm=False, residual=False, norm=False, gate=None)
+        yield persistent.kernel(BF16, w2a8.CODEC, "silu", 3200, 8640, attention.Heads(32, 32, 100, 1), 26, 132)
+        yield persistent.kernel(FP16, WEIGHT_ONLY[1][0], "relu2", 4096, 14336, attention.Heads(32, 8, 128, 1), 160, 114)
     if arch >= 89:
         yield rounding.rounding_kernel(FP16, FP8)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lowbit_kernels import W2A8Linear, pointwise, rounding_twin, routing, staged
+from lowbit_kernels import pointwise, rounding_twin, routing
 from lowbit_kernels.argmax import argmax
 from lowbit_kernels.attention import AttentionCache, Heads
 from lowbit_kernels.pointwise import Norm
@@ -48,51 +48,6 @@ def test_the_steps_around_a_norm_equal_the_steps_alone(device, dtype, width, off
         values, scales, _ = pointwise.rms_norm(x, norm, codes=codes, **steps)
         expected = rounding_twin(found.values, codes)
         assert torch.equal(values.float(), expected[0].float()) and torch.equal(scales, expected[1])
-
-
-def ternary(outputs, width, device, dtype):
-    codes = torch.randint(-2, 2, (outputs, width), dtype=torch.int8, device=device)
-    scales, bias = torch.rand(outputs, device=device) / width**0.5, torch.randn(outputs, device=device).to(dtype)
-    return W2A8Linear(codes, scales, bias), codes.double() * scales.double()[:, None]
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("outputs", "width", "steps", "gate"),
-    [
-        (5, 16, "none", None),
-        (32, 144, "norm", "relu2"),
-        (4300, 8640, "norm", None),
-        (17312, 3200, "all", "silu"),
-        (14001, 256, "all", None),
-        (33792, 128, "none", "gelu_pytorch_tanh"),
-        (48, 11520, "none", None),
-        (16, 16384, "all", None),
-    ],
-)
-def test_a_staged_product_equals_its_steps_alone(device, dtype, outputs, width, steps, gate):
-    layer, weights = ternary(outputs, width, device, dtype)
-    x, residual, gain, branch_gain = torch.randn(4, 1, width, device=device).to(dtype)
-    if not staged.takes(layer, dtype):
-        assert device != "cpu" and torch.cuda.get_device_capability() != (9, 0)
-        pytest.skip("the staged product needs Hopper")
-    norm = None if steps == "none" else Norm(gain[0], 1e-5, offset=float(steps == "all"))
-    earlier = {"branch_gain": branch_gain[0], "residual": residual} if steps == "all" else {}
-    values, _, total = pointwise.rms_norm(x, norm, **earlier) if norm else (x, None, x)
-    codes, scales = rounding_twin(values, torch.int8)
-    y, found_total = staged.product(layer, x, norm, **earlier)
-    assert torch.equal(found_total, total)
-    assert_close(y, (codes.double() * scales.double()) @ weights.t() + layer.bias.double())
-    if gate:
-        assert torch.equal(staged.product(layer, x, norm, gate=gate, **earlier)[0], pointwise.gated(y, gate))
-
-
-def test_only_a_ternary_layer_that_fits_is_staged(device):
-    dtype = torch.bfloat16
-    assert not staged.takes(ternary(16, 4096, device, torch.float32)[0], dtype)
-    assert not staged.takes(ternary(16, 40, device, dtype)[0], dtype)
-    assert not staged.takes(torch.nn.Linear(4096, 16), dtype)
-    assert device == "cpu" or not staged.takes(ternary(28672, 4096, device, dtype)[0], dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -11,7 +11,7 @@ import tiny
 from lowbit.models.families import FAMILIES, Family
 from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, decoder_for, has_static_cache
 from lowbit.runtime.fused import FusedSteps, can_fuse
-from lowbit_kernels import PackedLinear, staged
+from lowbit_kernels import PackedLinear, persistent
 
 STACK = {"prune": {"method": "magnitude"}, "calibration": {"samples": 8, "length": 32}}
 RECIPES = {
@@ -82,24 +82,27 @@ def test_the_fused_modules_compute_what_each_family_does(tmp_path, kind, dtype, 
             assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.04
 
 
-@pytest.mark.parametrize("kind", ["bitnet", "llama", "qwen2", "gemma3_text"])
-def test_one_ternary_sequence_decodes_on_staged_products(tmp_path, kind, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "recipe", "in_one_launch"),
+    [
+        ("bitnet", "ternary", True),
+        ("qwen2", "ternary", True),
+        ("llama", {"quantize": {"group_size": 32}}, True),
+        ("qwen3", {"quantize": {"group_size": 32, "symmetric": False}}, True),
+        ("gemma3_text", "ternary", False),
+        ("llama", "nvfp4", False),
+    ],
+)
+def test_one_sequence_decodes(tmp_path, kind, recipe, in_one_launch, device, monkeypatch):
     source = tiny.save(tmp_path / "source", kind, **tiny.FAMILIES.get(kind, {}) | {"initializer_range": 0.1})
-    packed, dense = compressed(source, "ternary", tmp_path)
-    monkeypatch.setattr(staged, "product", spy := Mock(wraps=staged.product))
-    decoder, mask = GraphDecoder(lowbit.load(packed, device=device), 1, 32), PADDED[:1]
+    packed, dense = compressed(source, recipe, tmp_path)
+    monkeypatch.setattr(persistent, "decode", spy := Mock(wraps=persistent.decode))
+    decoder, mask = GraphDecoder(lowbit.load(packed, device=device), 1, 32), PADDED[1:2]
     runs = [decode(decoder, mask) for _ in range(3)]
     assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2])
     expected = assert_greedy(runs[2], mask, tiny.load(dense, dtype=torch.float32), 0.2)
     assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.05
-    assert spy.called or (device != "cpu" and torch.cuda.get_device_capability() != (9, 0))
-
-
-def test_a_block_is_staged_whole_or_not_at_all(tmp_path, monkeypatch):
-    packed, _ = compressed(tiny.save(tmp_path / "source", intermediate_size=200), "ternary", tmp_path)
-    monkeypatch.setattr(staged, "product", spy := Mock(wraps=staged.product))
-    decode(GraphDecoder(lowbit.load(packed, device="cpu"), 1, 32), PADDED[:1])
-    assert not spy.called
+    assert spy.called == (in_one_launch and (device == "cpu" or torch.cuda.get_device_capability() == (9, 0)))
 
 
 @pytest.mark.parametrize("kind", [kind for kind in tiny.FAMILIES if not FAMILIES.get(kind, Family()).block])

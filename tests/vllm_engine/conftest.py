@@ -33,3 +33,11 @@ def two_ranks(tmp_path_factory):
 @pytest.fixture(params=["one_rank", "two_ranks"])
 def engine(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch, tmp_path):
+    """For the tests on a GPU."""
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)

@@ -8,6 +8,7 @@ import copy
 import gc
 import json
 import os
+import pkgutil
 import sys
 import traceback
 from unittest import mock
@@ -66,8 +67,14 @@ def discard(model):
 
 def reload(llm, folder):
     before = llm.apply_model(addresses)
+    sleeps = llm.model_config.enable_sleep_mode
+    if sleeps:
+        llm.sleep(level=2)
+        llm.wake_up(tags=["weights"])
     llm.apply_model(discard)
     llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+    if sleeps:
+        llm.wake_up(tags=["kv_cache"])
     assert before[0] and llm.apply_model(addresses) == before, "CUDA graphs would go on with the old weights"
 
 
@@ -84,8 +91,14 @@ def draft_of(model, config):
 
 
 def serve(job):
+    name = job.get("counted")
     try:
-        return _serve(job)
+        with (
+            mock.patch(name, autospec=True, side_effect=pkgutil.resolve_name(name))
+            if name
+            else contextlib.nullcontext()
+        ):
+            return _serve(job)
     finally:
         gc.collect()
         cleanup_dist_env_and_memory()
@@ -117,6 +130,8 @@ def _serve(job):
         "compiled": llm.apply_model(is_compiled)[0],
         "cuda_graphs": compilation_counter.num_cudagraph_captured - before.num_cudagraph_captured,
     }
+    if job.get("counted"):
+        reply["calls"] = pkgutil.resolve_name(job["counted"]).call_count
     if job.get("draft"):
         reply["draft"] = llm.apply_model(lambda model: draft_of(model, llm.llm_engine.vllm_config))[0]
     llm.llm_engine.engine_core.shutdown()

@@ -55,6 +55,7 @@ class Served:
     compiled: bool = False
     cuda_graphs: int = 0
     draft: dict = field(default_factory=dict)
+    calls: int = 0
     log: str = ""
 
     @property
@@ -93,6 +94,7 @@ class Engine:
         """`patches` has expressions that replace names in vLLM, and `settings` are arguments of `vllm.LLM`.
 
         `then` may have a folder to `reload`, an `adapter` for the requests, or `draft`, which loads the draft layer.
+        `counted` names a function whose calls are counted.
         """
         self.jobs += 1
         job = {
@@ -135,7 +137,7 @@ def in_transformers(folder, dtype=torch.float32):
     return model
 
 
-def with_decoded_weights(folder, ranks=1, dtype=torch.float32):
+def with_decoded_weights(folder, ranks=1, dtype=torch.float32, rounds=True):
     """transformers' dense model with the folder's weights, decoded to float32. Its linear layers round their inputs.
 
     Where `ranks` share a layer's inputs, each rounds its own part.
@@ -147,7 +149,7 @@ def with_decoded_weights(folder, ranks=1, dtype=torch.float32):
         tiny.edit_tensors(dense, lambda tensors: tensors.update(matrices))
     model, tensors = in_transformers(dense, dtype), tiny.tensors(folder)
     for name, module in model.named_modules():
-        if (layer := stored.layers.get(name)) and (inputs := layer.scheme.activations):
+        if rounds and (layer := stored.layers.get(name)) and (inputs := layer.scheme.activations):
             parts = ranks if name.endswith(("o_proj", "down_proj")) else 1
             module.register_forward_pre_hook(_rounding(inputs.is_float, tensors.get(f"{name}.input_scale"), parts))
             model.rounds_inputs = True

@@ -27,6 +27,8 @@ FAMILIES = {
     "granitemoe": {"num_local_experts": 4},
     "mixtral": {"num_local_experts": 4},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 256},
+    "qwen3_moe": EXPERTS,
+    "gemma3_text": tiny.WINDOWED | SIZES,
     "llava": MULTIMODAL
     | {"text_config": {"model_type": "llama", **TEXT}, "vision_config": {"model_type": "clip_vision_model", **TOWER}},
     "gemma3": MULTIMODAL
@@ -34,6 +36,9 @@ FAMILIES = {
 }
 VARIANTS = {
     "tied": {"tie_word_embeddings": True},
+    "narrow": {"hidden_size": 224, "head_dim": 28, "num_attention_heads": 8}  # its heads are padded
+    | {"attention_bias": False, "hidden_act": "relu2"},
+    "all": {"num_experts_per_tok": 4},  # every expert, so that rounding changes no choice
     "retrained": {"initializer_range": 0.05},  # other weights, of the same shapes
     "ragged": {"hidden_size": 192, "intermediate_size": 400, "num_key_value_heads": 1},  # ranks share blocks
 }
@@ -53,6 +58,7 @@ RECIPES = {
         "quantize": {"bits": 4},
         "overrides": [{"match": "*.mlp.*", "quantize": {"type": "fp8", "bits": 8, "activations": "token"}}],
     },
+    "w4a4": {"quantize": {"type": "nvfp4", "activations": "group"}, "calibration": {"samples": 4, "length": 32}},
     "sparse": PRUNED,
     "pruned-in-place": PRUNED | {"format": "dense"},
     "sparse-dense-experts": PRUNED | {"ignore": ["*.experts.*"]},

@@ -1,25 +1,23 @@
-"""Each route on the real kernels, with torch.compile and CUDA graphs. It needs a whole vLLM: see docs/vllm.md."""
+"""The plugin's routes and vLLM's features on the real kernels, with torch.compile and CUDA graphs."""
 
+import math
 import os
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 
+import drafts
 import lowbit
-from vllm_engine.harness import PROMPTS, Served, gaps, with_decoded_weights
+from vllm_engine.gpu import COMPILED, assert_close, serve
+from vllm_engine.harness import PROMPTS, in_transformers
 from vllm_engine.server import complete, serving
 
 pytestmark = pytest.mark.gpu
 
 README = Path(__file__).parents[2] / "README.md"
-SETTINGS = {
-    "dtype": "bfloat16",
-    "enforce_eager": False,
-    "compilation_config": {"cudagraph_capture_sizes": [4, 32]},
-    "gpu_memory_utilization": 0.02,
-}
 WANDA = {"prune": {"method": "wanda"}, "calibration": {"samples": 4, "length": 256}}
 TRAINED = {
     "rtn4": "rtn4",
@@ -28,28 +26,13 @@ TRAINED = {
 
 
 @pytest.fixture(autouse=True)
-def in_this_process(monkeypatch, tmp_path):
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+def on_our_kernels(in_this_process, monkeypatch):
     monkeypatch.setenv("LOWBIT_KERNELS", "1")
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
-
-
-def assert_close(served, folder):
-    """vLLM in bfloat16 may be twice as far from float32 as transformers in bfloat16 is."""
-    exact = with_decoded_weights(folder)
-    rounded = with_decoded_weights(folder, dtype=torch.bfloat16)
-    ours, theirs = gaps(served, exact), gaps(served.replayed_in(rounded), exact)
-    print(f"{folder.name}: mean gap {ours.mean():.4f}, most {ours.max():.3f}; in transformers {theirs.mean():.4f}")
-    assert ours.mean() < 2 * theirs.mean()
 
 
 def check(folder, prompts):
-    from vllm_engine.engine import serve
-
-    served = Served(**serve({"folder": str(folder), "prompts": prompts, "settings": SETTINGS}))
+    served = serve(folder, COMPILED, prompts)
     assert_close(served, folder)
-    assert served.compiled and served.cuda_graphs
     return served.kernels
 
 
@@ -85,6 +68,47 @@ def test_the_server(models, monkeypatch):
 )
 def test_a_route(models, family, recipe, kernel):
     assert kernel in check(models.compressed(family, recipe), PROMPTS)
+
+
+@pytest.mark.parametrize("family", ["bitnet", "bitnet-narrow"])
+def test_one_bitnet_sequence(models, family):
+    folder = models.compressed(family, "ternary")
+    served = serve(folder, COMPILED, [PROMPTS[3][:29]], counted="lowbit_kernels.persistent.decode")  # crosses a page
+    assert bool(served.calls) == (torch.cuda.get_device_capability() == (9, 0))
+    assert_close(served, folder)
+
+
+@pytest.mark.parametrize(("family", "recipe", "prompts"), [("mixtral", "rtn4", 4), ("bitnet", "ternary", 1)])
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_graphs_replay_with_reloaded_weights(models, family, recipe, prompts, sleeps):
+    other = models.compressed(f"{family}-retrained", recipe)
+    # vLLM wants to see memory come free as it falls asleep, whatever other processes take meanwhile.
+    settings = COMPILED | {"enable_sleep_mode": True, "kv_cache_memory_bytes": 2**31} if sleeps else COMPILED
+    assert_close(serve(models.compressed(family, recipe), settings, PROMPTS[-prompts:], reload=other), other)
+
+
+def test_an_adapter(models, tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(in_transformers(models.source("qwen2")), config).save_pretrained(tmp_path)
+    served = serve(folder := models.compressed("qwen2", "sparse"), COMPILED | {"enable_lora": True}, adapter=tmp_path)
+    assert_close(served, folder, lambda model: peft.PeftModel.from_pretrained(model, tmp_path))
+
+
+def test_dummy_weights(models):
+    served = serve(models.compressed("qwen2_moe", "sparse"), COMPILED | {"load_format": "dummy"})
+    assert "PackedExperts" in served.kernels and all(map(math.isfinite, served.logprobs))
+
+
+def test_speculative_decoding_with_a_draft_layer(tmp_path, out):
+    drafts.save(source := tmp_path / "source", "glm4_moe", head_dim=64)
+    lowbit.compress(source, "rtn4", out, verify=False, max_kl="none")
+    speculation = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    served = serve(
+        out, COMPILED | speculation, counted="vllm.v1.core.sched.scheduler.Scheduler.make_spec_decoding_stats"
+    )
+    assert "PackedExperts" in served.kernels and served.calls
+    assert_close(served, out)
 
 
 @pytest.mark.skipif("TRAINED_MODEL" not in os.environ, reason="needs a small trained model in TRAINED_MODEL")

@@ -45,14 +45,6 @@ def test_sparse_layers_that_are_stored_merged_or_beside_others(one_rank, models,
     assert_agrees(served, with_decoded_weights(folder))
 
 
-@pytest.mark.parametrize("recipe", ["autobitlinear", "ternary-vllm"])
-def test_bitnet_in_other_forms(engine, models, recipe):
-    folder = models.compressed("bitnet", recipe)
-    served = engine.serve(folder, kernels=recipe == "ternary-vllm")
-    assert len(served.layers) == 8 and served.kernels == {"W2A8Linear"}
-    assert_agrees(served, with_decoded_weights(folder) if recipe == "ternary-vllm" else in_transformers(folder))
-
-
 @pytest.mark.parametrize(
     ("recipe", "kernel"),
     [

@@ -1,7 +1,7 @@
 """Decoder blocks with fused kernels and few launches, for the families that have a `Family.block`.
 
-One kernel does all the work between two matrix products. At one token, a small ternary layer does that work inside its
-own kernel (`lowbit_kernels.staged`).
+One kernel does all the work between two matrix products. For one sequence, `lowbit_kernels.persistent` may decode a
+token through all the blocks in one launch.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from lowbit.models.families import FAMILIES, DecoderBlock, Family
-from lowbit_kernels import PackedLinear, attention, pointwise, routing, staged
+from lowbit_kernels import PackedLinear, attention, persistent, pointwise, routing
 from lowbit_kernels.pointwise import Norm
 
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others depend on the length so far
@@ -61,6 +61,7 @@ class FusedSteps:
             kind: torch.cat(body.rotary_emb(like, positions, kind) if kind else body.rotary_emb(like, positions))
             for kind in {block.rope for block in self.blocks}
         }
+        self.whole = _in_one_launch(self.blocks, model.dtype) if len(starts) == len(self.rotations) == 1 else None
         if slot.is_cuda:  # a kernel starts to read its weights before the previous kernel has ended
             torch.cuda.synchronize(slot.device)
 
@@ -71,7 +72,14 @@ class FusedSteps:
         return self._forward(ids, positions, [partial(c.prefill, mask=masks[c.window]) for c in self.caches])
 
     def decode(self, ids: Tensor) -> Tensor:
-        return self._forward(ids, self.slot - self.starts[:, None], [cache.decode for cache in self.caches])
+        positions = self.slot - self.starts[:, None]
+        if not self.whole:
+            return self._forward(ids, positions, [cache.decode for cache in self.caches])
+        cos, sin = self.rotations[self.blocks[0].rope][:, positions]
+        pages = persistent.Pages([cache.cache for cache in self.caches], None, self.slot, self.starts, self.slot)
+        x = persistent.decode(self.whole, self.embed(ids)[0], cos, sin, pages)
+        logits: Tensor = self.head(pointwise.rms_norm(x, self.norm).values)
+        return logits
 
     def _forward(self, ids: Tensor, positions: Tensor, attends: list[Callable[..., Tensor]]) -> Tensor:
         rotations = {kind: table[:, positions] for kind, table in self.rotations.items()}
@@ -123,10 +131,16 @@ class Block(nn.Module):
         else:
             activation, inner_norm = getattr(config, description.activation_key), norm(original.mlp, "ffn_sub_norm")
             self.mlp = _GatedMLP(original.mlp, attention_gain, before_mlp, activation, inner_norm)
-            steps = self.qkv, self.out, self.mlp.up, self.mlp.down
-            if all(staged.takes(step.layer, before_mlp.weight.dtype) for step in steps):  # a mix is slower than none
-                for step in steps:
-                    step.is_staged = True
+
+
+def _in_one_launch(blocks: list[Block], dtype: torch.dtype) -> list[persistent.Block] | None:
+    whole = []
+    for block in blocks:
+        if not isinstance(mlp := block.mlp, _GatedMLP) or mlp.branch_gain is not None:
+            return None
+        qkv, out, up, down = (persistent.Product(x.norm, x.layer) for x in (block.qkv, block.out, mlp.up, mlp.down))
+        whole.append(persistent.Block(qkv, out, up, down, block.heads, mlp.gate))
+    return whole if persistent.takes(whole, dtype) else None
 
 
 class _Step(nn.Module):
@@ -134,15 +148,10 @@ class _Step(nn.Module):
 
     def __init__(self, norm: Norm | None, layer: Any) -> None:
         super().__init__()
-        self.norm, self.layer, self.is_staged = norm, layer, False
-
-    def stages(self, x: Tensor) -> bool:
-        return self.is_staged and len(x) == 1
+        self.norm, self.layer = norm, layer
 
     def forward(self, x: Tensor, gate: str | None = None, **earlier: Any) -> tuple[Tensor, Tensor]:
         layer = self.layer
-        if self.stages(x):
-            return staged.product(layer, x, self.norm, **earlier)
         if self.norm is None:
             return layer(pointwise.gated(x, gate) if gate else x), x
         codes = layer.rounds_to if isinstance(layer, PackedLinear) else None
@@ -157,11 +166,7 @@ class _GatedMLP(nn.Module):
         self.down, self.branch_gain, self.gate = _Step(inner, original.down_proj), branch_gain, gate
 
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        up, gain = self.up, self.branch_gain
-        if up.stages(x):
-            gated, residual = staged.product(up.layer, x, up.norm, branch_gain=gain, residual=residual, gate=self.gate)
-            return self.down(gated)[0], residual
-        joined, residual = up(x, branch_gain=gain, residual=residual)
+        joined, residual = self.up(x, branch_gain=self.branch_gain, residual=residual)
         return self.down(joined, self.gate)[0], residual
 
 

@@ -132,6 +132,12 @@ __device__ inline void prefetch(const void* address, u32 bytes) {
 #endif
 }
 
+// A barrier of the block's first THREADS threads.
+template <int THREADS>
+__device__ void sync_threads() {
+  asm volatile("bar.sync 0,%0;" ::"n"(THREADS) : "memory");
+}
+
 // Programmatic dependent launch (sm_90 and later): a kernel starts while the one before it drains.
 // Until wait_for_previous_kernel() it may touch only weights.
 __device__ inline void release_next_kernel() {

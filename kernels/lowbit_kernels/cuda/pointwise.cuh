@@ -27,16 +27,23 @@ __device__ uint4 apply_gate(uint4 values, uint4 gates) {
   });
 }
 
+struct Norm {
+  int count;  // of vectors in a row
+  float eps, offset;
+};
+
 struct Rows {
   const uint4 *x, *residual, *branch_gain, *gain;
   uint4* sum;
   int count;  // of vectors in a row of the result
   float eps, offset;
+
+  __device__ operator Norm() const { return {count, eps, offset}; }
 };
 
 // The RMS norm of a row that the whole block holds. `of_warp` is shared memory that nothing else uses.
 template <class T, int THREADS, int EACH>
-__device__ void normalise(uint4 (&x)[EACH], const uint4 (&gains)[EACH], const Rows& op, float* of_warp) {
+__device__ void normalise(uint4 (&x)[EACH], const uint4 (&gains)[EACH], const Norm& op, float* of_warp) {
   const float share = __fdividef(0.125f, op.count);
   float2 squares = {0, 0};
 #pragma unroll
@@ -46,7 +53,7 @@ __device__ void normalise(uint4 (&x)[EACH], const uint4 (&gains)[EACH], const Ro
   }
   const float sum = sum_lanes<32>(squares.x + squares.y);
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
-  __syncthreads();
+  sync_threads<THREADS>();
   const float factor = rsqrtf(sum_lanes<THREADS / 32>(of_warp[threadIdx.x % (THREADS / 32)]) * share + op.eps);
   auto rounding_twice = [&](u32 pair, u32 gain) {
     const float2 wide = T::widen(pair);
@@ -61,6 +68,27 @@ __device__ void normalise(uint4 (&x)[EACH], const uint4 (&gains)[EACH], const Ro
     if (threadIdx.x + e * THREADS >= op.count) break;
     x[e] = op.offset ? by_pairs(x[e], gains[e], with_offset) : by_pairs(x[e], gains[e], rounding_twice);
   }
+}
+
+// Writes the row that the block holds, rounded to 8 bits unless Code is T. Returns the scale of 8-bit codes.
+template <class T, class Code, int THREADS, int EACH>
+__device__ float write_row(const uint4 (&x)[EACH], int count, void* y) {
+  float factor = 1, scale = 1;
+  if constexpr (!same<Code, T>) {
+    u32 pair = 0;
+#pragma unroll
+    for (int e = 0; e < EACH; e++) pair = larger_magnitudes(pair, x[e]);
+    const float largest = floored(largest_in_block<T, THREADS>(pair));
+    factor = Code::LARGEST / largest, scale = largest / Code::LARGEST;
+  }
+#pragma unroll
+  for (int e = 0; e < EACH; e++) {
+    const int i = threadIdx.x + e * THREADS;
+    if (i >= count) break;
+    if constexpr (same<Code, T>) static_cast<uint4*>(y)[i] = x[e];
+    else static_cast<uint2*>(y)[i] = round_eight<T, Code>(x[e], factor);
+  }
+  return scale;
 }
 
 // Waits for the previous kernel, and does all that lies between two products: gate, the branch's own norm, residual,
@@ -100,21 +128,5 @@ __device__ float prepare_row(const Rows& op, int index, void* y, bool writes_sum
     }
   }
   if constexpr (NORM) normalise<T, THREADS>(x, gains, op, of_warp[1]);
-
-  float factor = 1, scale = 1;
-  if constexpr (!same<Code, T>) {
-    u32 pair = 0;
-#pragma unroll
-    for (int e = 0; e < EACH; e++) pair = larger_magnitudes(pair, x[e]);
-    const float largest = floored(largest_in_block<T, THREADS>(pair));
-    factor = Code::LARGEST / largest, scale = largest / Code::LARGEST;
-  }
-#pragma unroll
-  for (int e = 0; e < EACH; e++) {
-    const int i = threadIdx.x + e * THREADS;
-    if (i >= op.count) break;
-    if constexpr (same<Code, T>) static_cast<uint4*>(y)[i] = x[e];
-    else static_cast<uint2*>(y)[i] = round_eight<T, Code>(x[e], factor);
-  }
-  return scale;
+  return write_row<T, Code, THREADS>(x, op.count, y);
 }

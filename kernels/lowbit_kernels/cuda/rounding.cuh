@@ -40,7 +40,7 @@ __device__ float largest_in_block(u32 pair) {
   __shared__ u32 of_warp[THREADS / 32];
   const u32 own = __reduce_max_sync(~0u, max(pair & 0xffff, pair >> 16));
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = own;
-  __syncthreads();
+  sync_threads<THREADS>();
   return In::read(__reduce_max_sync(~0u, of_warp[threadIdx.x % (THREADS / 32)]));
 }
 

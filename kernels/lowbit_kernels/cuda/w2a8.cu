@@ -19,6 +19,10 @@ struct W2A8 {
     return w;
   }
 
+  static __device__ Tile read(const u8* codes, const u8*, const u8*) {
+    return {{((const uint4*)codes)[threadIdx.x % 32]}};
+  }
+
   // A two's-complement code in a byte's top two bits reads as 64 times its value, so there is no sign to
   // extend and no offset to subtract.
   static __device__ void unpack(u32 (&a)[4], uint4 codes, int chunk, int j) {

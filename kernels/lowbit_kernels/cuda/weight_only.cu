@@ -15,6 +15,10 @@ struct Codes {
   uint4 vectors[VECTORS];
 
   __device__ void load(const Operands& op, int tile, int step) { load_codes(vectors, op, tile, step); }
+  __device__ void read(const uint4* tile) {
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++) vectors[v] = tile[v * 32 + threadIdx.x % 32];
+  }
   __device__ void load_half(const Staged& tile, int half) {
 #pragma unroll
     for (int v = half * VECTORS / 2; v <= (half * VECTORS + VECTORS - 1) / 2; v++) vectors[v] = tile.transposed(v);
@@ -37,6 +41,10 @@ struct Codes<INT3> {
     low = stream(first + threadIdx.x % 32);
     const uint2 both = stream((const uint2*)(first + 32) + threadIdx.x % 32);
     high[0] = both.x, high[1] = both.y;
+  }
+  __device__ void read(const uint4* tile) {
+    const uint2 both = ((const uint2*)(tile + 32))[threadIdx.x % 32];
+    low = tile[threadIdx.x % 32], high[0] = both.x, high[1] = both.y;
   }
   // As in `transposed`, word i gets what lane 4g + i holds for its word t.
   __device__ void load_half(const Staged& tile, int) {
@@ -105,6 +113,22 @@ struct WeightOnly {
       if constexpr (OFFSETS) w.offsets[s] = static_cast<const typename Scale::Pair*>(op.extra)[index];
     }
     return w;
+  }
+
+  // For groups of 32, 64 and 128, from one step's bytes in shared memory.
+  static __device__ Tile read(const u8* codes, const u8* scales, const u8* extra) {
+    Tile w;
+    w.codes.read((const uint4*)codes);
+#pragma unroll
+    for (int span = 0; span < SPANS; span++) read_span(w, span, scales, extra);
+    return w;
+  }
+
+  static __device__ void read_span(Tile& w, int span, const void* scales, const void* extra) {
+    const int index = span * 8 + threadIdx.x % 32 / 4;
+    if constexpr (ZEROS) w.zeros[span] = ((const u16*)extra)[index];
+    if constexpr (OFFSETS) w.offsets[span] = ((const typename Scale::Pair*)extra)[index];
+    w.scales[span] = ((const typename Scale::Pair*)scales)[index];
   }
 
   // The two codes of row g + 8 `row` in `word`, less their zero point, times UNIT. They are exact, unless SCALED.
@@ -178,10 +202,8 @@ struct WeightOnly {
     w.codes.load_half(tile, half);
 #pragma unroll
     for (int o = 0; o < OPERANDS; o++) {
-      const int chunk = half * 2 + o / 2, span = chunk / CHUNKS, index = span * 8 + threadIdx.x % 32 / 4;
-      if constexpr (ZEROS) w.zeros[span] = ((const u16*)tile.extra)[index];
-      if constexpr (OFFSETS) w.offsets[span] = ((const typename Scale::Pair*)tile.extra)[index];
-      w.scales[span] = ((const typename Scale::Pair*)tile.scales)[index];
+      const int chunk = half * 2 + o / 2;
+      read_span(w, chunk / CHUNKS, tile.scales, tile.extra);
       unpack<true>(a[o], w, chunk, o % 2);
     }
   }

@@ -14,12 +14,18 @@ def get_scheduler_metadata(*settings):
     """The real one shares attention out among threads."""
 
 
+def side_by_side(keys):
+    """The cache's keys and values as a GPU's backends lay them out, so that lowbit's persistent twin can share it."""
+    *outer, size = keys.shape
+    return keys.as_strided((*outer, 2 * size), (*keys.stride()[:2], 2 * size, 1)).chunk(2, -1)
+
+
 @stand_in
 def cpu_attn_reshape_and_cache(key, value, keys, values, places, isa, k_scale, v_scale, cache_type):
     """`keys` and `values` are [blocks, heads, block size, head size]."""
     if keys.dtype != key.dtype:
         raise NotImplementedError("cpu_shim has no quantized KV cache")
-    tokens = (places >= 0).nonzero()[:, 0]
+    tokens, (keys, values) = (places >= 0).nonzero()[:, 0], side_by_side(keys)
     block, offset = places[tokens] // keys.shape[2], places[tokens] % keys.shape[2]
     keys[block, :, offset], values[block, :, offset] = key[tokens], value[tokens]
 
@@ -36,7 +42,7 @@ def cpu_attention_with_kv_cache(
         past = torch.arange(length)
         k, v = (
             cache[table[row, past // block], :, past % block].float().repeat_interleave(sharing, 1)
-            for cache in (keys, values)
+            for cache in side_by_side(keys)
         )
         scores = torch.einsum("qhd,khd->hqk", q, k) * scale
         if cap:

@@ -1,0 +1,194 @@
+"""BitNet as a model of vLLM's own kind: its Llama, with a norm inside each branch and lowbit's fused steps."""
+
+from functools import cache, cached_property
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.layers.activation import get_act_fn
+from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    RowParallelLinear,
+)
+from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.v1.attention.backend import subclass_attention_backend_with_overrides
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from lowbit_kernels import PackedLinear, W2A8Linear, persistent, pointwise
+from lowbit_kernels.attention import Heads, padded_dim
+
+# These hold a token's key and value side by side, as the persistent kernel reads them.
+SHARED_CACHES = ("FLASH_ATTN", "TRITON_ATTN")
+
+
+def _packed(linear: Any) -> PackedLinear | None:
+    """LoRA's wrapper would answer for the layer inside it, and its adapters would then be passed over."""
+    return getattr(linear, "packed", None) if isinstance(linear, LinearBase) else None
+
+
+def _normed_product(
+    norm: RMSNorm, linear: Any, x: Tensor, residual: Tensor | None = None, gate: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output of `linear` for the norm of `x`, gated or added to `residual`, and that sum."""
+    packed, ranks = _packed(linear), get_tp_group()
+    if not isinstance(packed, W2A8Linear) or packed.in_features % 8:
+        x = x if residual is None else x + residual
+        return linear(norm(_gated(x, gate) if gate else x)), x
+    codes, scales, total = pointwise.rounded_norm(x, norm.weight, norm.variance_epsilon, residual, gate)
+    if packed.in_features == codes.shape[1]:
+        y = packed.from_rounded(codes, scales, x.dtype)
+    else:  # the ranks share the columns, and each has rounded the whole row, as BitNet was trained to
+        own = codes.chunk(ranks.world_size, 1)[ranks.rank_in_group].contiguous()
+        y = ranks.all_reduce(packed.from_rounded(own, scales, x.dtype))
+    return y if linear.bias is None else y + linear.bias, x if residual is None else total
+
+
+def _gated(x: Tensor, activation: str) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    y: Tensor = get_act_fn(activation)(gate) * up
+    return y
+
+
+class BitNetAttention(nn.Module):
+    def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
+        super().__init__()
+        config, quant = vllm_config.model_config.hf_config, vllm_config.quant_config
+        hidden, queries = config.hidden_size, config.num_attention_heads
+        dim = getattr(config, "head_dim", None) or hidden // queries
+        common = {"bias": config.attention_bias, "quant_config": quant, "return_bias": False}
+        keys = config.num_key_value_heads
+        self.qkv_proj = QKVParallelLinear(hidden, dim, queries, keys, prefix=f"{prefix}.qkv_proj", **common)
+        self.o_proj = RowParallelLinear(
+            queries * dim, hidden, input_is_parallel=False, prefix=f"{prefix}.o_proj", **common
+        )
+        self.attn_sub_norm = RMSNorm(queries * dim, config.rms_norm_eps)
+        self.rotary_emb = get_rope(dim, config.max_position_embeddings, rope_parameters=config.rope_parameters)
+        self.heads = heads = Heads(self.qkv_proj.num_heads, self.qkv_proj.num_kv_heads, dim, dim**-0.5)
+        self.attn = Attention(
+            heads.queries,
+            padded_dim(dim),  # FlashAttention takes no other
+            heads.scale,
+            heads.keys,
+            cache_config=vllm_config.cache_config,
+            quant_config=quant,
+            prefix=f"{prefix}.attn",
+        )
+
+    def forward(self, positions: Tensor, qkv: Tensor) -> Tensor:
+        heads, dim = self.heads, self.heads.dim
+        q, k, v = qkv.split([heads.queries * dim, heads.keys * dim, heads.keys * dim], -1)
+        parts = *self.rotary_emb(positions, q, k), v
+        if dim % 8:
+            parts = tuple(pad(x.unflatten(1, (-1, dim)), (0, -dim % 8)).flatten(1) for x in parts)
+        mixed = self.attn(*parts).unflatten(1, (heads.queries, -1))[..., :dim].flatten(1)
+        return _normed_product(self.attn_sub_norm, self.o_proj, get_tp_group().all_gather(mixed))[0]
+
+
+class BitNetMLP(nn.Module):
+    def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
+        super().__init__()
+        config = vllm_config.model_config.hf_config
+        hidden, inner, self.gate = config.hidden_size, config.intermediate_size, config.hidden_act
+        common = {"bias": False, "quant_config": vllm_config.quant_config, "return_bias": False}
+        self.gate_up_proj = MergedColumnParallelLinear(hidden, [inner] * 2, prefix=f"{prefix}.gate_up_proj", **common)
+        self.down_proj = RowParallelLinear(
+            inner, hidden, input_is_parallel=False, prefix=f"{prefix}.down_proj", **common
+        )
+        self.ffn_sub_norm = RMSNorm(inner, config.rms_norm_eps)
+
+    def forward(self, joined: Tensor) -> Tensor:
+        if get_tp_group().world_size == 1 and self.gate in pointwise.ACTIVATIONS:
+            return _normed_product(self.ffn_sub_norm, self.down_proj, joined, gate=self.gate)[0]
+        whole = get_tp_group().all_gather(_gated(joined, self.gate))
+        return _normed_product(self.ffn_sub_norm, self.down_proj, whole)[0]
+
+
+class BitNetDecoderLayer(nn.Module):
+    def __init__(self, vllm_config: VllmConfig, prefix: str) -> None:
+        super().__init__()
+        config = vllm_config.model_config.hf_config
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = BitNetAttention(vllm_config, f"{prefix}.self_attn")
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = BitNetMLP(vllm_config, f"{prefix}.mlp")
+
+    def forward(self, positions: Tensor, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        qkv, residual = _normed_product(self.input_layernorm, self.self_attn.qkv_proj, x, residual)
+        x = self.self_attn(positions, qkv)
+        joined, residual = _normed_product(self.post_attention_layernorm, self.mlp.gate_up_proj, x, residual)
+        return self.mlp(joined), residual
+
+    def as_block(self) -> persistent.Block:
+        def product(norm: RMSNorm, linear: Any) -> persistent.Product:
+            if layer := _packed(linear):
+                layer = layer.with_buffers(layer.out_features, bias=linear.bias)
+            return persistent.Product(pointwise.Norm(norm.weight.data, norm.variance_epsilon), layer)
+
+        attention, mlp = self.self_attn, self.mlp
+        return persistent.Block(
+            product(self.input_layernorm, attention.qkv_proj),
+            product(attention.attn_sub_norm, attention.o_proj),
+            product(self.post_attention_layernorm, mlp.gate_up_proj),
+            product(mlp.ffn_sub_norm, mlp.down_proj),
+            attention.heads,
+            mlp.gate,
+        )
+
+
+class BitNetForCausalLM(LlamaForCausalLM):
+    """A step of one token goes through all the blocks in one launch, where the whole model is on this GPU."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=BitNetDecoderLayer)
+        is_alone = get_tp_group().world_size == get_pp_group().world_size == 1 and not vllm_config.kv_transfer_config
+        attentions = [layer.self_attn.attn for layer in self.model.layers] if is_alone else []
+        self.dtype = vllm_config.model_config.dtype
+        self.shares_cache = is_alone and all(
+            attention.backend.name in SHARED_CACHES and attention.kv_cache_torch_dtype == self.dtype
+            for attention in attentions
+        )
+        for attention in attentions if self.shares_cache else ():
+            attention.attn_backend = _by_head(attention.attn_backend)
+
+    @cached_property
+    def _blocks(self) -> list[persistent.Block] | None:
+        """Found at the first step, when the layers have been packed. A reload keeps all their addresses."""
+        blocks = [layer.as_block() for layer in self.model.layers]
+        return blocks if persistent.takes(blocks, self.dtype) else None
+
+    def _pages(self, positions: Tensor) -> persistent.Pages | None:
+        attentions = [layer.self_attn.attn for layer in self.model.layers]
+        metadata, _, cache, place = get_attention_context(attentions[0].layer_name)
+        if metadata is None or place is None or cache.stride(2) != cache.shape[3]:
+            return None
+        return persistent.Pages([each.kv_cache for each in attentions], metadata.block_table[0], positions, None, place)
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Any:
+        is_one_token = self.shares_cache and len(positions) == 1 and not self.model.aux_hidden_state_layers
+        if not (is_one_token and self._blocks and (pages := self._pages(positions))):
+            return self.model(input_ids, positions, intermediate_tensors, inputs_embeds)
+        x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        cos, sin = self.model.layers[0].self_attn.rotary_emb.cos_sin_cache[positions].to(x.dtype).chunk(2, -1)
+        norm = pointwise.Norm(self.model.norm.weight.data, self.model.norm.variance_epsilon)
+        return pointwise.rms_norm(persistent.decode(self._blocks, x, cos, sin, pages), norm).values
+
+
+@cache
+def _by_head(backend: Any) -> Any:
+    """The same backend, which now prefers pages that hold each head's tokens together."""
+    layouts = sorted(backend.supported_kv_cache_layouts() or KVCacheLayout, key=lambda x: x != KVCacheLayout.LBHNC)
+    prefers = {"supported_kv_cache_layouts": staticmethod(lambda: tuple(layouts))}
+    return subclass_attention_backend_with_overrides("ByHead", backend, prefers)
