@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) attend(const Heads op) {
     float scores[IN_FLIGHT];
     uint4 held[IN_FLIGHT];
 #pragma unroll
-    for (int u = 0; u < IN_FLIGHT; u++) scores[u] = own.score(k[u], base + u * GROUPS + group < slots.end), held[u] = v[u];
+    for (int u = 0; u < IN_FLIGHT; u++)
+      scores[u] = own.score(k[u], base + u * GROUPS + group < slots.end), held[u] = v[u];
     load(base + GROUPS * IN_FLIGHT, slots.end);
     own.add(scores, held);
   }

@@ -46,7 +46,8 @@ __device__ inline void copy_bytes(void* to, const void* from, u32 bytes, Barrier
 // The same for bytes that are read once. They are the first to leave the L2 cache.
 __device__ inline void stream_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
   asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy,1.0;"
-               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],policy;}"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0],[%1],%2,[%3],policy;}"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done))
                : "memory");
 }

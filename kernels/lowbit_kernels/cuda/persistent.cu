@@ -45,7 +45,8 @@ __device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
 // A product of PARTS x N outputs. With two parts, the first gates the second. A piece is a run of one tile's steps.
 template <class Codec, int PARTS_, int N_, int K, int GRID>
 struct Shape {
-  static constexpr int PARTS = PARTS_, N = N_, VECTORS = K / 8, TILES = N / TILE_ROWS, STEPS = divide_up(K, STEP_COLUMNS);
+  static constexpr int PARTS = PARTS_, N = N_, VECTORS = K / 8;
+  static constexpr int TILES = N / TILE_ROWS, STEPS = divide_up(K, STEP_COLUMNS);
   static constexpr int STEP_BYTES = Codec::CODE_BYTES + Codec::SCALE_BYTES + Codec::EXTRA_BYTES;
   static constexpr int PIECES = divide_up(STEPS, PIECE_BYTES / STEP_BYTES), LONGEST = divide_up(STEPS, PIECES);
   static constexpr int SHORTEST = STEPS - (PIECES - 1) * LONGEST, MOST_PIECES = PARTS * divide_up(TILES, GRID) * PIECES;
@@ -70,6 +71,8 @@ struct Decoder {
   static constexpr int TOKEN_BYTES = 4 * Head::PADDED, TOKENS = PIECE_BYTES / larger(TOKEN_BYTES, 208);  // in a piece
   static constexpr int STEP_VECTORS = STEP_COLUMNS * sizeof(typename Input::Stored) / 16;
 
+  static constexpr int IN_FLIGHT = same<Codec, W2A8> ? 2 : 3;  // ternary weights are few, so the waits matter more
+
   // What the blocks tell each other within one decoder block. `output` and `attended` are the residual stream.
   struct alignas(128) Rows {
     u16 output[HIDDEN], attended[HIDDEN], gated[INNER], mixed[HEADS * DIM], qkv[QKV::N];
@@ -89,7 +92,7 @@ struct Decoder {
   };
 
   struct Shared : Work {
-    Ring<(SHARED_BYTES - sizeof(Work) - 384) / sizeof(Ring<TEAMS>::slots) * TEAMS> ring;
+    Ring<(SHARED_BYTES - sizeof(Work) - 384) / (TEAMS * PIECE_BYTES) * TEAMS, IN_FLIGHT> ring;  // 384: its barriers
   };
   static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -128,8 +131,8 @@ struct Decoder {
 
   // This block's share of the earlier tokens that are neither padding nor past the window.
   __device__ Range tokens(const DecoderBlock& block) const {
-    const int oldest = max(start, position + 1 - int(block.window)), share = divide_up(max(position - oldest, 0), SPLITS);
-    const int first = oldest + split * share;
+    const int oldest = max(start, position + 1 - int(block.window));
+    const int share = divide_up(max(position - oldest, 0), SPLITS), first = oldest + split * share;
     return {first, max(min(first + share, position), first)};
   }
 
@@ -138,7 +141,8 @@ struct Decoder {
 #pragma unroll 1
     for (int layer = 0; layer < LAYERS; layer++) {
       const DecoderBlock& block = op.blocks[layer];
-      if (blockIdx.x == GRID - 1 && threadIdx.x == CONSUMERS) prefetch(static_cast<Rows*>(op.rows) + layer, sizeof(Rows));
+      if (blockIdx.x == GRID - 1 && threadIdx.x == CONSUMERS)
+        prefetch(static_cast<Rows*>(op.rows) + layer, sizeof(Rows));
       fetch_weights<QKV>(block.qkv);
       if (head < HEADS) fetch_tokens(op, block);
       fetch_weights<Out>(block.out);
@@ -185,9 +189,10 @@ struct Decoder {
         const int page = token / op.page_size, offset = token - page * op.page_size;
         if (op.table && page >= held_from + 32)
           held_from = page, held = op.table[min(page + int(threadIdx.x % 32), (all.end - 1) / op.page_size)];
-        const u8* from = cache + __shfl_sync(~0u, held, page - held_from) * op.page_stride + size_t(offset) * TOKEN_BYTES;
+        const u8* from = cache + __shfl_sync(~0u, held, page - held_from) * op.page_stride;
         stop = min(end, token + op.page_size - offset);
-        shared.ring.copy(piece, (token - first) * TOKEN_BYTES, from, (stop - token) * TOKEN_BYTES);
+        shared.ring.copy(piece, (token - first) * TOKEN_BYTES, from + size_t(offset) * TOKEN_BYTES,
+                         (stop - token) * TOKEN_BYTES);
       }
     }
   }
@@ -201,11 +206,9 @@ struct Decoder {
     for (int e = 0; e < EACH; e++)
       if (gain) gains[e] = stream(gain + min(threadIdx.x + e * CONSUMERS, S::VECTORS - 1));
     poll<CONSUMERS>(x, (const uint4*)row, S::VECTORS, waits);
-    // MARK
     if (gain) normalise<T, CONSUMERS>(x, gains, {S::VECTORS, eps, 0}, shared.of_warp);
     const float scale = write_row<T, Input, CONSUMERS>(x, PADDED, shared.x);
     sync_threads<CONSUMERS>();
-    // MARK
     return scale;
   }
 
@@ -224,7 +227,6 @@ struct Decoder {
     shared.ring.take(piece, (tiles.end - tiles.first) * S::PARTS * S::PIECES,
                      [&](int i, const u8* bytes) { multiply_piece<S>(i, bytes); });
     sync_threads<CONSUMERS>();
-    // MARK
     if (!writes) return;
     u16 parts[S::PARTS];
 #pragma unroll
@@ -266,13 +268,14 @@ struct Decoder {
     constexpr int RUNS = TEAM_WARPS * 32 / Head::LANES, EACH = divide_up(TOKENS, RUNS);
     const Range all = tokens(block);
     if (const int kind = threadIdx.x / 32; kind < 3) {
-      poll_into<32, DIM>(shared.unrotated[kind], rows.qkv + (kind ? HEADS + (kind - 1) * KV_HEADS + kv_head : head) * DIM);
+      const int from = kind ? HEADS + (kind - 1) * KV_HEADS + kv_head : head;
+      poll_into<32, DIM>(shared.unrotated[kind], rows.qkv + from * DIM);
       __syncwarp();
       const u16* gain = kind == 0 ? block.q_gain : kind == 1 ? block.k_gain : nullptr;
-      rotate<T, DIM>(shared.unrotated[kind], kind == 2, gain, {shared.cos, shared.sin, eps, 0}, (u16*)shared.newest[kind]);
+      const Rotation rotation = {shared.cos, shared.sin, eps, 0};
+      rotate<T, DIM>(shared.unrotated[kind], kind == 2, gain, rotation, (u16*)shared.newest[kind]);
     }
     sync_threads<CONSUMERS>();
-    // MARK
 
     Head own(shared.newest[0], scale);
     if (split == 0 && threadIdx.x < 32) {
@@ -296,7 +299,6 @@ struct Decoder {
     own.merge_in_warp();
     if (threadIdx.x % 32 < Head::LANES) own.write(shared.parts[threadIdx.x / 32]);
     sync_threads<CONSUMERS>();
-    // MARK
 
     Merged<Head::PADDED> merged;
     if (threadIdx.x < Head::PADDED) {
@@ -306,7 +308,6 @@ struct Decoder {
     if (split > 0) return;
     poll_into<CONSUMERS, SPLITS * Head::PART>((u32*)shared.parts[CONSUMERS / 32], (const u32*)rows.parts[head]);
     sync_threads<CONSUMERS>();
-    // MARK
     if (threadIdx.x >= DIM) return;
     merged.merge(shared.parts[CONSUMERS / 32], SPLITS);
     static_cast<volatile u16*>(rows.mixed)[head * DIM + threadIdx.x] = T::write(merged.sum / merged.total);

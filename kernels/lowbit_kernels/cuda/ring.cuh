@@ -6,7 +6,8 @@
 constexpr int PIECE_BYTES = 13 << 10, TEAMS = 4, TEAM_WARPS = 4, CONSUMERS = TEAMS * TEAM_WARPS * 32;
 
 // One warp fills the slots in turn, and a team of warps takes each piece. Both sides count the pieces for themselves.
-template <int SLOTS>
+// Only IN_FLIGHT pieces are on their way at once. More would stand in the memory's queues, and hold up the polled rows.
+template <int SLOTS, int IN_FLIGHT>
 struct Ring {
   static_assert(SLOTS > 0 && SLOTS % TEAMS == 0, "a team keeps its slots, so that it cannot wait a whole lap ahead");
   alignas(128) u8 slots[SLOTS][PIECE_BYTES];
@@ -19,6 +20,7 @@ struct Ring {
   // Waits until the piece's slot is free. Copies of that many bytes must follow.
   __device__ void claim(u32 piece, int bytes) {
     emptied[piece % SLOTS].wait(piece / SLOTS % 2 ^ 1);
+    if (piece >= IN_FLIGHT) filled[(piece - IN_FLIGHT) % SLOTS].wait((piece - IN_FLIGHT) / SLOTS % 2);
     __syncwarp();
     if (threadIdx.x % 32 == 0) filled[piece % SLOTS].arrive_expecting(bytes);
   }
@@ -61,7 +63,7 @@ __device__ Word read_anew(const Word* address) {
 
 __device__ inline uint4 read_anew(const uint4* address) {
   uint4 v;
-  asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3},[%4];"
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3},[%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(address));
   return v;
@@ -78,7 +80,6 @@ __device__ void poll(Word (&own)[EACH], const Word* row, int count, bool waits =
     waits = false;
 #pragma unroll
     for (int e = 0; e < EACH; e++) waits |= missing[e] = is_missing(own[e]);
-    // POLL
 #pragma unroll
     for (int e = 0; e < EACH; e++)
       if (missing[e]) own[e] = read_anew(row + first + e * THREADS);
