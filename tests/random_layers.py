@@ -54,6 +54,25 @@ def assert_matches(layer, weights, dtype, rounded_to=None, input_scale=None, bat
         assert error.max() < TOLERANCE[BF16 if coarse else dtype], f"batch {m}, weights {list(weights.shape)}"
 
 
+def assert_replays(layers, x):
+    """A CUDA graph of the layers in a row, whose launches overlap, gives what they give one at a time."""
+
+    def run(between):
+        y = x
+        for layer in layers:
+            y = layer(y)
+            between()
+        return y
+
+    run(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = run(lambda: None)
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(captured, run(torch.cuda.synchronize))
+
+
 def weight_only(bits, n, k, group, asymmetric, scale_dtype, device, **options):
     codes = eight_bit(FP8, n, k, device=device) if bits == "fp8" else integers(bits, n, k, device=device)
     scales = signed_scales(n, k // group, device=device).to(scale_dtype)

@@ -42,7 +42,7 @@ def by_bits() -> dict[str, Points]:
 
 
 def by_megabytes() -> dict[str, Points]:
-    table = rows("gguf-types.md", "| SmolLM2-135M,")
+    table = rows("gguf.md", "| SmolLM2-135M,")
     return {
         "gguf-best4, 3, 2 (padded)": [(float(row[5]), prose(row[6])) for row in table],
         "llama.cpp (padded)": [(float(row[2]), prose(row[3])) for row in table],

@@ -26,6 +26,7 @@ from random_layers import (
     TALL,
     affine,
     assert_matches,
+    assert_replays,
     eight_bit,
     fp4,
     integers,
@@ -268,19 +269,4 @@ def test_a_chain_of_overlapping_launches_in_a_graph_equals_one_at_a_time(m):
         W2A8Linear(integers(2, k, k, device=device), torch.tensor([0.02])),
         Sparse24Linear(torch.randn(k, k, device=device).to(BF16) * mask / 32, mask),
     ] * 4
-    x = torch.randn(m, k, device=device).to(BF16)
-
-    def run(between):
-        y = x
-        for layer in layers:
-            y = layer(y)
-            between()
-        return y
-
-    run(torch.cuda.synchronize)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = run(lambda: None)
-    for _ in range(5):
-        x.normal_()
-        graph.replay()
-        assert torch.equal(captured, run(torch.cuda.synchronize))
+    assert_replays(layers, torch.randn(m, k, device=device).to(BF16))

@@ -20,7 +20,7 @@ from lowbit_kernels import (
     trellis,
     viterbi,
 )
-from random_layers import BF16, FP16, LARGE, assert_matches, signed_scales
+from random_layers import BF16, FP16, LARGE, assert_matches, assert_replays, signed_scales
 
 CPU = torch.device("cpu")
 SYLVESTER = torch.tensor([[(-1) ** (i & j).bit_count() for j in range(128)] for i in range(128)]).double() / 128**0.5
@@ -165,22 +165,7 @@ def test_an_empty_batch_and_a_cast_of_the_module(device):
 def test_a_chain_of_layers_in_a_cuda_graph(batch):
     """Launches overlap, and each reuses the memory of those before it."""
     layers = [coded(4, 4096, 4096, "cuda")[0] for _ in range(4)]
-    x = torch.randn(batch, 4096, dtype=BF16, device="cuda")
-
-    def run(after_each):
-        y = x
-        for layer in layers * 3:
-            y = layer(y)
-            after_each()
-        return y
-
-    run(torch.cuda.synchronize)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = run(lambda: None)
-    for _ in range(5):
-        x.normal_()
-        graph.replay()
-        assert torch.equal(captured, run(torch.cuda.synchronize))
+    assert_replays(layers * 3, torch.randn(batch, 4096, dtype=BF16, device="cuda"))
 
 
 @pytest.mark.parametrize(

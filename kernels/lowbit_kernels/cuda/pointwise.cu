@@ -17,6 +17,6 @@ template <class T, class Code, int THREADS, int EACH, Activation GATE, bool BRAN
 __global__ void __launch_bounds__(THREADS) rms_norm(const Rows op, typename Code::Stored* y, float* scales) {
   release_next_kernel();
   y += size_t(blockIdx.x) * op.count * 8;
-  const float scale = prepare_row<T, Code, THREADS, EACH, GATE, BRANCH_NORM, RESIDUAL, true>(op, blockIdx.x, y, true);
+  const float scale = prepare_row<T, Code, THREADS, EACH, GATE, BRANCH_NORM, RESIDUAL>(op, blockIdx.x, y, true);
   if (!same<Code, T> && threadIdx.x == 0) scales[blockIdx.x] = scale;
 }

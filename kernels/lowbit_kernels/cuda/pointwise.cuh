@@ -94,7 +94,7 @@ __device__ float write_row(const uint4 (&x)[EACH], int count, void* y) {
 // Waits for the previous kernel, and does all that lies between two products: gate, the branch's own norm, residual,
 // norm, and rounding to 8 bits unless Code is T. The block keeps row `index` in registers, EACH vectors to a thread,
 // and writes it to `y`. Returns the scale of 8-bit codes.
-template <class T, class Code, int THREADS, int EACH, Activation GATE, bool BRANCH_NORM, bool RESIDUAL, bool NORM>
+template <class T, class Code, int THREADS, int EACH, Activation GATE, bool BRANCH_NORM, bool RESIDUAL>
 __device__ float prepare_row(const Rows& op, int index, void* y, bool writes_sum) {
   constexpr bool GATED = GATE != Activation::none;
   __shared__ float of_warp[2][THREADS / 32];
@@ -102,7 +102,7 @@ __device__ float prepare_row(const Rows& op, int index, void* y, bool writes_sum
 #pragma unroll
   for (int e = 0; e < EACH; e++) {
     const int i = min(threadIdx.x + e * THREADS, op.count - 1);
-    if constexpr (NORM) gains[e] = stream(op.gain + i);
+    gains[e] = stream(op.gain + i);
     if constexpr (BRANCH_NORM) branch_gains[e] = stream(op.branch_gain + i);
   }
   wait_for_previous_kernel();
@@ -127,6 +127,6 @@ __device__ float prepare_row(const Rows& op, int index, void* y, bool writes_sum
       if (int i = threadIdx.x + e * THREADS; writes_sum && i < op.count) op.sum[row + i] = x[e];
     }
   }
-  if constexpr (NORM) normalise<T, THREADS>(x, gains, op, of_warp[1]);
+  normalise<T, THREADS>(x, gains, op, of_warp[1]);
   return write_row<T, Code, THREADS>(x, op.count, y);
 }

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(WARPS * 32)
   uint4 weights[EACH];
 #pragma unroll
   for (int e = 0; e < EACH; e++) weights[e] = stream(router + min(expert, experts - 1) * count + min(lane + 32 * e, count - 1));
-  prepare_row<T, T, WARPS * 32, (EACH + WARPS - 1) / WARPS, Activation::none, false, true, true>(input, blockIdx.y, row,
+  prepare_row<T, T, WARPS * 32, (EACH + WARPS - 1) / WARPS, Activation::none, false, true>(input, blockIdx.y, row,
                                                                                                  blockIdx.x == 0);
   __syncthreads();
   if (blockIdx.x == 0)
