@@ -43,6 +43,12 @@ def test_usage_errors_are_json_too(cli, arguments):
     assert (result.status, result.json["ok"], result.json["error"]["status"]) == (2, False, 2)
 
 
+@pytest.mark.parametrize(("command", "usage"), [("recipes", " [NAME]"), ("compare", " [DIR]...")])
+def test_an_optional_argument_has_one_pair_of_brackets(cli, command, usage):
+    (line,) = [line for line in cli(command, "--help").out.splitlines() if "Usage:" in line]
+    assert line.rstrip().endswith(usage)
+
+
 def test_a_printed_recipe_is_the_file(cli):
     assert cli("recipes", "rtn4.yaml").out == lowbit.recipes("rtn4").recipes[0].text
 
