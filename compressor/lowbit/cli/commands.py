@@ -15,7 +15,7 @@ from lowbit.cli import render
 from lowbit.cli.process import INTERRUPTED, outcome
 from lowbit.cli.render import Page, Summary
 from lowbit.cli.terminal import print_failure, print_json, print_result, progress_display
-from lowbit.errors import InputError, LowbitError
+from lowbit.errors import CheckError, InputError, LowbitError
 
 app = typer.Typer(
     add_completion=False,
@@ -39,15 +39,16 @@ def _run(
             report = call(progress=progress)
             for warning in report.warnings:
                 progress.warn(warning)
-    except lowbit.LowbitError as error:
+    except LowbitError as error:
         summary.add_failure(error)
         raise
-    summary.add_result(page_of(report), report)
+    page = page_of(report)
+    summary.add_result(page, report)
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
-        print_result(page_of(report))
-    raise typer.Exit(0 if report.ok else lowbit.CheckError.exit_status)
+        print_result(page)
+    raise typer.Exit(0 if report.ok else CheckError.exit_status)
 
 
 def _inputs(call: "partial[Any]") -> list[str]:

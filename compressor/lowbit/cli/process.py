@@ -11,6 +11,11 @@ INTERRUPTED = 130
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)  # CI runners cancel a job with SIGTERM
 
 
+def printable(words: str) -> str:
+    """The text with its control codes escaped, since it may come from a user's files."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
+
+
 class Outcome:
     """How far the command got, for the message after an interruption or a failed write."""
 
@@ -24,15 +29,10 @@ class Outcome:
         self.is_interrupted = False
 
     def __str__(self) -> str:
-        words = self.published or "Nothing was published."
-        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
+        return printable(self.published or "Nothing was published.")
 
     def interruption(self) -> str:
-        return (
-            f"Interrupted. {self}"
-            if self.published
-            else "Interrupted. Nothing was published; the same command resumes."
-        )
+        return "Interrupted. " + printable(self.published or "Nothing was published; the same command resumes.")
 
 
 outcome = Outcome()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.recipe.bundled import GROUPS
 from lowbit.reporting import markdown
 from lowbit.reporting.markdown import HEADING, is_summary
-from lowbit.reporting.wording import condensed, count, size, some, stack_pattern
+from lowbit.reporting.wording import block_and_projection, condensed, count, size, some, stack_pattern
 
 if TYPE_CHECKING:
     from lowbit.reporting import reports
@@ -63,25 +63,23 @@ class Page:
 
 def compress(report: reports.CompressReport) -> Page:
     def rows() -> Rows:
-        yield "Recipe", [text(str(report.chosen_recipe))] if report.chosen_recipe else []
+        yield "Recipe", _line(report.chosen_recipe)
         share = report.bytes / report.source_bytes
         weights = f"{size(report.source_bytes)} -> {size(report.bytes)} ({share:.0%}), {_bits(report)}"
         yield "Size", [text(weights), text(f"{size(report.folder_bytes)} with the tokenizer and the other files")]
         yield from _contents(report)
-        yield "Leaves", [text(str(report.fit))] if report.fit else []
+        yield "Leaves", _line(report.fit)
         patterns = [match for match in report.matches if not _is_plain_name(match)]
         yield "Matched", [text(f"{m.pattern}: {some(condensed(m.names))} ({len(m.names)})") for m in patterns]
         yield "Not copied", _left_out(report.left_out)
-        if report.distillation:
-            yield "Distilled", [text(str(report.distillation))]
+        yield "Distilled", _line(report.distillation)
         if report.verification:
             yield from _checks(report.verification)
         elif not report.dry_run:
             yield "Verified", [text("nothing, and no kernel ran (--no-verify)", "yellow")]
         yield "Quality", _quality(report)
         yield from _readers(report)
-        if report.estimate:
-            yield "Would take", [text(str(report.estimate))]
+        yield "Would take", _line(report.estimate)
         if report.resumed:
             yield "Resumed", [text(f"reused {report.resumed} of an earlier run")]
         if report.pushed:
@@ -170,6 +168,11 @@ def recipe_list(report: reports.RecipesReport) -> Page:
     return Page(text("Bundled recipes. Each group begins with its usual choice.", "bold"), rows())
 
 
+def _line(part: object) -> list[Text]:
+    """The line for an optional part of a report."""
+    return [] if part is None else [text(str(part))]
+
+
 def _problems(problems: list[str]) -> Row:
     lines = [text(problem, "red") for problem in problems[:MOST_PROBLEMS]]
     if len(problems) > MOST_PROBLEMS:
@@ -181,8 +184,6 @@ def _quality(report: reports.CompressReport) -> list[Text]:
     if report.quality:
         return [*map(text, report.quality.lines())]
     if report.quality_command:
-        import shlex  # `--help` imports this module
-
         command = report.quality_command.replace(shlex.quote(report.output), shlex.quote(_short_path(report.output)), 1)
         return [text("not measured; this measures it:", "yellow"), text(command)]
     if report.dry_run:
@@ -199,8 +200,9 @@ def _bits_by_block(layers: list[reports.LayerReport]) -> list[Text]:
     """If bit widths differ: a line for each kind of layer, with its bits in each block as one digit."""
     kinds: dict[str, dict[int, str]] = {}
     for layer in layers:
-        if layer.bits and (found := re.fullmatch(r".*?\.(\d{1,6})\.(.*)", layer.name)):
-            kinds.setdefault(re.sub(r"\.\d+\.", ".*.", found[2]), {})[int(found[1])] = str(layer.bits)
+        if layer.bits and (found := block_and_projection(layer.name)):
+            block, kind = found
+            kinds.setdefault(kind, {})[block] = str(layer.bits)
     if len({bits for blocks in kinds.values() for bits in blocks.values()}) < 2:
         return []
     last, margin = max(map(max, kinds.values())), max(map(len, kinds))
@@ -212,7 +214,7 @@ def _bits_by_block(layers: list[reports.LayerReport]) -> list[Text]:
 
 
 def _is_plain_name(match: reports.Match) -> bool:
-    """Whether a pattern names one layer or one stack of experts, as a budget's do, so that its matches are no news."""
+    """Whether a pattern names one layer or one stack of experts, as a budget's do, so its matches need no listing."""
     return all(match.pattern in (name, stack_pattern(name)) for name in match.names)
 
 
@@ -244,7 +246,7 @@ def _contents(report: reports.InspectReport) -> Rows:
         names = condensed(name.removesuffix(".weight") for name in group.names)
         dense.append(text(f"{size(group.bytes)}, {group.reason}: ").append(text(some(names, 1), "dim")))
     yield "Dense", dense
-    yield "Cache", [text(str(report.cache))] if report.cache else []
+    yield "Cache", _line(report.cache)
 
 
 def _errors(errors: dict[str, float], kind: str) -> list[Text]:

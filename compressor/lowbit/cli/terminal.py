@@ -13,7 +13,7 @@ from rich.progress import BarColumn, TaskID, TextColumn
 from rich.progress import Progress as Bars
 from rich.text import Text
 
-from lowbit.cli.process import failure_json, outcome
+from lowbit.cli.process import failure_json, outcome, printable
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import size
 
@@ -23,8 +23,8 @@ _UNWRAPPED = 10_000
 
 
 def text(words: str, style: str = "") -> Text:
-    """Plain text for rich. It may come from a user's files, so markup is not parsed and control codes are escaped."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in words), style)
+    """Plain text for rich, in which markup is not parsed."""
+    return Text(printable(words), style)
 
 
 def _console(stream: Any) -> Console:
@@ -132,7 +132,7 @@ class _BarProgress(_LineProgress):
         if first and self.task is not None:
             self.bars.remove_task(self.task)
         if first or self.task is None:
-            self.task = self.bars.add_task("", total=self.total or None, stage=text(self.stage).plain, status="")
+            self.task = self.bars.add_task("", total=self.total or None, stage=printable(self.stage), status="")
         self.bars.update(self.task, completed=self.done, status=self.status())
 
 

@@ -1,6 +1,5 @@
 """Plots: each layer's error by block and projection, and KL against size."""
 
-import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from lowbit.errors import InputError, ResourceError
 from lowbit.reporting.reports import Contender
+from lowbit.reporting.wording import block_and_projection
 
 SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -28,8 +28,7 @@ def by_projection(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:
     """Projection -> block -> error. A block's experts are averaged."""
     found: dict[str, dict[int, list[float]]] = {}
     for name, error in errors.items():
-        parts = re.fullmatch(r".*?\.(\d{1,6})\.(.*)", name)
-        block, projection = (int(parts[1]), re.sub(r"\.\d+\.", ".*.", parts[2])) if parts else (0, name)
+        block, projection = block_and_projection(name) or (0, name)
         found.setdefault(projection, {}).setdefault(block, []).append(error)
     return {name: {block: statistics.fmean(each) for block, each in blocks.items()} for name, blocks in found.items()}
 

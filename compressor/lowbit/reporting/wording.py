@@ -67,6 +67,12 @@ def _ranges(numbers: list[int]) -> str:
     return "{" + ",".join(str(a) if a == b else f"{a}-{b}" for a, b in runs) + "}"
 
 
+def block_and_projection(name: str) -> tuple[int, str] | None:
+    """A layer's block number and its name within the block, with a star for an expert's number. None outside blocks."""
+    found = re.fullmatch(r".*?\.(\d{1,6})\.(.*)", name)
+    return (int(found[1]), re.sub(r"\.\d+\.", ".*.", found[2])) if found else None
+
+
 def stack_pattern(name: str) -> str:
     """An expert's name, with a star for its number. Any other name stays as it is."""
     return re.sub(r"(?<=\.experts\.)\d+", "*", name)
