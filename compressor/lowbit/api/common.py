@@ -74,10 +74,16 @@ def open_output(folder: Path) -> tuple[StoredModel, Manifest | None]:
     return open_model(open_checkpoint(folder), manifest.pruned_in_place if manifest else ()), manifest
 
 
+def listed_files(stored: StoredModel, manifest: Manifest | None) -> dict[str, Path]:
+    """The files that are present, and for which the manifest has a checksum."""
+    listed = manifest.files if manifest else {}
+    return {name: path for name, path in stored.checkpoint.files.items() if name in listed and path.exists()}
+
+
 def open_source_of(
     stored: StoredModel, manifest: Manifest | None, source: PathLike, adapter: PathLike | None, progress: Progress
 ) -> StoredModel:
-    """A hub source or adapter is taken at the revision that was compressed."""
+    """The model that `stored` was made from. A hub source or adapter is taken at the revision that was compressed."""
     records = [manifest.source, manifest.adapter] if manifest else []
     commits = {record.id: record.revision for record in records if record and record.id}
     origin, snapshot = look_up_source(source, None, adapter, progress, commits)
@@ -100,8 +106,8 @@ def check_same_model(stored: StoredModel, manifest: Manifest | None, original: S
     original = container_of(stored.checkpoint).part_of(original)
     theirs, ours = ({name: spec.shape for name, spec in model.specs().items()} for model in (original, stored))
     # A tied weight may be stored twice in one and once in the other, and transformers runs no draft block.
-    twins = {name for name in theirs.keys() ^ ours.keys() if re.search("head|embed|predictions.decoder|^mtp", name)}
-    if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name) and name not in twins]:
+    exempt = {name for name in theirs.keys() ^ ours.keys() if re.search("head|embed|predictions.decoder|^mtp", name)}
+    if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name) and name not in exempt]:
         problem = f"{source} is another model: it differs in {some(differing)}. Give the one compressed."
         raise InputError(problem, *adapter_warnings(manifest, original))
 

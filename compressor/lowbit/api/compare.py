@@ -27,7 +27,7 @@ from lowbit.checkpoint.journal import Receipt
 from lowbit.checkpoint.names import PathLike, absolute, model_name
 from lowbit.checkpoint.staging import check_apart
 from lowbit.errors import InputError
-from lowbit.hub.locate import locate, look_up_source
+from lowbit.hub.locate import locate, locate_source
 from lowbit.job import Job, stages
 from lowbit.job.estimate import slowness
 from lowbit.job.output import on_devices
@@ -82,15 +82,13 @@ def compare(
     if plot is not None:
         check_plot_path(absolute(plot))
     parts: Parts = {"subset": subset, "split": split, "column": column}
-    own_parts: Parts = {"subset": calibration_subset, "split": calibration_split, "column": calibration_column}
+    calibration_parts: Parts = {"subset": calibration_subset, "split": calibration_split, "column": calibration_column}
     if calibration and not text:
-        parts, own_parts = {}, {name: part or parts[name] for name, part in own_parts.items()}
+        parts, calibration_parts = {}, {name: part or parts[name] for name, part in calibration_parts.items()}
     scored, worker = scored_data(text, parts, windows, context), choose_device(device)
     documents, loaded = scored.text if scored else None, [load_recipe(recipe) for recipe in recipes]
     names = _distinct([*(name for name, _ in loaded), *map(model_name, outputs)])
-    origin, snapshot = look_up_source(model, revision, None, progress)
-    if snapshot:
-        snapshot.fetch_weights()
+    origin = locate_source(model, revision, progress)
     original, readout = scorable(open_source(origin), worker)
     given = {name: locate(one, None, progress).folder for name, one in zip(names[len(recipes) :], outputs, strict=True)}
     for folder in given.values():
@@ -104,9 +102,9 @@ def compare(
         warnings.append("The same text calibrates and scores, which flatters calibrated recipes. Use two.")
 
     with _scratch_folder() as scratch:
-        home = scratch / "outputs" if output is None else absolute(output)
+        parent = scratch / "outputs" if output is None else absolute(output)
         shared = Settings(
-            destination=home,
+            destination=parent,
             overwrite=overwrite,
             shard_size=parse_size(DEFAULT_SHARD_SIZE),
             device=worker,
@@ -121,11 +119,13 @@ def compare(
         )
         jobs: dict[str, Job] = {}
         for name, (_, recipe) in zip(names, loaded, strict=False):  # so that none is refused after others have run
-            samples = calibration_data(recipe, calibration, own_parts, "calibration-")
-            settings = replace(shared, destination=home / name, calibration=samples)
+            samples = calibration_data(recipe, calibration, calibration_parts, "calibration-")
+            settings = replace(shared, destination=parent / name, calibration=samples)
             check_apart(absolute(settings.destination), given.values(), "a model to compare")
             check_output(settings)
-            jobs[name] = Job(origin, settled(recipe, has_text=bool(calibration)), settings, _Named(progress, name))
+            jobs[name] = Job(
+                origin, settled(recipe, has_text=bool(calibration)), settings, _PrefixedProgress(progress, name)
+            )
             for warning in slowness(jobs[name]):
                 warnings.append(f"{name}: {warning}")
                 progress.warn(warnings[-1])
@@ -136,13 +136,13 @@ def compare(
         evaluation = plan_evaluation(original, readout, documents, progress, windows, context)
         evaluation.keep_source_outputs(scratch)
         for name in names:
-            folder, seconds, start = given.get(name, home / name), None, time.perf_counter()
+            folder, seconds, start = given.get(name, parent / name), None, time.perf_counter()
             if (job := jobs.pop(name, None)) and not finished_earlier(job):
                 stages.run(job)
                 seconds = round(time.perf_counter() - start + job.planning_seconds, 1)
             stored, manifest = open_output(folder)
             warnings += [f"{name}: {warning}" for warning in unknown_rounding(stored)]
-            quality = evaluation.score(stored, _Named(progress, name))
+            quality = evaluation.score(stored, _PrefixedProgress(progress, name))
             is_kept, scores = name in given or output is not None, (quality, manifest.quality if manifest else None)
             errors = {layer: record.error for layer, record in manifest.layers.items()} if manifest else {}
             if job and is_kept and any(job.gate.finds_ruin(figures, errors) for figures in scores):
@@ -150,19 +150,15 @@ def compare(
                 is_kept = False
             elif shortfall := next(shortfalls(quality, usual_limit(evaluation)), None):
                 warnings.append(f"{name} is ruined. {shortfall}")
-            facts = {
-                "bytes": stored.checkpoint.shard_bytes,
-                "seconds": seconds,
-                "output": str(folder) if is_kept else None,
-            }
-            contenders.append(Contender.model_validate({"name": name, **dict(quality), **facts}))
+            nbytes, kept_at = stored.checkpoint.shard_bytes, str(folder) if is_kept else None
+            contenders.append(Contender(**dict(quality), name=name, bytes=nbytes, seconds=seconds, output=kept_at))
             if not is_kept:
                 shutil.rmtree(folder)
     original.stored.checkpoint.check_unchanged()
     if plot is not None:
         draw_comparison(contenders, absolute(plot))
     for name in names[: len(recipes)]:
-        Receipt(home / name).forget()
+        Receipt(parent / name).forget()
     return CompareReport(source_bytes=original.stored.checkpoint.shard_bytes, contenders=contenders, warnings=warnings)
 
 
@@ -176,7 +172,7 @@ def _scratch_folder() -> Iterator[Path]:
         yield absolute(scratch)
 
 
-class _Named(Progress):
+class _PrefixedProgress(Progress):
     """Prefixes each stage with a recipe's name, and drops its warnings, which concern serving the output."""
 
     def __init__(self, progress: Progress, name: str) -> None:

@@ -93,9 +93,9 @@ def compress(
     progress, reader, choice = progress or Progress(), reader and reader.lower(), None
     look_up = functools.cache(lambda: look_up_source(model, revision, adapter, progress))
     if recipe is None:
-        container = target_of_program(reader) if reader else None
-        with _without_download(*look_up()) as outline:
-            choice = choose_recipe(container, open_source(outline), bool(calibration), choose_device(device))
+        target = target_of_program(reader) if reader else None
+        with _without_download(*look_up()) as stubbed:
+            choice = choose_recipe(target, open_source(stubbed), bool(calibration), choose_device(device))
         progress.start(f"Chose {choice}")
         recipe = bundled_recipes()[choice.name]
     recipe_name, parsed = load_recipe(recipe)
@@ -140,18 +140,11 @@ def compress(
         from lowbit.api.push import prepare_push, push_verified
 
         adapter_id = origin.adapter.hub_id if origin.adapter else None
-        target = prepare_push(
-            push_to_hub,
-            private,
-            branch,
-            base_model or origin.hub_id,
-            progress,
-            adapter_id,
-        )
+        repository = prepare_push(push_to_hub, private, branch, base_model or origin.hub_id, progress, adapter_id)
         read_card(origin.folder / CARD)  # raises now what would stop the upload later
     if snapshot and _headers_suffice(snapshot) and not (needs_weights(parsed) or parsed.budget):
-        with _without_download(origin, snapshot) as outline:
-            rehearsal = Job(outline, parsed, settings, progress)
+        with _without_download(origin, snapshot) as stubbed:
+            rehearsal = Job(stubbed, parsed, settings, progress)
             if dry_run:
                 rehearsal.announce()
                 return _dry_report(rehearsal)
@@ -165,7 +158,7 @@ def compress(
     report = finished_earlier(job) or stages.run(job)
     if push_to_hub and report.verification:
         manifest = read_manifest(settings.destination / MANIFEST)
-        pushed = push_verified(settings.destination, manifest, target, base_model, report.verification, progress)
+        pushed = push_verified(settings.destination, manifest, repository, base_model, report.verification, progress)
         report = report.model_copy(
             update={"pushed": pushed, "warnings": [*dict.fromkeys(report.warnings + pushed.warnings)]}
         )
@@ -202,7 +195,7 @@ def finished_earlier(job: Job) -> CompressReport | None:
 def _without_download(origin: Origin, snapshot: "Snapshot | None") -> Iterator[Origin]:
     """The model with headers in place of the weights that are not here yet, unless it cannot be opened so."""
     if snapshot and _headers_suffice(snapshot):
-        with snapshot.stand_in() as files:
+        with snapshot.stubbed_files() as files:
             yield replace(origin, files=files)
         return
     if snapshot:

@@ -2,7 +2,7 @@
 
 import glob
 
-from lowbit.api.common import DEFAULT_SHARD_SIZE, open_output, parse_size, resource_failures
+from lowbit.api.common import DEFAULT_SHARD_SIZE, listed_files, open_output, parse_size, resource_failures
 from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.folder import Origin
 from lowbit.checkpoint.manifest import Manifest, SourceRecord, manifest_in
@@ -57,8 +57,8 @@ def decompress(
     source = _open_checked(origin, dry_run, progress)
     checkpoint, adapter = source.checkpoint, source.checkpoint.adapter
     container = container_of(checkpoint)
-    is_stale = compression_of(checkpoint) and not source.ternary.master_weights
-    if not (source.layers or adapter or is_stale or (source.plain and not container.loads_in_transformers)):
+    is_declared = compression_of(checkpoint) and not source.ternary.master_weights  # if only in its config
+    if not (source.layers or adapter or is_declared or (source.plain and not container.loads_in_transformers)):
         raise InputError(f"{origin.folder} is not compressed. Use it as it is.")
     check_apart(destination, [*checkpoint.files.values(), *(adapter or checkpoint).files.values()])
     if source.ternary.input_norm_eps is not None:
@@ -114,14 +114,11 @@ def _open_checked(origin: Origin, dry_run: bool, progress: Progress) -> StoredMo
             raise
         raise CheckError(*error.problems) from None
     names = stored.checkpoint.files.keys()
-    is_stray = manifest and ADAPTER_CONFIG in names and names.isdisjoint(ADAPTER_WEIGHTS)
-    source = stored if is_stray else merge_adapter(stored, origin)
+    has_stray_adapter_config = manifest and ADAPTER_CONFIG in names and names.isdisjoint(ADAPTER_WEIGHTS)
+    source = stored if has_stray_adapter_config else merge_adapter(stored, origin)
     problems = stray_problems(source.checkpoint, manifest)
     if manifest and not dry_run:
-        files = {
-            name: path for name, path in stored.checkpoint.files.items() if name in manifest.files and path.exists()
-        }
-        problems += checksum_problems(manifest, checksum_files(files, progress))
+        problems += checksum_problems(manifest, checksum_files(listed_files(stored, manifest), progress))
     if problems:
         raise CheckError(*problems)
     return source

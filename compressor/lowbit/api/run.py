@@ -86,17 +86,17 @@ def generate(
     sampling = replace(sampling, **given)
     worker = choose_device(device)
     stored = open_source(locate_source(model, revision, progress))
-    tokenizer, outline = load_tokenizer(stored.checkpoint), LazyModel(stored, CPU)
-    if not predicts_text(outline.model):
-        raise InputError(f"{type(outline.model).__name__} does not predict text. Run it with lowbit.load.")
-    transcribes = not reads_text(outline.model)
+    tokenizer, lazy = load_tokenizer(stored.checkpoint), LazyModel(stored, CPU)
+    if not predicts_text(lazy.model):
+        raise InputError(f"{type(lazy.model).__name__} does not predict text. Run it with lowbit.load.")
+    transcribes = not reads_text(lazy.model)
     if transcribes and (len(media) != 1 or prompt.strip() or sampling.temperature):
         raise InputError("This model transcribes. Give it one file with --audio or --image, no prompt and no sampling.")
     if media:
-        question = Encoder(outline, max_new_tokens).prompt(asking(media, prompt), "the prompt")
+        question = Encoder(lazy, max_new_tokens).prompt(asking(media, prompt), "the prompt")
     else:
         question = Sample(torch.tensor([_encode(prompt, tokenizer, chat)]))
-    check_length(outline.model.config, question.length, max_new_tokens)
+    check_length(lazy.model.config, question.length, max_new_tokens)
 
     loaded, ids = load_model(stored, worker, progress), question.tokens.to(worker)
     transcript = _Transcript(tokenizer, end_tokens(loaded.generation_config, tokenizer), stream)
@@ -198,10 +198,10 @@ def bench(
     if not batches or min(*batches, input_len, output_len) < 1:
         raise InputError("--batch, --input-len and --output-len must each be at least 1.")
     stored = open_source(locate_source(model, revision, progress))
-    outline = LazyModel(stored, CPU)
-    if not writes_text(outline.model):
-        raise InputError(f"{type(outline.model).__name__} does not predict text from text alone, which bench times.")
-    check_length(outline.model.config, input_len, output_len)
+    lazy = LazyModel(stored, CPU)
+    if not writes_text(lazy.model):
+        raise InputError(f"{type(lazy.model).__name__} does not predict text from text alone, which bench times.")
+    check_length(lazy.model.config, input_len, output_len)
     if (device := choose_device("auto")) == CPU:
         raise ResourceError("bench times the GPU kernels, and torch finds no GPU. Run it on a GPU machine.")
 

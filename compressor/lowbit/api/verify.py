@@ -1,6 +1,13 @@
 """`lowbit.verify` and `lowbit.inspect`, which look at a stored checkpoint and change nothing."""
 
-from lowbit.api.common import adapter_warnings, as_compressed, open_output, open_source_of, resource_failures
+from lowbit.api.common import (
+    adapter_warnings,
+    as_compressed,
+    listed_files,
+    open_output,
+    open_source_of,
+    resource_failures,
+)
 from lowbit.checkpoint.manifest import manifest_in
 from lowbit.checkpoint.names import ADAPTER_CONFIG, PathLike
 from lowbit.errors import InputError
@@ -48,8 +55,7 @@ def verify(
     chosen.check_fit(stored)
     original = None if source is None else open_source_of(stored, manifest, source, adapter, progress)
     original = original and as_compressed(original, stored, manifest, chosen.device, progress)
-    listed = manifest.files if manifest else {}
-    files = {name: path for name, path in stored.checkpoint.files.items() if name in listed and path.exists()}
+    files = listed_files(stored, manifest)
     findings = examine(stored, chosen, progress, files=files, source=original, measure=stored.layers)
     return checks.report(
         checks.judge_files(stored, manifest, findings),
@@ -67,22 +73,21 @@ def inspect(model: PathLike, *, revision: str | None = None, progress: Progress 
     """Describe a checkpoint, compressed or not, from its headers."""
     folder = locate(model, revision, progress or Progress()).folder
     stored, manifest = open_output(folder)
-    survey, layers = stored.survey(), list(stored.layers.values())
-    tensors = {name: location.spec for name, location in stored.checkpoint.tensors.items()}
-    checkpoint = stored.checkpoint
+    checkpoint, survey, layers = stored.checkpoint, stored.survey(), list(stored.layers.values())
+    tensors = {name: location.spec for name, location in checkpoint.tensors.items()}
     contents = Contents(checkpoint.config, tensors, layers, survey, checkpoint.files, checkpoint.weight_files)
-    readers = container_of(stored.checkpoint).own_readers(contents)
+    readers = container_of(checkpoint).own_readers(contents)
     report = describe(
         contents,
         readers or target_of(layers[0].format if layers else "dense").readers(contents),
         stored.dense_specs(),
-        stored.checkpoint.shard_bytes,
+        checkpoint.shard_bytes,
         reasons=manifest.dense if manifest and manifest.layers else _roles(survey),
         errors={name: record.error for name, record in manifest.layers.items()} if manifest else {},
     )
     cache = cache_size(stored.config, survey, 1 if stored.declared.cache_scales else 2)
     report = report.model_copy(update={"quality": manifest and manifest.quality, "cache": cache})
-    if ADAPTER_CONFIG in stored.checkpoint.files:
+    if ADAPTER_CONFIG in checkpoint.files:
         note = "An adapter lies beside these weights, and is not counted here. transformers and lowbit load it too."
         return report.model_copy(update={"warnings": [*report.warnings, note]})
     return report

@@ -69,7 +69,7 @@ class Snapshot:
                     self._fetch(name, self.folder.name, self.progress)
 
     @contextlib.contextmanager
-    def stand_in(self) -> Iterator[dict[str, Path]]:
+    def stubbed_files(self) -> Iterator[dict[str, Path]]:
         """The snapshot's files by name, with a header-only stub for each shard that is not downloaded yet."""
         files = list_files(self.folder)
         with tempfile.TemporaryDirectory() as scratch:
@@ -172,8 +172,8 @@ def _translated_errors(hub_id: str, revision: str | None) -> Iterator[None]:
 
 def _is_over_limit(error: BaseException) -> bool:
     """Whether a rate limit or the download quota was hit. Only newer clients have the quota's error class."""
-    is_allowance = any(type(cause).__name__ == "EgressLimitError" for cause in (error, error.__cause__))
-    return is_allowance or status_of(error) in (402, 429)
+    is_quota = any(type(cause).__name__ == "EgressLimitError" for cause in (error, error.__cause__))
+    return is_quota or status_of(error) in (402, 429)
 
 
 def _refusal(error: BaseException, hub_id: str, revision: str | None) -> str | None:

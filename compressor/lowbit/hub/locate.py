@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from lowbit.hub.download import Snapshot
 
 
-def locate(model: PathLike, revision: str | None, progress: Progress) -> Origin:
+def locate(model: PathLike, revision: str | None, progress: Progress, wanted: Wanted = "model") -> Origin:
     """The model's local files, downloaded if need be."""
-    return _fetched(*look_up(model, revision, progress))
+    return _fetched(*look_up(model, revision, progress, wanted))
 
 
 def locate_source(model: PathLike, revision: str | None, progress: Progress) -> Origin:
@@ -72,7 +72,7 @@ def look_up_source(
     """
     commits = commits or {}
     origin, snapshot = look_up(model, revision or commits.get(str(model)), progress, "either")
-    given = None if adapter is None else _fetched(*look_up(adapter, commits.get(str(adapter)), progress, "adapter"))
+    given = None if adapter is None else locate(adapter, commits.get(str(adapter)), progress, "adapter")
     if not _holds_adapter(origin):
         return replace(origin, adapter=given), snapshot
     names = [path.name for path in origin.folder.glob("*")]
@@ -81,7 +81,7 @@ def look_up_source(
             raise InputError(f"{model} is an adapter itself. Give the base model in its place, or leave out --adapter.")
         own = _fetched(origin, snapshot)
     else:
-        own = _fetched(*look_up(model, origin.revision, progress, "adapter")) if snapshot else origin
+        own = locate(model, origin.revision, progress, "adapter") if snapshot else origin
         if given and not _is_same_adapter(given, own):
             raise _two_adapters(origin, given)
         if given or not _names_other_base(own):
