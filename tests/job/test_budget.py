@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import lowbit
 import tiny
-from lowbit.job.budget import cheapest
+from lowbit.job.budget import knapsack
 from lowbit.training.sensitivity import fisher_information
 
 RECIPE = {"equalize": True, "quantize": {"group_size": 32}, "calibration": {"samples": 4, "length": 32}}
@@ -29,7 +29,7 @@ def test_the_choice_is_the_best_of_all_that_fit(lists, room):
     sizes, costs = ([[option[i] for option in options] for options in lists] for i in (0, 1))
     capacity = sum(map(min, sizes)) + room
     fitting = [choice for choice in itertools.product(*lists) if sum(size for size, _ in choice) <= capacity]
-    chosen = tuple(options[i] for options, i in zip(lists, cheapest(sizes, costs, capacity), strict=True))
+    chosen = tuple(options[i] for options, i in zip(lists, knapsack(sizes, costs, capacity), strict=True))
     assert chosen in fitting
     assert sum(cost for _, cost in chosen) == min(sum(cost for _, cost in choice) for choice in fitting)
 

@@ -29,7 +29,7 @@ from lowbit.checkpoint.staging import check_apart
 from lowbit.errors import InputError
 from lowbit.hub.locate import locate, locate_source
 from lowbit.job import Job, stages
-from lowbit.job.estimate import slowness
+from lowbit.job.estimate import slow_cpu_warnings
 from lowbit.job.output import on_devices
 from lowbit.job.settings import Parts, Settings, calibration_data
 from lowbit.recipe.load import RecipeSource, load_recipe
@@ -126,7 +126,7 @@ def compare(
             jobs[name] = Job(
                 origin, settled(recipe, has_text=bool(calibration)), settings, _PrefixedProgress(progress, name)
             )
-            for warning in slowness(jobs[name]):
+            for warning in slow_cpu_warnings(jobs[name]):
                 warnings.append(f"{name}: {warning}")
                 progress.warn(warnings[-1])
         if documents:

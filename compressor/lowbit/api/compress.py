@@ -22,7 +22,7 @@ from lowbit.hub.card import read_card
 from lowbit.hub.locate import look_up_source
 from lowbit.job import Job, stages
 from lowbit.job.choice import choose_recipe, target_of_program
-from lowbit.job.estimate import estimate, slowness
+from lowbit.job.estimate import estimate, slow_cpu_warnings
 from lowbit.job.output import on_devices
 from lowbit.job.ray_cluster import on_ray
 from lowbit.job.settings import Parts, Settings, calibration_data, data_set, kl_limit
@@ -151,7 +151,7 @@ def compress(
     if snapshot:
         snapshot.fetch_weights()
     job = Job(origin, parsed, settings, progress)
-    job.warnings += [] if dry_run else slowness(job)
+    job.warnings += [] if dry_run else slow_cpu_warnings(job)
     job.announce()
     if dry_run:
         return _dry_report(job)

@@ -97,7 +97,7 @@ class Job:
             self.progress.warn(warning)
 
     def advice(self) -> str:
-        """For a model that the gate refuses."""
+        """What to change, for a model that the gate refuses."""
         return (self.search and self.search.advice(self.plan)) or gentler_recipe(self.plan, self.gate)
 
     def errors(self) -> dict[str, float]:
@@ -141,7 +141,7 @@ class Job:
         return self.planned.identity(*facts, *more)
 
     def scored_identity(self) -> str:
-        """The same, with the samples that the gate scores."""
+        """As `identity`, with the samples that the gate scores."""
         return self.identity(self.gate.identity())
 
     def judged_identity(self) -> str:
@@ -181,7 +181,7 @@ class Job:
         check_space(self.settings.destination, self.output.nbytes + scratch)
 
     def _quality_command(self) -> str | None:
-        """None if lowbit cannot score this model."""
+        """The `lowbit eval` command for the output, or None if lowbit cannot score this model."""
         command = f"lowbit eval {shlex.quote(str(self.settings.destination))} {self.settings.source_options}"
         if not (self.source.survey.llama_like and "ForCausalLM" in str(self.source.model.config.get("architectures"))):
             from lowbit.runtime.language import reads_text

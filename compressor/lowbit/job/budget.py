@@ -61,9 +61,12 @@ class Search:
         choices = taken_widths(source.settings.reader, budget.widths) or budget.choices  # if none, the reader refuses
         self.budget = budget = budget.model_copy(update={"choices": choices})
         self.progress = progress
-        self.menus = [usual := _Menu(budget, source), *_with_packed_tables(budget, source, source.settings.reader)]
+        self.spaces = [
+            usual := _SearchSpace(budget, source),
+            *_with_packed_tables(budget, source, source.settings.reader),
+        ]
         self.limit = limit_of(budget, usual.narrowest.plan, [name for names in usual.sets for name in names])
-        if self.limit.room(smallest := min((menu.narrowest for menu in self.menus), key=self.limit.used)) < 0:
+        if self.limit.room(smallest := min((space.narrowest for space in self.spaces), key=self.limit.used)) < 0:
             raise InputError(f"{self.limit.refusal(smallest)} {self._safe_choice()}")
         if not usual.counted_sets(self.limit):
             raise InputError(
@@ -72,10 +75,10 @@ class Search:
         self.has_measured = False
 
     def plan(self) -> PlannedOutput:
-        planned = self.menus[0].widest(self.limit)
+        planned = self.spaces[0].widest(self.limit)
         if self.limit.room(planned) < 0:
             _, planned = self.cheapest()
-        if (short := self.limit.room(planned) / self.limit.most(planned)) > NEAR:
+        if (short := self.limit.room(planned) / self.limit.capacity(planned)) > NEAR:
             reason = "experts and fused layers share a width, and " * self.has_measured
             planned.warnings.append(
                 f"The result is {short:.0%} under its budget. Nothing more fits: {reason}the widest choice is "
@@ -88,22 +91,22 @@ class Search:
         return None
 
     @cached_property
-    def entry(self) -> dict[str, Any]:
-        """The journal's, with each layer's losses."""
+    def sensitivity(self) -> dict[str, Any]:
+        """The journal entry with each layer's losses, which are measured on first use."""
         self.has_measured = True
-        return _sensitivity(self.menus[-1], self.progress)
+        return _sensitivity(self.spaces[-1], self.progress)
 
     def cheapest(self, enough: float = 0) -> tuple[float, PlannedOutput]:
         """The least loss within the limit, and its plan. Of plans whose loss is `enough`, the smallest is taken."""
-        fitting = (menu for menu in self.menus if self.limit.room(menu.narrowest) >= 0)
-        found = (menu.cheapest(self.entry["losses"], self.limit, enough) for menu in fitting)
+        fitting = (space for space in self.spaces if self.limit.room(space.narrowest) >= 0)
+        found = (space.cheapest(self.sensitivity["losses"], self.limit, enough) for space in fitting)
         loss, planned = min(found, key=lambda one: (max(one[0], enough), one[1].output.nbytes))
-        planned.journal_entries[_ENTRY] = self.entry
+        planned.journal_entries[_ENTRY] = self.sensitivity
         return loss, planned
 
     def advice(self, plan: Plan) -> str | None:
-        """In case the plan ruins the model."""
-        narrowest = min(plan.layers[name].grid.bits for names in self.menus[0].sets for name in names)
+        """What to change if the plan ruins the model."""
+        narrowest = min(plan.layers[name].grid.bits for names in self.spaces[0].sets for name in names)
         return self._safe_choice() if narrowest < SAFE_BITS <= self.budget.widths[-1] else None
 
     def fit(self, planned: PlannedOutput) -> Fit | None:
@@ -113,8 +116,8 @@ class Search:
         """The least budget that has room for safe widths, and the other programs for which a smaller one has."""
         if not isinstance(limit := self.limit, Size):
             return "Raise --bits." + (f" A mean of {SAFE_BITS} is safe." if (self.budget.bits or 0) < SAFE_BITS else "")
-        source = self.menus[0].source
-        safe = min((menu.safe() for menu in self.menus), key=limit.used)
+        source = self.spaces[0].source
+        safe = min((space.safe() for space in self.spaces), key=limit.used)
         advice = f"{limit.option} {limit.needed(safe)} leaves room for {SAFE_BITS} bits in every layer."
         for options, other in _other_programs(self.budget, source):
             with contextlib.suppress(InputError):
@@ -123,7 +126,7 @@ class Search:
         return advice
 
 
-class _Menu:
+class _SearchSpace:
     """The layers whose widths a budget chooses, in the sets that share one, and what each choice makes of them."""
 
     def __init__(self, budget: Budget, source: Source, table_widths: Mapping[str, Sequence[int]] | None = None) -> None:
@@ -131,7 +134,7 @@ class _Menu:
         self.choices = _choices(budget, source.recipe)
         self.recipe, self.tables = _with_tables(budget, source, is_stated=not table_widths)
         self.narrowest = PlannedOutput(source, self._uniform(self.choices[0]))
-        self.sets = tied_sets(self.narrowest.plan, source.survey) + [[name] for name in self.tables]
+        self.sets = _same_width_sets(self.narrowest.plan, source.survey) + [[name] for name in self.tables]
 
     @cached_property
     def options(self) -> Options:
@@ -150,21 +153,21 @@ class _Menu:
     def cheapest(
         self, losses: Mapping[str, Sequence[float]], limit: Limit, enough: float
     ) -> tuple[float, PlannedOutput]:
-        """The narrowest plan must fit."""
+        """As `Search.cheapest`, within this space. Its narrowest plan must fit."""
         sets = self.counted_sets(limit)
-        costs = [[sum(losses[name][i] for name in names) for i in range(len(self.choices))] for names in sets]
-        sizes = [[sum(limit.of(layers[name]) for name in names) for layers in self.options] for names in sets]
+        set_losses = [[sum(losses[name][i] for name in names) for i in range(len(self.choices))] for names in sets]
+        sizes = [[sum(limit.cost(layers[name]) for name in names) for layers in self.options] for names in sets]
         smallest, room = sum(map(min, sizes)), limit.room(self.narrowest)
         while True:  # overrides lengthen the config, the recipe and the card, so the first choice may be too large
-            picked = cheapest(sizes, costs, smallest + max(room, 0), enough)
+            picked = knapsack(sizes, set_losses, smallest + max(room, 0), enough)
             planned = self._planned(
                 {name: self.choices[i] for names, i in zip(sets, picked, strict=True) for name in names}
             )
             if (left := limit.room(planned)) >= 0:
-                return sum(prices[i] for prices, i in zip(costs, picked, strict=True)), planned
+                return sum(loss[i] for loss, i in zip(set_losses, picked, strict=True)), planned
             if room < 0:
                 raise InputError(limit.refusal(planned))
-            spent = sum(limit.of(planned.plan.layers[name]) for names in sets for name in names) - smallest
+            spent = sum(limit.cost(planned.plan.layers[name]) for names in sets for name in names) - smallest
             room = min(room, spent) + left
 
     def _planned(self, chosen: Mapping[str, Quantize]) -> PlannedOutput:
@@ -207,8 +210,8 @@ def _with_tables(budget: Budget, source: Source, is_stated: bool) -> tuple[Recip
     return recipe, {name: section for name in packed if (section := source.survey.module(name).section)}
 
 
-def _with_packed_tables(budget: Budget, source: Source, program: str | None) -> list[_Menu]:
-    """A second menu, if the program loads the embedding or the head packed. A tied table is then stored twice."""
+def _with_packed_tables(budget: Budget, source: Source, program: str | None) -> list[_SearchSpace]:
+    """A second search space, if the program loads the embedding or the head packed. A tied table is then stored twice."""
     asked, widths = source.asked, packed_tables(program, source.model.config)
     if budget.bits or asked.sections or program not in source.target.programs or not widths:
         return []
@@ -218,17 +221,17 @@ def _with_packed_tables(budget: Budget, source: Source, program: str | None) -> 
             asked.model_copy(update=dict.fromkeys(widths, table)),
             replace(source.settings, reader=program),
         )
-        menu = _Menu(budget, Source(source.origin, recipe, settings), widths)
-        menu.narrowest.check_readers()
-        return [menu] if menu.tables.keys() <= menu.narrowest.plan.layers.keys() else []
+        space = _SearchSpace(budget, Source(source.origin, recipe, settings), widths)
+        space.narrowest.check_readers()
+        return [space] if space.tables.keys() <= space.narrowest.plan.layers.keys() else []
     return []
 
 
 def _other_programs(budget: Budget, source: Source) -> Iterator[tuple[str, PlannedOutput]]:
     """Options of the command under which the tables are packed too, each with its plan of safe widths."""
     for program in [] if source.settings.reader else source.target.programs:
-        menus = _with_packed_tables(budget, source, program)
-        yield from ((f"--for {program}", menu.safe()) for menu in menus if "embeddings" in menu.table_widths)
+        spaces = _with_packed_tables(budget, source, program)
+        yield from ((f"--for {program}", space.safe()) for space in spaces if "embeddings" in space.table_widths)
     for target in (target for target in TARGETS if target.packs_tables and target != source.target):
         with contextlib.suppress(InputError):  # that target may not know the family
             other = Source(source.origin, settled(load_recipe(target.safe_recipe)[1], has_text=False), source.settings)
@@ -238,9 +241,9 @@ def _other_programs(budget: Budget, source: Source) -> Iterator[tuple[str, Plann
             )
 
 
-def _sensitivity(menu: _Menu, progress: Progress) -> dict[str, Any]:
+def _sensitivity(space: _SearchSpace, progress: Progress) -> dict[str, Any]:
     """The journal entry with each layer's losses. An earlier run's is reused if nothing has changed."""
-    planned, sets, options = menu.narrowest, menu.sets, menu.options
+    planned, sets, options = space.narrowest, space.sets, space.options
     settings, wanted = planned.source.settings, planned.source.recipe.calibration or Calibration()
     lazy, text, seed = LazyModel(planned.source.model, settings.device), settings.text, wanted.seed
     if readout_of(lazy) is None:
@@ -282,12 +285,12 @@ def _losses(
             kinds.setdefault((replace(layers[name], name="", rows=0), plan.methods[name].clip), []).append(name)
         found: dict[str, float] = {}
         for (layer, clip), names in kinds.items():
-            matrix, weighing = (torch.cat([samples[name][i] for name in names]) for i in (0, 1))
+            matrix, row_fisher = (torch.cat([samples[name][i] for name in names]) for i in (0, 1))
             if share := layer.grid.known_error:
                 errors = matrix.float() * share
             else:
                 errors = compress_layer(model, layer, LayerMethods(quantize="rtn", clip=clip), matrix).dense() - matrix
-            by_row = _weighted_squares(errors, weighing).cpu()
+            by_row = _weighted_squares(errors, row_fisher).cpu()
             parts = by_row.split([len(samples[name][0]) for name in names])
             found |= {name: float(part.sum()) for name, part in zip(names, parts, strict=True)}
         return found
@@ -297,7 +300,7 @@ def _losses(
     progress.start("Trying widths", 2 * (sum(sizes.values()) + tried * len(options)))
     tasks = [Task(partial(sample, name), 2 * count, 4 * count) for name, count in sizes.items()]
     samples = dict(zip(sizes, run_tasks(tasks, device, progress), strict=True))
-    losses = list(run_tasks([Task(partial(measure, x), 2 * tried, 16 * tried) for x in options], device, progress))
+    losses = run_tasks([Task(partial(measure, x), 2 * tried, 16 * tried) for x in options], device, progress)
     return {name: [found[name] / (2 * tokens) for found in losses] for name in samples}
 
 
@@ -315,11 +318,11 @@ def sampled_rows(matrix: Tensor, fisher: Tensor, count: int) -> tuple[Tensor, Te
 
 
 def _weighted_squares(values: Tensor, fisher: Tensor) -> Tensor:
-    """For each row. It overwrites `values`."""
+    """Each row's sum of squares, weighted by Fisher information. It overwrites `values`."""
     return (in_groups(values.square_()).sum(2) * fisher).sum(1)
 
 
-def tied_sets(plan: Plan, survey: Survey) -> list[list[str]]:
+def _same_width_sets(plan: Plan, survey: Survey) -> list[list[str]]:
     """The sets of layers that readers need at one width. What an override or a section of its own sets is in none."""
     stated = {name for match in plan.matches if match.key.startswith("overrides") for name in match.names}
     leaders = {name: names[0] for names in fused_sets(survey) for name in names}
@@ -346,7 +349,7 @@ def _pattern(name: str, survey: Survey, target: Target) -> str:
     return _EXPERTS if target.joins_layers else stack_pattern(glob.escape(name))
 
 
-def cheapest(
+def knapsack(
     sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], capacity: int, enough: float = 0
 ) -> list[int]:
     """Multiple-choice knapsack: the index of one option from each list, for the least total cost within `capacity`.

@@ -107,8 +107,7 @@ class CalibratedRun:
     @property
     def scratch_bytes(self) -> int:
         """Two saved states, each with two streams."""
-        width = hidden_size(self.lazy)
-        return 4 * math.prod(self.mix.shape) * width * self.lazy.dtype.itemsize
+        return 4 * math.prod(self.mix.shape) * hidden_size(self.lazy) * self.lazy.dtype.itemsize
 
     def input_levels(self, folds: Iterable[Fold], staging: Staging, progress: Progress) -> dict[str, bytes]:
         """For `equalize`, by each fold's producer."""

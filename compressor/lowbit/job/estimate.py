@@ -16,6 +16,7 @@ from lowbit.methods.gptq import Statistics
 from lowbit.methods.two_sided import TURNS
 from lowbit.models.families import text_config
 from lowbit.models.roles import Role
+from lowbit.quant.grid import Grid
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.reports import Estimate
 from lowbit.workers import free_memory, usable_cores
@@ -40,13 +41,13 @@ def estimate(job: Job) -> Estimate:
     return Estimate(seconds=math.ceil(seconds), memory_bytes=int(memory), device=job.settings.device.type)
 
 
-def slowness(job: Job) -> list[str]:
+def slow_cpu_warnings(job: Job) -> list[str]:
     """A warning, if this is one of the jobs that keep a CPU busy for long."""
-    is_slow = job.settings.device == CPU and (job.distilled or _searched(job))
+    is_slow = job.settings.device == CPU and (job.distilled or _trellis_layers(job))
     return [f"Running on this CPU takes {estimate(job)}. A GPU is far quicker."] if is_slow else []
 
 
-def _searched(job: Job) -> list[Layer]:
+def _trellis_layers(job: Job) -> list[Layer]:
     layers = (layer for name, layer in job.plan.layers.items() if job.plan.methods[name].quantize)
     return [layer for layer in layers if layer.grid.rotated]
 
@@ -67,39 +68,40 @@ class _Estimator:
     def costs(self) -> Iterator[_Cost]:
         job = self.job
         yield self._rounding()
-        yield self._searching()
+        yield self._trellis_search()
         if job.calibrated:
-            yield self._writing(job.calibrated.mix.to_write, job.calibrated.mix.shape[1])
+            yield self._generation(job.calibrated.mix.to_write, job.calibrated.mix.shape[1])
             yield self._calibration(*job.calibrated.mix.shape)
         if job.distilled:
             mix, settings = job.distilled.lessons.mix, job.distilled.settings
-            yield self._writing(mix.to_write, mix.shape[1])
+            yield self._generation(mix.to_write, mix.shape[1])
             yield self._forward(math.prod(mix.shape))
             yield self._training(settings.steps, settings.batch * mix.shape[1], job.distilled.trains == "all")
         if job.gate.evaluation:
             yield self._forward(2 * sum(sample.length for sample in job.gate.evaluation.samples))
 
     def _rounding(self) -> _Cost:
-        kinds: Counter[Callable[[], object]] = Counter()
-        trials: dict[object, Callable[[], object]] = {}  # one for all the layers that are rounded alike
+        """One trial is timed for all the layers that are rounded alike."""
+        sizes: Counter[tuple[Grid, bool, bool]] = Counter()
         matrix = torch.randn(64 if self.device == CPU else 8192, 1024, generator=torch.Generator().manual_seed(0))
         matrix, inputs = matrix.to(self.device), Statistics.empty(1024, self.device, with_hessian=False)
         inputs.add(matrix)
         for name, layer in self.plan.layers.items():
             methods, grid = self.plan.methods[name], layer.scheme.weights
             if grid and not grid.rotated and methods.quantize in ("rtn", "imatrix", "gptq"):
-                seen = inputs if methods.quantizer_needs else None
-                trial = partial(QUANTIZERS["rtn"].run, matrix, grid, seen, None, methods.clip)
-                kinds[trials.setdefault((grid, bool(seen), methods.clip), trial)] += layer.size
+                sizes[grid, bool(methods.quantizer_needs), methods.clip] += layer.size
+        seconds = 0.0
+        for (grid, needs_inputs, clip), size in sizes.items():
+            trial = partial(QUANTIZERS["rtn"].run, matrix, grid, inputs if needs_inputs else None, None, clip)
+            seconds += self._seconds(trial) * size / matrix.numel()
         workers = usable_cores() if self.device == CPU and torch.get_num_threads() == 1 else 1
-        seconds = sum(self._seconds(trial) * size / matrix.numel() for trial, size in kinds.items())
         seconds /= 1 if self.job.calibrated else workers
         largest = max(step.memory() for step in self.job.output.steps)
         return _Cost(3 + seconds + 2 * self.weights / _DISK_BYTES_PER_SECOND, 2 * largest)
 
-    def _searching(self) -> _Cost:
-        """Trellis codes. Feedback leaves a GPU only a diagonal of tiles at a time, however few those are."""
-        if not (layers := _searched(self.job)):
+    def _trellis_search(self) -> _Cost:
+        """Error feedback leaves a GPU only a diagonal of tiles at a time, however few those are."""
+        if not (layers := _trellis_layers(self.job)):
             return _Cost(0, 0)
         tiles = torch.zeros(4 if self.device == CPU else 256, trellis.POSITIONS, device=self.device)
         calls = sum(max(x.size / tiles.numel(), (x.rows + x.columns) / trellis.TILE) for x in layers)
@@ -109,7 +111,8 @@ class _Estimator:
         held = 4 * (self.outside + 2 * self.block) + 8 * min(tokens, 1024) * self.vocabulary
         return _Cost(5 + 2 * tokens * (self.active + self.outside) / self._rate, _TRANSFORMERS_BYTES + held)
 
-    def _writing(self, windows: int, length: int) -> _Cost:
+    def _generation(self, windows: int, length: int) -> _Cost:
+        """The source writes its own text."""
         from lowbit.calibration.sampling import CACHE_BYTES
 
         if not windows:

@@ -20,14 +20,15 @@ USUAL_CONTEXT = 8192
 
 
 class Limit(ABC):
-    option: str  # of the command, which sets it
+    """`cost`, `capacity`, `used` and `room` are all in the limit's own unit: bytes or bits."""
+
     uncounted: Collection[str] = ()  # layers whose width it does not choose
 
     @abstractmethod
-    def of(self, layer: Layer) -> int: ...
+    def cost(self, layer: Layer) -> int: ...
 
     @abstractmethod
-    def most(self, planned: PlannedOutput) -> int: ...
+    def capacity(self, planned: PlannedOutput) -> int: ...
 
     @abstractmethod
     def used(self, planned: PlannedOutput) -> int: ...
@@ -36,21 +37,21 @@ class Limit(ABC):
     def refusal(self, planned: PlannedOutput) -> str: ...
 
     def room(self, planned: PlannedOutput) -> int:
-        return self.most(planned) - self.used(planned)
+        return self.capacity(planned) - self.used(planned)
 
 
 class Size(Limit):
     """Counts bytes, of every file in the folder."""
 
-    option = "--size"
+    option = "--size"  # of the command, which sets this limit
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
 
-    def of(self, layer: Layer) -> int:
+    def cost(self, layer: Layer) -> int:
         return sum(spec.nbytes for spec in layer_specs(layer).values())
 
-    def most(self, planned: PlannedOutput) -> int:
+    def capacity(self, planned: PlannedOutput) -> int:
         return self.nbytes
 
     def used(self, planned: PlannedOutput) -> int:
@@ -73,8 +74,8 @@ class Memory(Size):
     def __init__(self, nbytes: int, context: int | None) -> None:
         self.nbytes, self.context = nbytes, context
 
-    def of(self, layer: Layer) -> int:
-        return math.ceil(super().of(layer) / needs.USABLE_SHARE)
+    def cost(self, layer: Layer) -> int:
+        return math.ceil(super().cost(layer) / needs.USABLE_SHARE)
 
     def used(self, planned: PlannedOutput) -> int:
         fit = self.fit(planned)
@@ -106,21 +107,19 @@ class Memory(Size):
 class MeanBits(Limit):
     """Counts the bits of the codes, in the blocks' layers. Those whose shape allows no type so narrow are left out."""
 
-    option = "--bits"
-
     def __init__(self, budget: Budget, narrowest: Plan, names: Collection[str]) -> None:
         self.mean = budget.bits or 0
         too_wide = {name for name in names if narrowest.layers[name].grid.bits > max(self.mean, budget.widths[0])}
         self.uncounted = set() if len(too_wide) == len(names) else too_wide
 
-    def of(self, layer: Layer) -> int:
+    def cost(self, layer: Layer) -> int:
         return round(layer.size * (layer.grid.nominal_bits or layer.grid.bits))
 
-    def most(self, planned: PlannedOutput) -> int:
+    def capacity(self, planned: PlannedOutput) -> int:
         return math.floor(self.mean * sum(layer.size for layer in self._layers(planned)))
 
     def used(self, planned: PlannedOutput) -> int:
-        return sum(map(self.of, self._layers(planned)))
+        return sum(map(self.cost, self._layers(planned)))
 
     def refusal(self, planned: PlannedOutput) -> str:
         least = math.ceil(100 * self.used(planned) / sum(layer.size for layer in self._layers(planned))) / 100

@@ -161,24 +161,24 @@ def write_shards(
     records: Records = {}
     jobs = []
     for job in output.jobs(staging.folder):
-        receipt = staging.journal.get(job.shard.key)
-        if receipt and receipt["checksum"] == _checksum(job.shard, job.folder):
+        entry = staging.journal.get(job.shard.key)
+        if entry and entry["checksum"] == _checksum(job.shard, job.folder):
             job.shard.seal(job.folder)
-            records |= records_from_json(receipt["records"])
+            records |= records_from_json(entry["records"])
         else:
             jobs.append(job)
     progress.start(stage, sum(job.size for job in jobs))
     if not jobs:
         return records, len(output.shards)
     for job, written in executor(jobs, output.source, progress):
-        receipt = {"checksum": _checksum(job.shard, job.folder), "records": records_to_json(written)}
-        staging.journal.put(job.shard.key, receipt)
+        entry = {"checksum": _checksum(job.shard, job.folder), "records": records_to_json(written)}
+        staging.journal.put(job.shard.key, entry)
         records |= written
     return records, len(output.shards) - len(jobs)
 
 
 def _checksum(shard: Shard, folder: Path) -> int | None:
-    """Of the shard's data alone, since its header is simply written again."""
+    """The checksum of the shard's data alone, since its header is simply written again."""
     return stored_checksum(shard.locations(folder).values()) if shard.exists(folder) else None
 
 

@@ -153,25 +153,25 @@ def read_back(layer: Layer, places: Places, device: torch.device) -> Weights:
     return format.decode({s: data.read(places[f"{layer.name}.{s}"], device) for s in format.specs(layer)}, layer)
 
 
-def group_steps(steps: Sequence[Step], device: torch.device) -> list["Steps"]:
+def group_steps(steps: Sequence[Step], device: torch.device) -> list["StepGroup"]:
     """Join the small experts that are rounded alike. Groups keep the order of their first steps."""
     rounded: dict[bool, dict[str, Compress]] = {False: {}, True: {}}  # by `clip`
     for step in steps:
         if isinstance(step, Compress) and replace(step.methods, clip=False, fused=()) == LayerMethods(quantize="rtn"):
             rounded[step.methods.clip][step.name] = step
-    groups = {step.name: Steps([step]) for step in steps}
+    groups = {step.name: StepGroup([step]) for step in steps}
     for alike in rounded.values():
         for batch in in_batches((step.layer for step in alike.values()), device):
             if len(batch.layers) > 1:
                 first, *others = batch.names
-                groups[first] = _Rounding([alike[name] for name in batch.names])
+                groups[first] = _ExpertBatch([alike[name] for name in batch.names])
                 for name in others:
                     del groups[name]
     return list(groups.values())
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepGroup:
     """The steps that one thread takes at a time."""
 
     steps: Sequence[Step]
@@ -189,7 +189,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class _Rounding(Steps):
+class _ExpertBatch(StepGroup):
     """Small experts that are rounded alike, as one tall matrix."""
 
     steps: Sequence[Compress]

@@ -42,8 +42,8 @@ class KLSearch(Search):
     @property
     def _checks(self) -> dict[str, float]:
         """The measured KL of each plan that was tried, by its predicted one. They hold for one set of samples."""
-        data = self.menus[0].source.settings.evaluation
-        checks: dict[str, float] = self.entry.setdefault(f"checks on {data}", {})
+        data = self.spaces[0].source.settings.evaluation
+        checks: dict[str, float] = self.sensitivity.setdefault(f"checks on {data}", {})
         return checks
 
     def _next(self) -> tuple[float, PlannedOutput]:

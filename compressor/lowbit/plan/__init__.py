@@ -87,14 +87,14 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
         raise InputError(*problems)
 
     layers = with_stored_scales(target, selection.layers, source, measured)
-    spared = measured.sparse & layers.keys() if recipe.prune else set()
+    already_sparse = measured.sparse & layers.keys() if recipe.prune else set()  # magnitude pruning keeps these exactly
     methods = {
-        name: replace(chosen, prune="magnitude", refine=0) if name in spared else chosen  # which is exact there
+        name: replace(chosen, prune="magnitude", refine=0) if name in already_sparse else chosen
         for name, chosen in selection.methods.items()
     }
     for names in fused_sets(survey, with_experts=True) if _has_global_scales(layers) else ():
         methods |= {name: replace(methods[name], fused=tuple(names)) for name in names if name in layers}
-    removes_weights = bool(recipe.prune) and len(spared) < len(layers)
+    removes_weights = bool(recipe.prune) and len(already_sparse) < len(layers)
     repacked = repackable(layers, methods, source, measured.global_scales)
     layers, methods = layers | repacked, methods | dict.fromkeys(repacked, LayerMethods(repack=True))
     rounded = {name: layer for name, layer in layers.items() if name not in repacked}
@@ -109,7 +109,7 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
     warnings = []
     if is_untrained(methods, source, survey, measured):
         warnings.append(UNTRAINED)
-    if removes_weights and all(t.prune == "magnitude" and not t.refine for t in methods.values()):
+    if removes_weights and all(one.prune == "magnitude" and not one.refine for one in methods.values()):
         warnings.append(CRUDE)
     if warnings and recipe.distill:
         warnings = [WORSE]
@@ -123,8 +123,8 @@ def make_plan(target: Target, source: StoredModel, survey: Survey, recipe: Recip
     warnings += [*selection.warnings, *requantization_warnings(target, layers, repacked, source)]
     if source.plain.keys() - source.declared.tensors.keys() and (recipe.head or recipe.embeddings):
         warnings.append("The head was tied to the embedding, and is now stored beside it, as readers need.")
-    if spared:
-        warnings.append(f"Already 2:4, and so not pruned further: {count(len(spared), 'layer')}.")
+    if already_sparse:
+        warnings.append(f"Already 2:4, and so not pruned further: {count(len(already_sparse), 'layer')}.")
     if recipe.equalize:
         in_blocks = [name for name in rounded if not survey.module(name).section]
         warnings += [*measured.found.warnings, *_not_equalized(folds, in_blocks)]
@@ -244,7 +244,7 @@ def _pruning_problems(selection: Selection) -> list[str]:
 def _calibrates_layers(recipe: Recipe, layers: Mapping[str, Layer], methods: Mapping[str, LayerMethods]) -> bool:
     if recipe.kv_cache or any(layer.scheme.has_input_scale for layer in layers.values()):
         return True
-    return any(t.needs or t.refine for t in methods.values())
+    return any(one.needs or one.refine for one in methods.values())
 
 
 def _not_equalized(folds: list[Fold], layers: list[str]) -> list[str]:

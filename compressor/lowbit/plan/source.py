@@ -205,7 +205,7 @@ def _way_to_repack(target: Target, old: Layer, new: Layer, source: StoredModel) 
         return f" 'type: {grid.type}' would keep its codes."
     if not isinstance(grid, IntGrid):
         return ""
-    keys = f"bits: {grid.bits}, group_size: {grid.block.columns or 'channel'}"
+    group = f"group_size: {grid.block.columns or 'channel'}"
     if grid.zero_points and ".experts." in old.name:  # readers take no zero points there, so the codes absorb them
-        return "" if grid.bits == 8 else f" 'bits: 8, {keys.partition(', ')[2]}' would keep its numbers."
-    return f" '{keys}{', symmetric: false' if grid.zero_points else ''}' would keep its codes."
+        return "" if grid.bits == 8 else f" 'bits: 8, {group}' would keep its numbers."
+    return f" 'bits: {grid.bits}, {group}{', symmetric: false' if grid.zero_points else ''}' would keep its codes."
