@@ -74,12 +74,6 @@ def open_output(folder: Path) -> tuple[StoredModel, Manifest | None]:
     return open_model(open_checkpoint(folder), manifest.pruned_in_place if manifest else ()), manifest
 
 
-def listed_files(stored: StoredModel, manifest: Manifest | None) -> dict[str, Path]:
-    """The files that are present, and for which the manifest has a checksum."""
-    listed = manifest.files if manifest else {}
-    return {name: path for name, path in stored.checkpoint.files.items() if name in listed and path.exists()}
-
-
 def open_source_of(
     stored: StoredModel, manifest: Manifest | None, source: PathLike, adapter: PathLike | None, progress: Progress
 ) -> StoredModel:

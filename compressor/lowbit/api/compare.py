@@ -123,9 +123,7 @@ def compare(
             settings = replace(shared, destination=parent / name, calibration=samples)
             check_apart(absolute(settings.destination), given.values(), "a model to compare")
             check_output(settings)
-            jobs[name] = Job(
-                origin, settled(recipe, has_text=bool(calibration)), settings, _PrefixedProgress(progress, name)
-            )
+            jobs[name] = Job(origin, settled(recipe, has_text=bool(calibration)), settings, _Prefixed(progress, name))
             for warning in slow_cpu_warnings(jobs[name]):
                 warnings.append(f"{name}: {warning}")
                 progress.warn(warnings[-1])
@@ -142,7 +140,7 @@ def compare(
                 seconds = round(time.perf_counter() - start + job.planning_seconds, 1)
             stored, manifest = open_output(folder)
             warnings += [f"{name}: {warning}" for warning in unknown_rounding(stored)]
-            quality = evaluation.score(stored, _PrefixedProgress(progress, name))
+            quality = evaluation.score(stored, _Prefixed(progress, name))
             is_kept, scores = name in given or output is not None, (quality, manifest.quality if manifest else None)
             errors = {layer: record.error for layer, record in manifest.layers.items()} if manifest else {}
             if job and is_kept and any(job.gate.finds_ruin(figures, errors) for figures in scores):
@@ -172,7 +170,7 @@ def _scratch_folder() -> Iterator[Path]:
         yield absolute(scratch)
 
 
-class _PrefixedProgress(Progress):
+class _Prefixed(Progress):
     """Prefixes each stage with a recipe's name, and drops its warnings, which concern serving the output."""
 
     def __init__(self, progress: Progress, name: str) -> None:

@@ -2,7 +2,7 @@
 
 import glob
 
-from lowbit.api.common import DEFAULT_SHARD_SIZE, listed_files, open_output, parse_size, resource_failures
+from lowbit.api.common import DEFAULT_SHARD_SIZE, open_output, parse_size, resource_failures
 from lowbit.checkpoint.files import json_bytes
 from lowbit.checkpoint.folder import Origin
 from lowbit.checkpoint.manifest import Manifest, SourceRecord, manifest_in
@@ -113,12 +113,13 @@ def _open_checked(origin: Origin, dry_run: bool, progress: Progress) -> StoredMo
         if manifest is None:
             raise
         raise CheckError(*error.problems) from None
-    names = stored.checkpoint.files.keys()
-    has_stray_adapter_config = manifest and ADAPTER_CONFIG in names and names.isdisjoint(ADAPTER_WEIGHTS)
+    files = stored.checkpoint.files
+    has_stray_adapter_config = manifest and ADAPTER_CONFIG in files and files.keys().isdisjoint(ADAPTER_WEIGHTS)
     source = stored if has_stray_adapter_config else merge_adapter(stored, origin)
     problems = stray_problems(source.checkpoint, manifest)
     if manifest and not dry_run:
-        problems += checksum_problems(manifest, checksum_files(listed_files(stored, manifest), progress))
+        listed = {name: path for name, path in files.items() if name in manifest.files and path.exists()}
+        problems += checksum_problems(manifest, checksum_files(listed, progress))
     if problems:
         raise CheckError(*problems)
     return source

@@ -1,13 +1,6 @@
 """`lowbit.verify` and `lowbit.inspect`, which look at a stored checkpoint and change nothing."""
 
-from lowbit.api.common import (
-    adapter_warnings,
-    as_compressed,
-    listed_files,
-    open_output,
-    open_source_of,
-    resource_failures,
-)
+from lowbit.api.common import adapter_warnings, as_compressed, open_output, open_source_of, resource_failures
 from lowbit.checkpoint.manifest import manifest_in
 from lowbit.checkpoint.names import ADAPTER_CONFIG, PathLike
 from lowbit.errors import InputError
@@ -55,7 +48,8 @@ def verify(
     chosen.check_fit(stored)
     original = None if source is None else open_source_of(stored, manifest, source, adapter, progress)
     original = original and as_compressed(original, stored, manifest, chosen.device, progress)
-    files = listed_files(stored, manifest)
+    listed = manifest.files if manifest else {}
+    files = {name: path for name, path in stored.checkpoint.files.items() if name in listed and path.exists()}
     findings = examine(stored, chosen, progress, files=files, source=original, measure=stored.layers)
     return checks.report(
         checks.judge_files(stored, manifest, findings),

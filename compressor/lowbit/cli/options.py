@@ -25,8 +25,7 @@ Repo = Annotated[str, Argument(metavar="REPO", help="The hub repository, as owne
 RecipeName = Annotated[str | None, Argument(metavar="NAME", help="The recipe to print.")]
 
 Recipe = Annotated[
-    str | None,
-    Option("--recipe", "-r", metavar="RECIPE", help="A YAML file or a bundled name. Default: one chosen for you."),
+    str | None, Option("--recipe", "-r", metavar="RECIPE", help="A YAML file or a bundled name. Else one is chosen.")
 ]
 NewFolder = Annotated[
     str | None, Option("--output", "-o", metavar="DIR", help="Where to write. Default: ./MODEL-RECIPE.")
@@ -50,7 +49,7 @@ Fit = Annotated[str | None, Option(metavar="SIZE", help="Choose widths to run in
 TargetKl = Annotated[float | None, Option(metavar="X", help="Choose the smallest widths within this KL, such as 0.05.")]
 FitContext = Annotated[str | None, Option(metavar="N", help="Tokens of KV cache for --fit. Default: 8k.")]
 Calibration = Annotated[
-    str | None, DataOption(metavar="DATA", help="A file, folder or hub data set. Default: text that the model writes.")
+    str | None, DataOption(metavar="DATA", help="A file, folder or hub data set. Default: the model writes it.")
 ]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Spread shards over a Ray cluster, or start a 'local' one.")]
 
@@ -62,11 +61,11 @@ Source = Annotated[str | None, Option(metavar="MODEL", help="The original. Defau
 Text = Annotated[
     str | None,
     DataOption(
-        "--eval-data", "--text", metavar="DATA", help="A file, folder or hub data set. Default: the source's own text."
+        "--eval-data", "--text", metavar="DATA", help="A file, folder or hub data set. Default: the source writes it."
     ),
 ]
-Context = Annotated[int | None, Option(metavar="N", help="The most tokens in a sample. Default: 1024 of text.")]
-Windows = Annotated[int | None, Option(metavar="N", help="Samples to score. Default: 8 of text, or 32 chats.")]
+Context = Annotated[int | None, Option(metavar="N", help="The most tokens in a sample. Default: 1024 for text.")]
+Windows = Annotated[int | None, Option(metavar="N", help="Samples to score. Default: 8 windows of text, or 32 chats.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw each layer's error, as .png, .svg or .pdf.")]
 Tasks = Annotated[str | None, Option(metavar="NAMES", help="Comma-separated lm-eval tasks or YAML files to run.")]
 Limit = Annotated[int | None, Option(metavar="N", help="The most examples of each task.")]

@@ -61,10 +61,8 @@ class Search:
         choices = taken_widths(source.settings.reader, budget.widths) or budget.choices  # if none, the reader refuses
         self.budget = budget = budget.model_copy(update={"choices": choices})
         self.progress = progress
-        self.spaces = [
-            usual := _SearchSpace(budget, source),
-            *_with_packed_tables(budget, source, source.settings.reader),
-        ]
+        usual = _SearchSpace(budget, source)
+        self.spaces = [usual, *_with_packed_tables(budget, source, source.settings.reader)]
         self.limit = limit_of(budget, usual.narrowest.plan, [name for names in usual.sets for name in names])
         if self.limit.room(smallest := min((space.narrowest for space in self.spaces), key=self.limit.used)) < 0:
             raise InputError(f"{self.limit.refusal(smallest)} {self._safe_choice()}")
@@ -155,19 +153,19 @@ class _SearchSpace:
     ) -> tuple[float, PlannedOutput]:
         """As `Search.cheapest`, within this space. Its narrowest plan must fit."""
         sets = self.counted_sets(limit)
-        set_losses = [[sum(losses[name][i] for name in names) for i in range(len(self.choices))] for names in sets]
-        sizes = [[sum(limit.cost(layers[name]) for name in names) for layers in self.options] for names in sets]
+        costs = [[sum(losses[name][i] for name in names) for i in range(len(self.choices))] for names in sets]
+        sizes = [[sum(limit.size_of(layers[name]) for name in names) for layers in self.options] for names in sets]
         smallest, room = sum(map(min, sizes)), limit.room(self.narrowest)
         while True:  # overrides lengthen the config, the recipe and the card, so the first choice may be too large
-            picked = knapsack(sizes, set_losses, smallest + max(room, 0), enough)
+            picked = knapsack(sizes, costs, smallest + max(room, 0), enough)
             planned = self._planned(
                 {name: self.choices[i] for names, i in zip(sets, picked, strict=True) for name in names}
             )
             if (left := limit.room(planned)) >= 0:
-                return sum(loss[i] for loss, i in zip(set_losses, picked, strict=True)), planned
+                return sum(prices[i] for prices, i in zip(costs, picked, strict=True)), planned
             if room < 0:
                 raise InputError(limit.refusal(planned))
-            spent = sum(limit.cost(planned.plan.layers[name]) for names in sets for name in names) - smallest
+            spent = sum(limit.size_of(planned.plan.layers[name]) for names in sets for name in names) - smallest
             room = min(room, spent) + left
 
     def _planned(self, chosen: Mapping[str, Quantize]) -> PlannedOutput:
@@ -211,7 +209,7 @@ def _with_tables(budget: Budget, source: Source, is_stated: bool) -> tuple[Recip
 
 
 def _with_packed_tables(budget: Budget, source: Source, program: str | None) -> list[_SearchSpace]:
-    """A second search space, if the program loads the embedding or the head packed. A tied table is then stored twice."""
+    """A second space, if the program loads the embedding or the head packed. A tied table is then stored twice."""
     asked, widths = source.asked, packed_tables(program, source.model.config)
     if budget.bits or asked.sections or program not in source.target.programs or not widths:
         return []

@@ -20,12 +20,12 @@ USUAL_CONTEXT = 8192
 
 
 class Limit(ABC):
-    """`cost`, `capacity`, `used` and `room` are all in the limit's own unit: bytes or bits."""
+    """`size_of`, `capacity`, `used` and `room` are all in the limit's own unit: bytes or bits."""
 
     uncounted: Collection[str] = ()  # layers whose width it does not choose
 
     @abstractmethod
-    def cost(self, layer: Layer) -> int: ...
+    def size_of(self, layer: Layer) -> int: ...
 
     @abstractmethod
     def capacity(self, planned: PlannedOutput) -> int: ...
@@ -48,7 +48,7 @@ class Size(Limit):
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
 
-    def cost(self, layer: Layer) -> int:
+    def size_of(self, layer: Layer) -> int:
         return sum(spec.nbytes for spec in layer_specs(layer).values())
 
     def capacity(self, planned: PlannedOutput) -> int:
@@ -74,8 +74,8 @@ class Memory(Size):
     def __init__(self, nbytes: int, context: int | None) -> None:
         self.nbytes, self.context = nbytes, context
 
-    def cost(self, layer: Layer) -> int:
-        return math.ceil(super().cost(layer) / needs.USABLE_SHARE)
+    def size_of(self, layer: Layer) -> int:
+        return math.ceil(super().size_of(layer) / needs.USABLE_SHARE)
 
     def used(self, planned: PlannedOutput) -> int:
         fit = self.fit(planned)
@@ -112,14 +112,14 @@ class MeanBits(Limit):
         too_wide = {name for name in names if narrowest.layers[name].grid.bits > max(self.mean, budget.widths[0])}
         self.uncounted = set() if len(too_wide) == len(names) else too_wide
 
-    def cost(self, layer: Layer) -> int:
+    def size_of(self, layer: Layer) -> int:
         return round(layer.size * (layer.grid.nominal_bits or layer.grid.bits))
 
     def capacity(self, planned: PlannedOutput) -> int:
         return math.floor(self.mean * sum(layer.size for layer in self._layers(planned)))
 
     def used(self, planned: PlannedOutput) -> int:
-        return sum(map(self.cost, self._layers(planned)))
+        return sum(map(self.size_of, self._layers(planned)))
 
     def refusal(self, planned: PlannedOutput) -> str:
         least = math.ceil(100 * self.used(planned) / sum(layer.size for layer in self._layers(planned))) / 100
