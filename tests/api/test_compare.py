@@ -88,3 +88,12 @@ def test_names_stay_text_and_advice_on_a_column_works(cli, talker, text, tmp_pat
     assert "--calibration-column" in cli(*command, "--text", text).err
     assert "m[awq]" in cli(*command, "--text", text, "--calibration-column", "first").out
     assert cli(*command, "--column", "first", "--context", 8).status == 0
+
+
+@pytest.mark.parametrize("column", ["first", "second"])
+def test_another_column_of_the_calibration_data_is_not_the_same_text(talker, text, tmp_path, column):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text(json.dumps({"first": text.read_text(), "second": " ".join(text.read_text().split()[::-1])}))
+    data = {"calibration": rows, "calibration_column": "first", "text": rows, "column": column}
+    report = lowbit.compare(talker, ["rtn4"], **data, **WINDOWS)
+    assert any("The same text" in warning for warning in report.warnings) == (column == "first")

@@ -98,7 +98,7 @@ def compare(
         if plot is not None and manifest:
             check_plot_apart(absolute(plot), [folder / name for name in manifest.files])
     contenders, warnings = [], check_own_code(original)
-    if calibration is not None and calibration == text and split == calibration_split:
+    if calibration is not None and calibration == text and parts == calibration_parts:
         warnings.append("The same text calibrates and scores, which flatters calibrated recipes. Use two.")
 
     with _scratch_folder() as scratch:
