@@ -11,14 +11,13 @@ from torch import Tensor
 from lowbit.checkpoint.gguf import Blocks, block_of
 from lowbit.checkpoint.header import Spec
 from lowbit.formats import Format, gguf_codebooks
-from lowbit.formats.microscaled import from_exponents, nibbles, to_exponents
+from lowbit.formats.microscaled import FP4_VALUES, from_exponents, nibbles, to_exponents
 from lowbit.quant.ggml import GGML_GRIDS, IQ4_LEVELS, CodeBook, GGMLGrid
 from lowbit.quant.grid import Block, Grid, MXFP4Grid
 from lowbit.quant.pieces import empty, pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
 
-_FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _TINY_SCALE = 2.0**-60  # replaces a zero scale, so that the zero point, minimum / scale, is finite
 
 
@@ -144,7 +143,7 @@ _PACKINGS = {
     "Q4_K": Packing((_SIX_BITS, BitPlane(4, 32))),
     "Q5_K": Packing((_SIX_BITS, BitPlane(1, 32, first=4), BitPlane(4, 32))),
     "Q6_K": Packing((BitPlane(4, 64), BitPlane(2, 32, first=4), _BYTES), bias=32),
-    "MXFP4": Packing((_EXPONENT, BitPlane(4, 16)), levels=_FP4_VALUES),
+    "MXFP4": Packing((_EXPONENT, BitPlane(4, 16)), levels=FP4_VALUES),
     "TQ2_0": Packing((BitPlane(2, 32), _HALF), bias=1),
 }
 
@@ -237,7 +236,7 @@ def _unpack(blocks: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 def _unsigned(codes: Tensor, packing: Packing) -> Tensor:
-    if packing.levels == _FP4_VALUES:
+    if packing.levels == FP4_VALUES:
         return nibbles(codes)
     if packing.levels:
         return torch.bucketize(codes, codes.new_tensor(packing.levels), out_int32=True).to(torch.uint8)

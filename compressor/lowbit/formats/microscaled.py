@@ -13,7 +13,7 @@ from lowbit.quant.pieces import empty, pieces, reinterpret
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
 
-_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)  # by E2M1 code
 _GLOBAL_SCALE = Spec(torch.float32, (1,))
 
 
@@ -140,5 +140,5 @@ def unpack_fp4(packed: Tensor) -> Tensor:
 @functools.cache
 def _value_pairs() -> Tensor:
     """A table from each byte to its two bfloat16 values, joined in an int32. Minus zero becomes zero."""
-    values = torch.tensor([*_MAGNITUDES, *(0 - magnitude for magnitude in _MAGNITUDES)], dtype=torch.bfloat16)
+    values = torch.tensor(FP4_VALUES, dtype=torch.bfloat16)
     return torch.cartesian_prod(values, values).flip(1).contiguous().view(torch.int32).flatten()

@@ -53,7 +53,7 @@ def serves(config: Mapping[str, Any]) -> bool:
 def packed_sections(config: Mapping[str, Any]) -> list[str]:
     """Of the embedding and the head, those that it can load packed in this family."""
     kind = text_config(config).get("model_type")
-    return [*["embeddings"] * (kind in _PACKED_EMBEDDINGS), *["head"] * (kind not in _DENSE_HEADS)]
+    return (["embeddings"] if kind in _PACKED_EMBEDDINGS else []) + ([] if kind in _DENSE_HEADS else ["head"])
 
 
 def obstacles(layers: Sequence[Layer], config: Mapping[str, Any], survey: Survey) -> dict[str, str]:
@@ -76,12 +76,11 @@ def verdict(contents: Contents) -> Reader:
     if misread := next((layer for layer in contents.layers if _is_misread(layer, contents.survey)), None):
         note = f"it loads silently wrong, as it reorders {_leaf(misread)} without its zero points; compress it again"
         return Reader(name=NAME, loads=False, silently_wrong=True, note=note)
-    limits = dict.fromkeys(limit for scheme in _schemes(contents.layers) for limit in _hardware(scheme))
-    command = COMMAND
+    schemes, command = _schemes(contents.layers), COMMAND
+    limits = dict.fromkeys(limit for scheme in schemes for limit in _hardware(scheme))
     if any(x.format == "pack-quantized" and not x.scheme.group_size for x in contents.experts):
         limits["experts with no groups need NVIDIA, and --moe-backend marlin"] = None
         command += " --moe-backend marlin"
-    schemes = _schemes(contents.layers)
     if all(scheme.is_weight_only for scheme in schemes) and any(isinstance(s.weights, MXFP4Grid) for s in schemes):
         limits["from Hopper on it rounds the activations, unless --quantization-config forbids that"] = None
         command += f" {_UNROUNDED}"

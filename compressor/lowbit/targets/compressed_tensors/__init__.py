@@ -71,8 +71,7 @@ class CompressedTensors(Target):
         config[QUANTIZATION_CONFIG]["kv_cache_scheme"] = cache_scheme()
 
     def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
-        packed = {layer.name for layer in layers if "weight" not in OWN_FORMATS[layer.format].specs(layer)}
-        packed -= {layer.name for layer in layers if layer.format == SPARSE}
+        packed = {x.name for x in layers if x.format != SPARSE and "weight" not in OWN_FORMATS[x.format].specs(x)}
         conv1d = (name for name in survey.compressible if name.rpartition(".")[2] in survey.family.conv1d)
         if unpacked := [name for name in conv1d if name not in packed]:
             yield (

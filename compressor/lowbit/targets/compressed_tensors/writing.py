@@ -102,13 +102,12 @@ def _ignored(layers: Sequence[Layer], survey: Survey) -> list[str]:
     dense = [module for module in survey.modules.values() if module.name not in names]
     towers = [module for module in dense if module.role == Role.TOWER]
     in_blocks = [module for module in dense if module.role.is_linear_in_block or module.section == "towers"]
-    if not any(module.section == "towers" for module in compressed):
+    sections = {module.section for module in compressed}
+    if "towers" not in sections:
         in_blocks = [module for module in in_blocks if not module.section]
     experts = {name for module in dense if module.role == Role.EXPERT for name in module.names}
     exact = [name for name in dense_names(layers, survey) if name not in experts]
-    if survey.names(Role.TOWER) and not any(
-        module.section == "head" for module in compressed
-    ):  # a class for text alone has the head at its root
+    if survey.names(Role.TOWER) and "head" not in sections:  # a class for text alone has the head at its root
         exact.append("lm_head")
     return list(dict.fromkeys([*exact, *patterns(in_blocks, compressed, survey), *tower_patterns(towers, compressed)]))
 

@@ -41,7 +41,7 @@ class GGUF(Target):
         return read_model(checkpoint)
 
     def as_source(self, model: StoredModel) -> StoredModel:
-        return view.as_transformers_has_it(replace(model, checkpoint=unpacked(model.checkpoint)))
+        return view.reoriented(replace(model, checkpoint=unpacked(model.checkpoint)), for_gguf=False)
 
     def part_of(self, source: StoredModel) -> StoredModel:
         return view.part_of(source)
@@ -51,7 +51,7 @@ class GGUF(Target):
             return self.as_source(model), []
         except InputError:
             warning = "lowbit cannot read the GGUF's tokenizer, so the output has none. Copy the original model's."
-            return view.as_transformers_has_it(model), [warning]
+            return view.reoriented(model, for_gguf=False), [warning]
 
     def is_asked(self, recipe: Recipe, family: Family) -> bool:
         return recipe.format == self.name or any(q.type in GGML_GRIDS for q in recipe.quantizers.values())

@@ -10,7 +10,7 @@ from lowbit.targets.gguf.settings import CONTEXT, FULL, SLIDING, Config, Keys, S
 _ORIGINAL = "original_max_position_embeddings"
 _BASE, _ROTATED, _TYPE, _FACTOR = "rope.freq_base", "rope.dimension_count", "rope.scaling.type", "rope.scaling.factor"
 _ORIGINAL_CONTEXT, _GAIN = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
-_LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
+_LOCAL_BASE, _LOG_MULTIPLIER = "rope.freq_base_swa", "rope.scaling.yarn_log_multiplier"
 _DIVISORS = "rope_freqs.weight"  # what each frequency is divided by
 _LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 ROPE_TENSORS = (_DIVISORS, *_LONGROPE.values())
@@ -27,6 +27,10 @@ def rotation(config: Any, layer_type: str = FULL) -> tuple[list[float], float]:
         return _plain(rope["rope_theta"], _rotated(config, layer_type)), 1.0
     frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type if is_nested else None)
     return frequencies.tolist(), float(gain)
+
+
+def original_context(keys: Keys) -> int:
+    return int(keys.get(_ORIGINAL_CONTEXT, int, keys.get(CONTEXT)))
 
 
 def _parameters(config: Any, layer_type: str = FULL) -> dict[str, Any]:
@@ -83,7 +87,7 @@ class Rope(Setting):
 
     def read(self, keys: Keys, config: Config) -> None:
         rope = {"rope_type": "default", "rope_theta": keys.get(_BASE, float, 10000.0)}
-        head, original = max(config["head_dim"], 1), keys.get(_ORIGINAL_CONTEXT, int, keys.get(CONTEXT))
+        head, original = max(config["head_dim"], 1), original_context(keys)
         rotated, kind = keys.get(_ROTATED, int, head), keys.get(_TYPE, str, "linear")
         if self.partial:
             rope["partial_rotary_factor"] = rotated / head
@@ -120,7 +124,7 @@ def _is_uniform_longrope(config: Any) -> bool:
 
 def _longrope(keys: Keys, factors: Mapping[str, Sequence[float] | None]) -> dict[str, Any]:
     """LongRoPE can express any frequencies."""
-    original = keys.get(_ORIGINAL_CONTEXT, int, keys.get(CONTEXT))
+    original = original_context(keys)
     scaling = {"factor": keys.get(CONTEXT) / max(original, 1), "attention_factor": keys.get(_GAIN, float, 1.0)}
     return {"rope_type": "longrope", _ORIGINAL: original, **factors, **scaling}
 
@@ -147,11 +151,11 @@ class LocalRope(Rope):
     def write(self, config: Any, keys: Keys) -> None:
         super().write(config, keys)
         if self.has_own_base:
-            keys.values[f"{_BASE}_swa"] = float(_parameters(config, SLIDING)["rope_theta"])
+            keys.values[_LOCAL_BASE] = float(_parameters(config, SLIDING)["rope_theta"])
 
     def read(self, keys: Keys, config: Config) -> None:
         super().read(keys, config)
-        base = keys.get(f"{_BASE}_swa" if self.has_own_base else _BASE, float, 10000.0)
+        base = keys.get(_LOCAL_BASE if self.has_own_base else _BASE, float, 10000.0)
         local = {"rope_type": "default", "rope_theta": base}
         config["rope_parameters"] = {FULL: config["rope_parameters"], SLIDING: local}
 
@@ -161,14 +165,14 @@ class Gemma4Rope(Setting):
 
     def write(self, config: Any, keys: Keys) -> None:
         keys.values[_BASE] = float(_parameters(config)["rope_theta"])
-        keys.values[f"{_BASE}_swa"] = float(_parameters(config, SLIDING)["rope_theta"])
+        keys.values[_LOCAL_BASE] = float(_parameters(config, SLIDING)["rope_theta"])
         keys.vectors[_DIVISORS] = _divisors(config)
 
     def read(self, keys: Keys, config: Config) -> None:
         divisors = keys.vectors.get(_DIVISORS) or [1.0]
         share = sum(divisor < _STILL / 2 for divisor in divisors) / len(divisors)
         full = {"rope_type": "proportional", "rope_theta": keys.get(_BASE, float), "partial_rotary_factor": share}
-        local = {"rope_type": "default", "rope_theta": keys.get(f"{_BASE}_swa", float, 10000.0)}
+        local = {"rope_type": "default", "rope_theta": keys.get(_LOCAL_BASE, float, 10000.0)}
         config["rope_parameters"] = {FULL: full | ({"factor": divisors[0]} if divisors[0] != 1 else {}), SLIDING: local}
 
     def spared(self) -> Collection[str]:
@@ -195,7 +199,7 @@ class Mistral3Rope(Rope):
     def read(self, keys: Keys, config: Config) -> None:
         super().read(keys, config)
         config["rope_parameters"]["llama_4_scaling_beta"] = keys.get(self._GROWTH, float, 0.0)
-        config["rope_parameters"][_ORIGINAL] = keys.get(_ORIGINAL_CONTEXT, int, keys.get(CONTEXT))
+        config["rope_parameters"][_ORIGINAL] = original_context(keys)
 
     def _write_yarn(self, rope: Mapping[str, Any], gain: float, keys: Keys) -> None:
         keys.values |= {f"rope.scaling.yarn_{name}": float(rope.get(name) or x) for name, x in self._RAMP.items()}

@@ -80,7 +80,7 @@ def _view(source: StoredModel) -> tuple[StoredModel, list[str]]:
     if "lm_head" in model.matrices and not any(map(TABLE.fullmatch, [*model.matrices, *model.layers])):
         table = naming.prefix + next(iter(naming.outside))  # a tied table may be stored under either name
         model = renamed(model, lambda name: name.replace("lm_head", table))
-    return _reoriented(model.untied() if architecture.needs_head else model, True), left_out
+    return reoriented(model.untied() if architecture.needs_head else model, for_gguf=True), left_out
 
 
 def _with_draft_file(model: StoredModel) -> StoredModel:
@@ -122,11 +122,7 @@ def _with_separate_experts(model: StoredModel) -> StoredModel:
     return replace(model, plain=plain, matrices=matrices)
 
 
-def as_transformers_has_it(model: StoredModel) -> StoredModel:
-    return _reoriented(model, False)
-
-
-def _reoriented(model: StoredModel, for_gguf: bool) -> StoredModel:
+def reoriented(model: StoredModel, for_gguf: bool) -> StoredModel:
     """GPT-2's matrices are transposed, and the columns of Qwen3.5's `out_proj` follow its value heads."""
     from lowbit.models.skeleton import checked_parse
 

@@ -116,7 +116,8 @@ class MLX(Target):
         }
 
     def layout(self, model: ModelMetadata, shard_size: int) -> Layout:
-        return MLXLayout.of(Names.of(_language_config(model.config)), shard_size)
+        names = Names.of(_language_config(model.config))
+        return MLXLayout(shard_size, names.stored_as, names=names)
 
     def readers(self, contents: Contents) -> list[Reader]:
         return [mlx.verdict(replace(contents, config=_language_config(contents.config)))]

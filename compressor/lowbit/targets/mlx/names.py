@@ -60,6 +60,9 @@ class Names:
         suffix = expert.groupdict().get("suffix", ".bias")
         return [f"{expert['parent']}.{stack}{suffix}" for stack in self._stacks.get(expert["leaf"], [expert["leaf"]])]
 
+    def stored_as(self, name: str) -> tuple[str, int]:
+        return self.stored(name)[0], int(expert["index"]) if (expert := _EXPERT.fullmatch(name)) else 0
+
     def rewrite(self, name: str) -> Rewrite | None:
         if len(self.stored(name)) == 2:
             return Rewrite(split=Split((1, 1), axis=1 if name.endswith("_bias") else 0))
@@ -108,13 +111,6 @@ class Names:
 @dataclass(frozen=True, kw_only=True)
 class MLXLayout(Layout):
     names: Names
-
-    @classmethod
-    def of(cls, names: Names, shard_size: int) -> Self:
-        def stored_as(name: str) -> tuple[str, int]:
-            return names.stored(name)[0], int(expert["index"]) if (expert := _EXPERT.fullmatch(name)) else 0
-
-        return cls(shard_size, stored_as, names=names)
 
     def place(self, name: str, spec: Spec, group: dict[str, Spec]) -> Part:
         stored, rewrite = self.names.stored(name), self.names.rewrite(name)

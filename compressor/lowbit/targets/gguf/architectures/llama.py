@@ -5,9 +5,8 @@ from typing import Any
 
 from lowbit.targets.gguf.architectures import parts
 from lowbit.targets.gguf.architectures.parts import Architecture, mlp, within
-from lowbit.targets.gguf.rope import LocalRope, Mistral3Rope, Rope
+from lowbit.targets.gguf.rope import LocalRope, Mistral3Rope, Rope, original_context
 from lowbit.targets.gguf.settings import (
-    CONTEXT,
     EXPERTS,
     FEED_FORWARD,
     HEADS,
@@ -38,10 +37,6 @@ class Chunks(Setting):
     def read(self, keys: Keys, config: Config) -> None:
         if not keys.get(WINDOW, int, 1):  # which stands for no chunks
             raise BadKey(f"{keys.architecture}.{WINDOW} as 0")
-
-
-def _original_context(keys: Keys) -> int:
-    return int(keys.get("rope.scaling.original_context_length", int, keys.get(CONTEXT)))
 
 
 _LLAMA = Naming(parts.LLAMA, biased="attn_([qkv]|output)|ffn_(gate|up|down)", transforms=(interleaved,))
@@ -118,7 +113,7 @@ RECORDS = {
             *parts.EVEN_DECODER,
             Rope(("longrope",), partial=True),
             IgnoredWindow(),
-            Assumed("original_max_position_embeddings", _original_context),
+            Assumed("original_max_position_embeddings", original_context),
         ),
     ),
     "bitnet": Architecture(
