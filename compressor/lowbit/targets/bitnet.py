@@ -127,7 +127,7 @@ DECLARATION = {"quant_method": "bitnet", "checkpoint_format": "bitblas", "bits":
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _PLACE = {part: (fused, i) for fused, parts in _FUSED.items() for i, part in enumerate(parts)}
-_KNOWN = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
+_LLAMA_LINEAR = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
 
 
 class BitBLAS(Target):
@@ -166,7 +166,7 @@ class BitBLAS(Target):
 
     def problems(self, layers: Sequence[Layer], survey: Survey) -> Iterator[str]:
         compressed = {layer.name for layer in layers}
-        if foreign := [layer.name for layer in layers if not _KNOWN.fullmatch(layer.name)]:
+        if foreign := [layer.name for layer in layers if not _LLAMA_LINEAR.fullmatch(layer.name)]:
             yield f"The bitblas format holds only Llama's and BitNet's layers, not {some(foreign, 1)}. Use ternary."
         elif dense := [name for name in survey.compressible if name not in compressed]:
             yield f"The bitblas format cannot leave {some(dense, 2)} dense. Compress every layer, or use ternary."
@@ -183,7 +183,7 @@ class BitBLAS(Target):
     def stored_as(self, name: str) -> tuple[str, int]:
         for native, older in FAMILIES["bitnet"].older_names.items():
             name = name.replace(native, older)
-        if (found := _KNOWN.match(name)) and (leaf := found[0].rpartition(".")[2]) in _PLACE:
+        if (found := _LLAMA_LINEAR.match(name)) and (leaf := found[0].rpartition(".")[2]) in _PLACE:
             return name.replace(leaf, _PLACE[leaf][0]), _PLACE[leaf][1]
         return name, 0
 
@@ -207,7 +207,7 @@ def _unfuse(name: str, location: Location, config: Mapping[str, Any]) -> Iterato
 
 
 # The older class's defaults, where the native one has others.
-_DEFAULTS = {
+_OLDER_DEFAULTS = {
     "vocab_size": 32000,
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
@@ -228,7 +228,7 @@ def to_native(model: Declared) -> Declared:
             raise InputError(f"config.json has input_bits {config['input_bits']}, and BitNet's layers take 8 only.")
         config.pop("auto_map", None)
         config |= {"architectures": ["BitNetForCausalLM"], "model_type": "bitnet"}
-        config |= {key: value for key, value in _DEFAULTS.items() if key not in config}
+        config |= {key: value for key, value in _OLDER_DEFAULTS.items() if key not in config}
         if not config.get("rope_parameters"):
             config.setdefault("rope_theta", 10000.0)
     return replace(

@@ -17,7 +17,7 @@ from lowbit.targets.gguf.rope import rotation
 from lowbit.targets.gguf.settings import FULL, POOLING, BadKey, Config, Keys, head_size, unsupported
 
 # Fields for training, for generation or for another head. The view deals with draft blocks.
-_IDLE = re.compile(
+_IRRELEVANT = re.compile(
     r".*(dropout(_prob)?|pdrop|token_id)|initializer_range|use_cache|pretraining_tp|summary_.*"
     r"|output_router_logits|router_aux_loss_coef|router_jitter_noise|.*(mtp|nextn)_.*"
 )
@@ -31,7 +31,7 @@ def from_config(config: Mapping[str, Any]) -> Keys:
 
     architecture, parsed = architecture_of(config), checked_parse(config)
     keys = Keys(architecture.name)
-    if config.get("per_layer_config") and "per_layer_config" not in _spared(architecture):
+    if config.get("per_layer_config") and "per_layer_config" not in _exempt_fields(architecture):
         raise unsupported(keys, "one config for all blocks", "per_layer_config")
     try:
         for setting in architecture.settings:
@@ -67,21 +67,21 @@ def _read(architecture: Architecture, keys: Keys, config: Config) -> Config:
     return config
 
 
-def _spared(architecture: Architecture) -> set[str]:
-    return {name for setting in architecture.settings for name in setting.spared()}
+def _exempt_fields(architecture: Architecture) -> set[str]:
+    return {name for setting in architecture.settings for name in setting.exempt_fields()}
 
 
 def _differences(architecture: Architecture, assumed: Any, found: Any) -> Iterator[tuple[str, object]]:
     """Between two parsed configs: a field with its assumed value, and the value that is found."""
     import transformers
 
-    spared = _spared(architecture) | {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
-    names = [f.name for f in dataclasses.fields(found) if f.name not in spared and not _IDLE.fullmatch(f.name)]
+    exempt = _exempt_fields(architecture) | {f.name for f in dataclasses.fields(transformers.PreTrainedConfig)}
+    names = [f.name for f in dataclasses.fields(found) if f.name not in exempt and not _IRRELEVANT.fullmatch(f.name)]
     for ours, theirs in zip(_by_block(assumed), _by_block(found), strict=False):
         for name in (*names, "head_dim", "is_causal"):
             if not is_same(expected := _value(ours, name), value := _value(theirs, name)):
                 yield f"{name}: {expected}", value
-    if "rope_parameters" in spared:
+    if "rope_parameters" in exempt:
         for layer_type in set(getattr(found, "layer_types", None) or [FULL]):
             if not is_same(rotation(assumed, layer_type), rotation(found, layer_type), 1e-3):
                 yield f"rope_parameters: {assumed.rope_parameters}", found.rope_parameters

@@ -76,7 +76,7 @@ class _GGUFLayout(Layout):
 
     def files(self, shards: Sequence[Shard], documents: Mapping[str, bytes]) -> Mapping[str, bytes | Path]:
         kept = {name: content for name, content in documents.items() if name != CONFIG}
-        return {**kept, **self.projectors, **self.description.beside(shards[0].name)}
+        return {**kept, **self.projectors, **self.description.side_files(shards[0].name)}
 
     def _stacked(self, name: str, spec: Spec) -> Spec:
         if not name.endswith("_exps.weight"):

@@ -59,7 +59,7 @@ class Description:
         code = gguf.LlamaFileType["MOSTLY_MXFP4_MOE" if type == "MXFP4" else f"MOSTLY_{type}"]
         return f"{self.name}-{type}.gguf", self.keys | {"general.file_type": int(code)}
 
-    def beside(self, file: str) -> dict[str, bytes]:
+    def side_files(self, file: str) -> dict[str, bytes]:
         """The files that programs need beside the GGUF of this name."""
         return {MODELFILE: modelfile(file, self.vocabulary.chat, self.vocabulary.ends, self.sampling)}
 

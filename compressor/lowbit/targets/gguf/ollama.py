@@ -20,7 +20,7 @@ _PARAMETERS = {  # by the keys under general.sampling
 }
 
 
-class Seams(NamedTuple):
+class Delimiters(NamedTuple):
     """The text around a chat's messages. Some templates treat the last question apart from the others."""
 
     before_only: str  # a question that is both the first and the last
@@ -30,7 +30,7 @@ class Seams(NamedTuple):
     before_last: str
     after_last: str
 
-    def with_openings(self, change: Callable[[str], str]) -> "Seams":
+    def with_openings(self, change: Callable[[str], str]) -> "Delimiters":
         return self._replace(before_only=change(self.before_only), before_first=change(self.before_first))
 
 
@@ -38,8 +38,8 @@ class Seams(NamedTuple):
 class ChatFormat:
     """What a chat template does with questions and answers that take turns."""
 
-    plain: Seams
-    with_system: Seams
+    plain: Delimiters
+    with_system: Delimiters
 
     def begins_with(self, text: str) -> bool:
         return self.plain.before_only.startswith(text)
@@ -52,19 +52,19 @@ class ChatFormat:
 
     def in_go(self) -> str:
         pairs = zip(self.with_system, self.plain, strict=True)
-        seams = Seams(*(_either("$.System", _quoted(given), _quoted(plain)) for given, plain in pairs))
+        delimiters = Delimiters(*(_either("$.System", _quoted(given), _quoted(plain)) for given, plain in pairs))
         lines = [
             '{{ $previous := "" }}',
             "{{- range $i, $message := .Messages }}",
             "{{- $last := eq (len (slice $.Messages $i)) 1 }}",
             '{{- if ne .Role "system" }}',
-            "{{- if not $previous }}" + _either("$last", seams.before_only, seams.before_first),
-            '{{- else if eq .Role "assistant" }}' + seams.before_answer,
-            "{{- else }}" + _either("$last", seams.before_last, seams.before_next),
+            "{{- if not $previous }}" + _either("$last", delimiters.before_only, delimiters.before_first),
+            '{{- else if eq .Role "assistant" }}' + delimiters.before_answer,
+            "{{- else }}" + _either("$last", delimiters.before_last, delimiters.before_next),
             "{{- end }}{{ .Content }}{{ $previous = .Role }}",
             "{{- end }}",
             "{{- end }}",
-            '{{- if ne $previous "assistant" }}' + seams.after_last + "{{ end }}",
+            '{{- if ne $previous "assistant" }}' + delimiters.after_last + "{{ end }}",
         ]
         return "\n".join(lines)
 
@@ -74,15 +74,17 @@ def chat_format(tokenizer: Any, template: str) -> ChatFormat | None:
     undated = "{% macro strftime_now(format) %}" + _DATE + "{% endmacro %}" + template
     render = partial(tokenizer.apply_chat_template, chat_template=undated, tokenize=False, add_generation_prompt=True)
     for content in (str, lambda text: [{"type": "text", "text": text}]):  # some templates read only lists of parts
-        if plain := _seams(render, content, []):
-            with_system = _seams(render, content, [{"role": "system", "content": content(_SYSTEM)}])
+        if plain := _probe(render, content, []):
+            with_system = _probe(render, content, [{"role": "system", "content": content(_SYSTEM)}])
             # Where the template takes no system message, it goes before the first question.
             folded = plain.with_openings(lambda opening: f"{opening}{_SYSTEM}\n\n")
             return ChatFormat(plain, with_system or folded)
     return None
 
 
-def _seams(render: Callable[..., str], content: Callable[[str], Any], system: list[dict[str, Any]]) -> Seams | None:
+def _probe(
+    render: Callable[..., str], content: Callable[[str], Any], system: list[dict[str, Any]]
+) -> Delimiters | None:
     def around(turns: int) -> list[str]:
         chat = [{"role": ("user", "assistant")[i % 2], "content": content(_MESSAGE)} for i in range(turns)]
         return render([*system, *chat]).split(_MESSAGE)
@@ -91,22 +93,22 @@ def _seams(render: Callable[..., str], content: Callable[[str], Any], system: li
         (only, end), (first, answer, last, _), longest = around(1), around(3), around(7)
     except Exception:  # a template may raise anything
         return None
-    seams = Seams(only, first, answer, longest[2] if longest[2:] else "", last, end)
-    return seams if longest == [first, *[answer, seams.before_next] * 2, answer, last, end] else None
+    delimiters = Delimiters(only, first, answer, longest[2] if longest[2:] else "", last, end)
+    return delimiters if longest == [first, *[answer, delimiters.before_next] * 2, answer, last, end] else None
 
 
 def _either(condition: str, then: str, otherwise: str) -> str:
     return then if then == otherwise else "{{ if " + condition + " }}" + then + "{{ else }}" + otherwise + "{{ end }}"
 
 
-def _quoted(seam: str) -> str:
-    """Go actions that print a seam. Its text is in string constants, so that it cannot end the template."""
+def _quoted(text: str) -> str:
+    """Go actions that print a delimiter. Its text is in string constants, so that it cannot end the template."""
 
-    def constant(text: str) -> str:
-        escaped = (c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(text, ensure_ascii=False))
+    def constant(part: str) -> str:
+        escaped = (c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(part, ensure_ascii=False))
         return "{{ " + "".join(escaped) + " }}"
 
-    return "".join(_ACTIONS.get(part) or constant(part) for part in re.split(f"([{_SYSTEM}{_DATE}])", seam) if part)
+    return "".join(_ACTIONS.get(part) or constant(part) for part in re.split(f"([{_SYSTEM}{_DATE}])", text) if part)
 
 
 def modelfile(file: str, chat: ChatFormat | None, ends: Sequence[str], sampling: Mapping[str, Any]) -> bytes:

@@ -14,7 +14,7 @@ _LOCAL_BASE, _LOG_MULTIPLIER = "rope.freq_base_swa", "rope.scaling.yarn_log_mult
 _DIVISORS = "rope_freqs.weight"  # what each frequency is divided by
 _LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 ROPE_TENSORS = (_DIVISORS, *_LONGROPE.values())
-_STILL = 1e30  # the divisor of a pair that does not rotate
+_UNROTATED = 1e30  # the divisor of a pair that does not rotate
 _LLAMA3_BANDS = ((1.0, 4.0), (1.0, 1.0))  # the low_freq_factor and high_freq_factor of Llama 3, and of Llama 4
 
 
@@ -50,7 +50,7 @@ def _divisors(config: Any) -> list[float]:
     """Rounded, so that every machine writes the same bytes."""
     frequencies = rotation(config)[0]
     plain = _plain(_parameters(config)["rope_theta"], 2 * len(frequencies))
-    return [round(a / b, 4) if b else _STILL for a, b in zip(plain, frequencies, strict=True)]
+    return [round(a / b, 4) if b else _UNROTATED for a, b in zip(plain, frequencies, strict=True)]
 
 
 def _yarn_gain(factor: float, multiplier: float = 1) -> float:
@@ -100,7 +100,7 @@ class Rope(Setting):
             rope |= {_ORIGINAL: original, **self._read_yarn(keys)} if kind == "yarn" else {}
         config["rope_parameters"] = rope
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         return "rope_parameters", _ORIGINAL  # `rotation` is compared instead
 
     def _write_yarn(self, rope: Mapping[str, Any], gain: float, keys: Keys) -> None:
@@ -170,12 +170,12 @@ class Gemma4Rope(Setting):
 
     def read(self, keys: Keys, config: Config) -> None:
         divisors = keys.vectors.get(_DIVISORS) or [1.0]
-        share = sum(divisor < _STILL / 2 for divisor in divisors) / len(divisors)
+        share = sum(divisor < _UNROTATED / 2 for divisor in divisors) / len(divisors)
         full = {"rope_type": "proportional", "rope_theta": keys.get(_BASE, float), "partial_rotary_factor": share}
         local = {"rope_type": "default", "rope_theta": keys.get(_LOCAL_BASE, float, 10000.0)}
         config["rope_parameters"] = {FULL: full | ({"factor": divisors[0]} if divisors[0] != 1 else {}), SLIDING: local}
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         return ["rope_parameters"]
 
 

@@ -66,7 +66,7 @@ def unsupported(keys: Keys, assumed: str, found: object) -> InputError:
     )
 
 
-def every(period: int, blocks: int, others: str) -> list[str]:
+def periodic_types(period: int, blocks: int, others: str) -> list[str]:
     """Types of layer in which each block at a multiple of `period` has full attention. With 0, none has."""
     return [others if not period or i % period else FULL for i in range(1, blocks + 1)]
 
@@ -92,7 +92,7 @@ class Setting:
     def read(self, keys: Keys, config: Config) -> None:
         """Add to `config`, or replace what an earlier setting read."""
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         """Fields of the config that need not come back the same, since another form computes the same."""
         return ()
 
@@ -153,7 +153,7 @@ class Flag(Setting):
     def read(self, keys: Keys, config: Config) -> None:
         config[self.field] = any(name.endswith(self.ending) for name in keys.tensors)
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         return [self.field]
 
 
@@ -163,7 +163,7 @@ class Unused(Setting):
 
     fields: tuple[str, ...]
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         return self.fields
 
 
@@ -209,7 +209,7 @@ class IgnoredWindow(Setting):
     def read(self, keys: Keys, config: Config) -> None:
         config["sliding_window"] = None
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         return "sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "max_position_embeddings"
 
 
@@ -222,14 +222,14 @@ class Windows(Setting):
     def write(self, config: Any, keys: Keys) -> None:
         require_both(keys, config, SLIDING)
         keys.values[WINDOW] = config.sliding_window
-        if config.layer_types != every(self.period, config.num_hidden_layers, SLIDING):
+        if config.layer_types != periodic_types(self.period, config.num_hidden_layers, SLIDING):
             keys.values[PATTERN] = period_of(config.layer_types)
 
     def read(self, keys: Keys, config: Config) -> None:
         is_ignored = isinstance(keys.values.get(PATTERN), list)
         window, period = keys.get(WINDOW, int, 0), self.period if is_ignored else keys.get(PATTERN, int, self.period)
         config["sliding_window"] = window or None
-        config["layer_types"] = every(period if window else 1, keys.get(BLOCKS), SLIDING)
+        config["layer_types"] = periodic_types(period if window else 1, keys.get(BLOCKS), SLIDING)
 
 
 @dataclass(frozen=True)

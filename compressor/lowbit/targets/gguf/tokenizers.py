@@ -169,7 +169,7 @@ def _check_sentencepiece(spec: Mapping[str, Any], tokens: Tokens) -> bool:
             case {"type": "Metaspace", "split": False}:
                 adds_space, marks_spaces = adds_space or step["prepend_scheme"] != "never", True
             case {"type": "Split"} | {"type": "Replace", "content": "\u2581\u2581"}:
-                pass  # transformers copies SentencePiece's ways with these, and the trial finds any that do more
+                pass  # transformers imitates SentencePiece with these; comparing ids catches any other effect
             case _:
                 raise unsupported(f"it prepares text with {json.dumps(step):.200}")
     if not marks_spaces or not all(byte in ids for byte in _BYTES):

@@ -88,7 +88,7 @@ def _convert(tokenizer: Any, files: Mapping[str, Path], configs: Sequence[Mappin
         keys["token_type_count"] = count
     result = Vocabulary({f"ggml.{key}": value for key, value in keys.items()}, built_in.warnings)
     result.strips_as_phi3 = built_in.keys["model"] == "llama" and _strips_as_phi3(added)
-    result.warnings += _trial(tokenizer, _encoder(built_in, tokens, result.strips_as_phi3), tokens, added)
+    result.warnings += _compare_ids(tokenizer, _encoder(built_in, tokens, result.strips_as_phi3), tokens, added)
     _add_special_tokens(result, tokenizer, configs, "modules.json" in files)
     _add_chat_templates(result, tokenizer, files)
     return result
@@ -128,7 +128,7 @@ def _encoder(built_in: BuiltIn, tokens: Tokens, strips_as_phi3: bool) -> Callabl
     return encode
 
 
-def _trial(
+def _compare_ids(
     tokenizer: Any, encode: Callable[[str], list[int]], tokens: Tokens, added: Sequence[Mapping[str, Any]]
 ) -> list[str]:
     """Warnings that name the texts and tokens on which `encode` differs from transformers. Too many are refused."""

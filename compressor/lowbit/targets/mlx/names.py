@@ -35,9 +35,9 @@ _STACK = re.compile(r"(?P<parent>.*)\.(?P<stack>(switch_mlp|experts)\.(gate|up|d
 
 @dataclass(frozen=True)
 class Names:
-    """The mapping between transformers' tensors and mlx-lm's, for a `kind` of language model."""
+    """The mapping between transformers' tensors and mlx-lm's, for one language model."""
 
-    kind: str
+    model_type: str
     experts: int
 
     @classmethod
@@ -46,15 +46,15 @@ class Names:
 
     def wrapped(self, config: dict[str, Any]) -> dict[str, Any]:
         """The language model's config as mlx-lm takes it."""
-        if self.kind not in _WRAPPERS:
+        if self.model_type not in _WRAPPERS:
             return config
-        kind, wrapper = _WRAPPERS[self.kind]
+        kind, wrapper = _WRAPPERS[self.model_type]
         shared = {key: config[key] for key in ("eos_token_id", "tie_word_embeddings")}
         return {"model_type": kind, "architectures": [wrapper], **shared, "text_config": config}
 
     def stored(self, name: str) -> list[str]:
         """The stored names of a module or a tensor: one, or two if its outputs alternate between them."""
-        name = PREFIX + name if self.kind in _WRAPPERS else name
+        name = PREFIX + name if self.model_type in _WRAPPERS else name
         if not (expert := _EXPERT.fullmatch(name) or _EXPERT_BIASES.fullmatch(name)):
             return [name]
         suffix = expert.groupdict().get("suffix", ".bias")
@@ -66,7 +66,7 @@ class Names:
     def rewrite(self, name: str) -> Rewrite | None:
         if len(self.stored(name)) == 2:
             return Rewrite(split=Split((1, 1), axis=1 if name.endswith("_bias") else 0))
-        return Rewrite(offset=1) if self.kind in _WRAPPERS and _OFFSET_NORM.fullmatch(name) else None
+        return Rewrite(offset=1) if self.model_type in _WRAPPERS and _OFFSET_NORM.fullmatch(name) else None
 
     def located(self, tensors: Mapping[str, Location]) -> dict[str, Location]:
         """A folder's language model, under transformers' names. Each expert's matrix is a tensor of its own."""
@@ -105,7 +105,7 @@ class Names:
 
     @property
     def _stacks(self) -> Mapping[str, tuple[str, ...]]:
-        return _STACKS.get(self.kind, _USUAL_STACKS)
+        return _STACKS.get(self.model_type, _USUAL_STACKS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,7 +70,7 @@ class Gemma4Blocks(Setting):
             "vocab_size_per_layer_input": config["vocab_size"],
         }
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         return "attention_k_eq_v", "use_double_wide_mlp", "vocab_size_per_layer_input", "per_layer_config"
 
 

@@ -21,7 +21,7 @@ class GPT2Width(Setting):
     def read(self, keys: Keys, config: Config) -> None:
         config["n_inner"] = keys.get(FEED_FORWARD)
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         return ["n_inner"]
 
 

@@ -46,7 +46,7 @@ class ConvolutionBlocks(Setting):
         config["layer_types"] = [FULL if heads else "conv" for heads in keys.listed(KV_HEADS)]
         config["block_auto_adjust_ff_dim"] = False
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         widths = "intermediate_size", "block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"
         return *widths, "full_attn_idxs"
 

@@ -57,7 +57,7 @@ class ExpertGroups(Setting):
         config["n_group"] = keys.get("expert_group_count", int, 0) or 1
         config["topk_group"] = keys.get("expert_group_used_count", int, 0) or 1
 
-    def spared(self) -> Collection[str]:
+    def exempt_fields(self) -> Collection[str]:
         return "n_group", "topk_group"
 
 

@@ -24,8 +24,8 @@ from lowbit.targets.gguf.settings import (
     Key,
     Keys,
     Setting,
-    every,
     period_of,
+    periodic_types,
     require_both,
 )
 from lowbit.targets.gguf.tensors import Draft, Naming, norms_plus_one, recurrent
@@ -50,7 +50,8 @@ class DeltaNet(Setting):
     def read(self, keys: Keys, config: Config) -> None:
         config |= {name: keys.get(key) for name, key in self._KEYS.items()}
         config["linear_value_head_dim"] = keys.get(SSM_STATE)
-        config["layer_types"] = every(keys.get("full_attention_interval", int, 4), config["num_hidden_layers"], LINEAR)
+        period = keys.get("full_attention_interval", int, 4)
+        config["layer_types"] = periodic_types(period, config["num_hidden_layers"], LINEAR)
 
 
 def shared_gate_vector(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
