@@ -1,6 +1,6 @@
 """EXL3's layer: packed tiles in `trellis`, scales in `suh` and `svh`, and a marker that names the code book.
 
-`lowbit_kernels.trellis` describes the tiles. The forms after the first are only read.
+`lowbit_kernels.trellis` describes the tiles. lowbit writes `Tiles`, and only reads the other formats here.
 """
 
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ class Tiles(Format):
         return {"suh": Spec(torch.float16, (columns,)), "svh": Spec(torch.float16, (rows,))}
 
     def _scales(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Of the rows, and of the columns."""
+        """The row scales and the column scales."""
         return tensors["svh"], tensors["suh"]
 
 

@@ -61,7 +61,7 @@ MODELS = {
 
 
 def verdict(contents: Contents) -> Reader:
-    """`contents` has the language model's config."""
+    """mlx-lm's verdict. `contents.config` must be the language model's."""
     if reason := next(misreadings(contents.config), None):
         return Reader(name=NAME, loads=False, silently_wrong=True, note=reason)
     if "rope_theta" not in contents.config:
@@ -114,7 +114,7 @@ def misreadings(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def approximations(config: Mapping[str, Any]) -> list[str]:
-    """No config gives gpt-oss's YaRN exactly, and every such model has it. So rounding it is part of the loss."""
+    """A warning for gpt-oss's `truncate: false`, which mlx-lm ignores. Every gpt-oss has it, so it is not refused."""
     if _ropes(_parsed(config))[0].get("truncate", True):
         return []
     return [

@@ -30,7 +30,7 @@ def packed_tables(program: str | None, config: Mapping[str, Any]) -> dict[str, S
 
 
 def cache_bytes(program: str, cache: CacheSize, context: int) -> int:
-    """For one sequence. A window holds a batch too, and llama.cpp has none where every layer would slide."""
+    """One sequence's cache. A sliding window holds a batch too. If every layer slides, llama.cpp has no window."""
     span = min(context, cache.window + _batch(program)) if cache.bytes_per_token else context
     whole, windowed = (math.ceil(tokens / _CELLS) * _CELLS for tokens in (context, span))
     return cache.bytes_per_token * whole + cache.window_bytes_per_token * windowed + cache.state_bytes

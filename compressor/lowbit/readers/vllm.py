@@ -51,7 +51,7 @@ def serves(config: Mapping[str, Any]) -> bool:
 
 
 def packed_sections(config: Mapping[str, Any]) -> list[str]:
-    """Of the embedding and the head, those that it can load packed in this family."""
+    """Which of the sections `embeddings` and `head` vLLM can load packed in this family."""
     kind = text_config(config).get("model_type")
     return (["embeddings"] if kind in _PACKED_EMBEDDINGS else []) + ([] if kind in _DENSE_HEADS else ["head"])
 

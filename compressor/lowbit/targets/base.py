@@ -63,7 +63,7 @@ class Container:
         return source
 
     def decompressed(self, model: StoredModel) -> tuple[StoredModel, list[str]]:
-        """As `as_source`, with warnings in place of errors that a dense copy can do without."""
+        """`as_source` for `decompress`. A fault that a dense copy survives gives a warning, not an error."""
         return self.as_source(model), []
 
 
@@ -128,7 +128,7 @@ class Target(Container, ABC):
         return Scheme(weights, inputs(max(inputs.allowed_bits), spans[settings.activations], scale_dtype))
 
     def warnings(self, layers: Mapping[str, Layer], settings: Mapping[str, Quantize]) -> Iterable[str]:
-        """`settings` has what the recipe asks of each quantized layer."""
+        """Warnings about the planned layers. `settings` has what the recipe asks of each quantized one."""
         return ()
 
     def obstacles(self, layers: Sequence[Layer], source: Declared, survey: Survey) -> dict[str, str]:
@@ -168,7 +168,7 @@ class Target(Container, ABC):
 
 
 def cache_scales(tensors: Mapping[str, Location]) -> dict[str, Location]:
-    """By `<attention>.k_scale` and `<attention>.v_scale`. Some tools put them under the projections."""
+    """The KV cache's scales, named `<attention>.k_scale` and `.v_scale`. Some tools put them under the projections."""
     scales = (name for name in tensors if name.endswith((".k_scale", ".v_scale")))
     return {re.sub(r"\.[kv]_proj(?=\.[kv]_scale$)", "", name): tensors[name] for name in scales}
 

@@ -58,7 +58,7 @@ def declaration(layers: Sequence[Layer], survey: Survey, config: Mapping[str, An
 
 
 def _quantization_config(layers: Sequence[Layer], survey: Survey) -> QuantizationConfig:
-    """One group a scheme. The first targets `Linear`, and is the experts' (transformers needs that) or the largest."""
+    """A group per scheme. The first targets `Linear`: the experts' group, as transformers needs, or the largest."""
     members: dict[tuple[str, str, str | None], list[Layer]] = {}
     for layer in layers:
         kind = _format_of_codes(layer), str(layer.scheme), survey.module(layer.name).section
@@ -203,7 +203,7 @@ def tower_patterns(towers: Sequence[Module], compressed: Sequence[Module]) -> li
 
 
 def draft_patterns(config: Mapping[str, Any], survey: Survey) -> list[str]:
-    """For the draft (MTP) layers, which stay dense: one for each name that a server gives their root.
+    """Patterns that keep the draft (MTP) layers dense: one for each name that a server gives their root.
 
     A server fuses their projections and stacks their experts, so the stored names would not match. It would then build
     them packed, load nothing into them, and accept no draft. The config counts too, as they may lie in another file.

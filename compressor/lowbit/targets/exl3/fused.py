@@ -13,7 +13,7 @@ Parts = Mapping[str, int]  # the last part of each layer's name, and its rows
 
 
 def fused_matrices(config: Mapping[str, Any]) -> dict[str, Parts]:
-    """By the last part of their names."""
+    """The parts of each fused matrix, by the last component of its name, such as `qkv_proj`."""
     if (kind := config.get("model_type")) not in ("phi3", "glm4"):
         return {}
     from lowbit.models.skeleton import checked_parse
@@ -44,7 +44,7 @@ class _Copy(Split):
 
 
 def taken_apart(suffix: str, parts: Parts) -> Rewrite:
-    """From a tensor of a matrix that was coded whole, to its parts' tensors. They share the scales of their inputs."""
+    """Splits one tensor of a fused matrix among its parts. Each part gets a copy of the input scales."""
     rows = tuple(parts.values())
     cuts = {"trellis": _Cut(tuple(n // TILE for n in rows), axis=1), "svh": _Cut(rows)}
     return Rewrite(split=cuts.get(suffix, _Copy(rows)))

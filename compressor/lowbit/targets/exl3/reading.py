@@ -114,7 +114,7 @@ def _unpadded_(layer: Layer, tensors: dict[str, Location], skeleton: "Skeleton")
 
 
 def _shape(name: str, skeleton: "Skeleton") -> tuple[int, ...] | None:
-    """Of a layer in the model, if it has that layer."""
+    """A layer's shape in transformers' model, or None if the model has no such layer."""
     if (path := skeleton.experts_of(f"{name}.weight")) and (expert := EXPERT_NAME.match(name)):
         layout, names = skeleton.experts[path], spelling_of(expert["leaf"], skeleton.family)
         return (layout.width, layout.inner) if names and names.down == expert["leaf"] else (layout.inner, layout.width)

@@ -72,7 +72,7 @@ def _exempt_fields(architecture: Architecture) -> set[str]:
 
 
 def _differences(architecture: Architecture, assumed: Any, found: Any) -> Iterator[tuple[str, object]]:
-    """Between two parsed configs: a field with its assumed value, and the value that is found."""
+    """Each field in which two parsed configs differ: its name and assumed value, and the value found."""
     import transformers
 
     exempt = _exempt_fields(architecture) | {f.name for f in dataclasses.fields(transformers.PreTrainedConfig)}

@@ -13,7 +13,7 @@ from lowbit.targets.whole import checked_whole, with_defaults
 
 
 def in_own_types(recipe: Recipe) -> Recipe:
-    """With `type: int` replaced by llama.cpp's best type of that many bits."""
+    """The recipe with `type: int` replaced by llama.cpp's best type of that many bits."""
     recipe = checked_whole("GGUF", recipe, TYPE_BY_BITS, _conflict)
     if recipe.format not in ("auto", "gguf"):
         raise InputError(f"The format {recipe.format} cannot hold llama.cpp's types. Use format: gguf.")
@@ -63,7 +63,7 @@ def scheme_for(settings: Quantize, columns: int) -> Scheme:
 
 
 def substitutions(settings: Mapping[str, Quantize], layers: Mapping[str, Layer]) -> Iterator[str]:
-    """`settings` are by layer."""
+    """Warnings for the layers that got a fallback type. `settings` are by layer."""
     groups: dict[tuple[str, str], list[str]] = {}
     for name, layer in layers.items():
         groups.setdefault((_wanted(settings[name]).upper(), type_of(layer.scheme)), []).append(name)

@@ -36,7 +36,7 @@ class Keys:
     changed: dict[str, Any] = field(default_factory=dict)  # fields of the config that the keys give another value
 
     def get(self, key: str, kind: type = int, default: Any = None) -> Any:
-        """A value, with its type and range checked. Of a list by block, it is the largest."""
+        """A value, with its type and range checked. A per-block list gives its largest value."""
         value = self.values.get(key, default)
         if isinstance(value, list) and value:
             return max(self._checked(key, item, kind) for item in value)
@@ -67,7 +67,7 @@ def unsupported(keys: Keys, assumed: str, found: object) -> InputError:
 
 
 def periodic_types(period: int, blocks: int, others: str) -> list[str]:
-    """Types of layer in which each block at a multiple of `period` has full attention. With 0, none has."""
+    """`layer_types` with full attention in every `period`th block, or in none if `period` is 0."""
     return [others if not period or i % period else FULL for i in range(1, blocks + 1)]
 
 
@@ -93,7 +93,7 @@ class Setting:
         """Add to `config`, or replace what an earlier setting read."""
 
     def exempt_fields(self) -> Collection[str]:
-        """Fields of the config that need not come back the same, since another form computes the same."""
+        """Fields of the config that may differ when read back, since another form computes the same."""
         return ()
 
 
@@ -145,7 +145,7 @@ class Assumed(Setting):
 
 @dataclass(frozen=True)
 class Flag(Setting):
-    """A field that says only whether the model has tensors whose GGUF names end so."""
+    """A boolean field that is true if some GGUF tensor's name ends with `ending`."""
 
     field: str
     ending: str

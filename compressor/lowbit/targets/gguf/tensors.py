@@ -72,7 +72,7 @@ class Place:
 
 
 class TensorMap:
-    """A `Naming` for one model, which has the `keys`."""
+    """A family's `Naming`, expanded for each block of one model."""
 
     def __init__(self, naming: Naming, keys: Keys) -> None:
         self.naming, self.keys, self.table = naming, keys, dict[str, tuple[str, ...]]()
@@ -86,7 +86,7 @@ class TensorMap:
             self._add("", f"blk.{blocks}.nextn.", {a.format(blocks=blocks): b for a, b in draft.parts.items()})
 
     def place(self, name: str) -> Place | None:
-        """Of a tensor, or with no suffix of a module. None if llama.cpp has none."""
+        """Where a tensor, or a module's weight, is stored. None if llama.cpp has no place for it."""
         pattern, expert = _EXPERT.sub("{}", name), int(found[0]) if (found := _EXPERT.search(name)) else 0
         if pattern in self.table:
             return Place(self.table[pattern], expert)

@@ -182,7 +182,7 @@ def _check_sentencepiece(spec: Mapping[str, Any], tokens: Tokens) -> bool:
 
 
 def _sentencepiece(spec: Mapping[str, Any], tokens: Tokens, adds_space: bool) -> BuiltIn:
-    """It has no list of merges. It joins the two neighbours that make the token with the highest score."""
+    """SentencePiece's BPE, with no list of merges: it joins the neighbours that make the highest-scoring token."""
     ranks: dict[str, int] = {}
     for rank, pair in enumerate(spec["model"]["merges"]):
         ranks.setdefault("".join(pair), rank)
@@ -215,7 +215,7 @@ def _gemma4(backend: Any, spec: Mapping[str, Any], tokens: Tokens) -> BuiltIn:
 
 
 def _word_piece(backend: Any, spec: Mapping[str, Any], tokens: Tokens) -> BuiltIn:
-    """BERT's. llama.cpp marks the pieces that begin a word, where BERT marks the others."""
+    """BERT's WordPiece. llama.cpp marks the pieces that begin a word, where BERT marks the others."""
     from tokenizers import normalizers, pre_tokenizers
 
     normalizer, by_word = normalizers.BertNormalizer(lowercase=True), pre_tokenizers.BertPreTokenizer()

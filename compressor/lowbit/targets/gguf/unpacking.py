@@ -48,7 +48,7 @@ class _Unpacked(Checkpoint):
 
 
 def unpacked(checkpoint: Checkpoint) -> Checkpoint:
-    """With those files, unless a tokenizer lies beside the GGUF. Raises InputError if lowbit cannot read its own."""
+    """Adds the generated files, unless a tokenizer lies beside the GGUF. Raises InputError if its own is unreadable."""
     if not checkpoint.files.keys().isdisjoint(VOCABULARIES):
         return checkpoint
     name = checkpoint.shards[0]

@@ -57,7 +57,7 @@ def part_of(source: StoredModel) -> StoredModel:
 
 
 def _view(source: StoredModel) -> tuple[StoredModel, list[str]]:
-    """With the names of the draft blocks and the heads for pretraining that it leaves out."""
+    """The view, and the names of the tensors that it leaves out: draft blocks and pretraining heads."""
     from lowbit.models.skeleton import checked_parse, class_name
 
     model = language_model(_with_draft_file(source))

@@ -12,7 +12,7 @@ from lowbit.targets.gguf.tensors import Draft, Naming
 
 
 class LatentAttention(Setting):
-    """DeepSeek's. To llama.cpp it is attention with one head of keys and values, which is the latent vector."""
+    """DeepSeek's multi-head latent attention (MLA). To llama.cpp, the latent vector is the one KV head."""
 
     def write(self, config: Any, keys: Keys) -> None:
         keys.values |= {

@@ -31,7 +31,7 @@ from lowbit.targets.gguf.tensors import Naming, recurrent
 
 
 class ConvolutionBlocks(Setting):
-    """LFM2's. A block with a short convolution states no heads for keys and values."""
+    """LFM2's layer types. A block with a short convolution states 0 KV heads."""
 
     def write(self, config: Any, keys: Keys) -> None:
         require_both(keys, config, "conv")
@@ -53,7 +53,7 @@ class ConvolutionBlocks(Setting):
 
 @dataclass(frozen=True)
 class MambaBlocks(Setting):
-    """Nemotron-H's. A block has attention or an MLP, and states its size, or else it is a Mamba-2 block."""
+    """Nemotron-H's layer types. A block that states neither KV heads nor an MLP width is a Mamba-2 block."""
 
     mlp: str  # transformers' name for the type of its MLPs
 
@@ -77,7 +77,7 @@ def mamba_shapes(rewrite: Rewrite, name: str, keys: Keys) -> Rewrite:
 
 
 def has_experts(config: Mapping[str, Any]) -> bool:
-    """Whether a Nemotron-H has, by its list of blocks or by the older pattern of letters."""
+    """Whether a Nemotron-H has experts, by its list of blocks or by the older pattern of letters."""
     blocks = config.get("layers_block_type") or config.get("layer_types") or config.get("hybrid_override_pattern")
     return "moe" in str(blocks) or "E" in str(blocks)
 
