@@ -69,6 +69,11 @@ class Declared:
     for_sentence_transformers: bool = False  # known only to a plan, which has looked at the source's files
 
 
+def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty if the config has none, or has something other than a mapping there."""
+    return block if isinstance(block := config.get(QUANTIZATION_CONFIG), dict) else {}
+
+
 def dense_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != QUANTIZATION_CONFIG}
 

@@ -17,7 +17,7 @@ from lowbit.errors import InputError
 from lowbit.formats import FORMATS
 from lowbit.models.families import ExpertNames
 from lowbit.models.matrix import Matrix, Unstacked
-from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel, quantization_config
 from lowbit.quant.scheme import PRUNED, Layer
 from lowbit.reporting.wording import some
 from lowbit.sources.bitsandbytes import BitsAndBytes
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 # A checkpoint is read by the first container that recognises it.
 CONTAINERS: tuple[Container, ...] = (*TARGETS, FP8(), ModelOpt(), GPTQAndAWQ(), BitsAndBytes())
-_OTHER_QUANTIZATION_KEYS = ("compression_config", "quantization")
+_QUANTIZATION_KEYS = (QUANTIZATION_CONFIG, "compression_config", "quantization")
 _ROUNDED_AT_RUN_TIME = ("bitnet", "fp_quant")  # methods whose stored floats are rounded before use
 _PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "bitmask", "absmax", "SCB")
 _STACKED = re.compile(r"(?P<parent>.*?)\.(experts\..*|(in|out)put_linear\.weight)$")
@@ -42,7 +42,7 @@ _SCALES = ("_scale_inv", "_scale")
 def compression_of(checkpoint: Checkpoint) -> str | None:
     """The evidence that a checkpoint is compressed, in words for a message. None if there is none."""
     for config in (checkpoint.config, checkpoint.config.get("text_config")):
-        for key in (QUANTIZATION_CONFIG, *_OTHER_QUANTIZATION_KEYS):
+        for key in _QUANTIZATION_KEYS:
             if isinstance(config, dict) and (block := config.get(key)):
                 method = block.get("quant_method") if isinstance(block, dict) else None
                 return f"config.json has {key}" + (f" '{method}'" if method else "")
@@ -140,8 +140,7 @@ def _as_base_model(declared: Declared, checkpoint: Checkpoint) -> dict[str, Any]
 
 def _is_dense(checkpoint: Checkpoint) -> bool:
     """Whether the weights are plain floats. Tools that dequantize often leave `quantization_config` in place."""
-    block = checkpoint.config.get(QUANTIZATION_CONFIG)
-    if isinstance(block, dict) and block.get("quant_method") in _ROUNDED_AT_RUN_TIME:
+    if quantization_config(checkpoint.config).get("quant_method") in _ROUNDED_AT_RUN_TIME:
         return False
     plain = (*FLOATS, torch.float64, torch.int64, torch.bool)  # the last two are positions and masks
     return not any(
@@ -151,12 +150,10 @@ def _is_dense(checkpoint: Checkpoint) -> bool:
 
 
 def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in (QUANTIZATION_CONFIG, *_OTHER_QUANTIZATION_KEYS)}
-    return (
-        kept | {"text_config": _without_quantization(text)}
-        if isinstance(text := kept.get("text_config"), dict)
-        else kept
-    )
+    kept = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
+    if isinstance(text := kept.get("text_config"), dict):
+        kept["text_config"] = _without_quantization(text)
+    return kept
 
 
 def _looks_packed(name: str, tensor: Location) -> bool:

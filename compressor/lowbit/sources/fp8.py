@@ -18,7 +18,7 @@ from lowbit.formats.eight_bit import FloatQuantized
 from lowbit.formats.microscaled import unpack_fp4
 from lowbit.formats.read_only import FP8Blocks
 from lowbit.models.matrix import Matrix, Unstacked
-from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, dense_config, loaded_dtype
+from lowbit.models.stored import Declared, dense_config, loaded_dtype, quantization_config
 from lowbit.quant.grid import CHANNEL, TENSOR, TOKEN, Block, FP8Grid, NVFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
@@ -31,12 +31,12 @@ _MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKE
 class _FP8Settings:
     dtype: torch.dtype
     block: list[int]  # rows and columns, if they are stated
-    exponents: bool
+    exponents: bool  # the scales are powers of two (UE8M0)
     activations: FP8Grid | None
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
-        stated = config[QUANTIZATION_CONFIG] if isinstance(config.get(QUANTIZATION_CONFIG), dict) else {}
+        stated = quantization_config(config)
         match stated.get("weight_block_size"):
             case [int(rows), int(columns)] if min(rows, columns) > 0:
                 block = [rows, columns]
@@ -52,8 +52,7 @@ class FP8(Container):
     name = "fp8"
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
-        block = checkpoint.config.get(QUANTIZATION_CONFIG)
-        return isinstance(block, dict) and block.get("quant_method") in ("fp8", "fbgemm_fp8")
+        return quantization_config(checkpoint.config).get("quant_method") in ("fp8", "fbgemm_fp8")
 
     def read(self, checkpoint: Checkpoint) -> Declared:
         settings = _FP8Settings.of(checkpoint.config)
@@ -125,8 +124,7 @@ class ModelOpt(Container):
     name = "modelopt"
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
-        block = checkpoint.config.get(QUANTIZATION_CONFIG)
-        method = str(block.get("quant_method")) if isinstance(block, dict) else ""
+        method = str(quantization_config(checkpoint.config).get("quant_method"))
         return method.startswith(self.name) or MODELOPT_CONFIG in checkpoint.files
 
     def read(self, checkpoint: Checkpoint) -> Declared:
@@ -140,7 +138,7 @@ class ModelOpt(Container):
 
 def _modelopt_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     own = read_json(checkpoint.files[MODELOPT_CONFIG]) if MODELOPT_CONFIG in checkpoint.files else {}
-    stated = (own.get("quantization"), own, checkpoint.config.get(QUANTIZATION_CONFIG))
+    stated = (own.get("quantization"), own, quantization_config(checkpoint.config))
     return next((block for block in stated if isinstance(block, dict) and "quant_algo" in block), {})
 
 

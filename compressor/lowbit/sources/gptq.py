@@ -19,7 +19,7 @@ from lowbit.errors import InputError
 from lowbit.formats import Format
 from lowbit.formats.pack_quantized import unpack_rows, words_for
 from lowbit.formats.read_only import Reordered
-from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, dense_config, loaded_dtype
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, dense_config, loaded_dtype, quantization_config
 from lowbit.quant.grid import CHANNEL, Block, IntGrid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.weights import Weights
@@ -135,12 +135,8 @@ class GPTQAndAWQ(Container):
 
     def own_readers(self, contents: Contents) -> list[Reader]:
         """Verdicts taken from the source code of transformers and vLLM. Neither was run on such a checkpoint."""
-        block, untried = (
-            contents.config.get(QUANTIZATION_CONFIG),
-            "another tool's format, which lowbit has not tried there",
-        )
-        method = block.get("quant_method") if isinstance(block, dict) else None
-        if method:
+        untried = "another tool's format, which lowbit has not tried there"
+        if method := quantization_config(contents.config).get("quant_method"):
             library = {"gptq": "optimum and gptqmodel", "awq": "gptqmodel"}.get(str(method).lower(), "auto-round")
             transformers = Reader(name="transformers", loads=True, note=f"with {library}; {untried}")
         else:
@@ -159,9 +155,8 @@ def _vllm_obstacles(layers: Sequence[Layer]) -> Iterator[str]:
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """`quantization_config`, merged over the separate file in which older tools keep their settings."""
-    block = checkpoint.config.get(QUANTIZATION_CONFIG)
     beside = next((read_json(checkpoint.files[name]) for name in QUANTIZER_CONFIGS if name in checkpoint.files), {})
-    settings = beside | (block if isinstance(block, dict) else {})
+    settings = beside | quantization_config(checkpoint.config)
     implied = "awq" if "w_bit" in settings else "gptq" if "bits" in settings else None
     return settings | {"quant_method": str(settings.get("quant_method") or implied).lower()}
 
