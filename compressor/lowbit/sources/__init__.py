@@ -118,8 +118,11 @@ def _as_base_model(declared: Declared, checkpoint: Checkpoint) -> dict[str, Any]
     sentence-transformers. Otherwise the head is missing, which the survey reports.
     """
     config, names = declared.config, declared.tensors.keys()
-    has_prefix = any(name.startswith(("model.", "transformer.", "language_model.")) for name in names)
-    if "auto_map" in config or (has_prefix and "modules.json" not in checkpoint.files):
+
+    def expects_head(*prefixes: str) -> bool:
+        return "modules.json" not in checkpoint.files and any(name.startswith(prefixes) for name in names)
+
+    if "auto_map" in config or expects_head("model.", "transformer.", "language_model."):
         return config
     from lowbit.models.skeleton import Skeleton, UnknownModel
 
@@ -128,12 +131,11 @@ def _as_base_model(declared: Declared, checkpoint: Checkpoint) -> dict[str, Any]
     except UnknownModel:
         return config
     model, prefix = skeleton.model, f"{skeleton.model.base_model_prefix}."
-    head = {name for name, _ in model.named_parameters() if not name.startswith(prefix)} - {
-        *model.all_tied_weights_keys
-    }
-    has_prefix = any(name.startswith(prefix) for name in names) and "modules.json" not in checkpoint.files
+    if model.base_model is model or expects_head(prefix):
+        return config
+    head = {n for n, _ in model.named_parameters() if not n.startswith(prefix) and n not in model.all_tied_weights_keys}
     stored = (*names, *(f"{layer.name}.weight" for layer in declared.layers))
-    if model.base_model is model or has_prefix or not head or any(skeleton.destination(n)[0] in head for n in stored):
+    if not head or any(skeleton.destination(name)[0] in head for name in stored):
         return config
     return config | {"architectures": [type(model.base_model).__name__]}
 

@@ -166,7 +166,7 @@ class _Merger:
         if not stacks or self._skeleton is None:
             return {}
         skeleton, loras = self._skeleton, {}
-        # PEFT takes a stack for inputs x outputs if its module says so. Its first releases always did.
+        # PEFT reads a stack as inputs x outputs if its module is transposed. Older releases did so for every stack.
         stated = {m: getattr(skeleton.model.get_submodule(p), "is_transposed", False) for m, (p, _) in stacks.items()}
         shapes = {m: skeleton.state[".".join(stack)].shape for m, stack in stacks.items()}
         is_older = any(not self._fits_stack(m, shapes[m], stated[m]) for m in stacks)
@@ -327,7 +327,7 @@ class _Merger:
         a, b, magnitude = parts[needed[0]], parts[needed[1]], parts.get("magnitude_vector")
         if len(spec.shape) != 2 or spec.dtype not in FLOATS:
             raise InputError(f"{self.where} changes {module}, which is no matrix of floats. {MERGE_WITH_PEFT}")
-        # PEFT, too, goes by a layer's class, whatever fan_in_fan_out says.
+        # As in PEFT, the layer's class decides. fan_in_fan_out counts only where the class is unknown.
         role = found.role if found else Role.HEAD
         stated = self.survey.guessed and self.settings.fan_in_fan_out and role != Role.HEAD
         transposed = bool(prefix or role == Role.TRANSPOSED or stated)
@@ -349,9 +349,8 @@ def _as_classifier(base: StoredModel, task: str, saved: Mapping[str, Location]) 
 
     from lowbit.models.skeleton import Skeleton
 
-    kind = getattr(modeling_auto, f"MODEL_FOR_{task}_CLASSIFICATION_MAPPING_NAMES").get(
-        str(base.config.get("model_type"))
-    )
+    classes = getattr(modeling_auto, f"MODEL_FOR_{task}_CLASSIFICATION_MAPPING_NAMES")
+    kind = classes.get(str(base.config.get("model_type")))
     head = {name: location for name, location in saved.items() if re.match(r"(score|classifier)\.", name)}
     last = next((x.spec.shape for name, x in head.items() if re.fullmatch(r"\w+(\.out_proj)?\.weight", name)), ())
     if not (kind and last) or kind in (base.config.get("architectures") or ()) or base.survey().guessed:

@@ -187,11 +187,8 @@ def _layer(
     codes, zeros, scales = (_matrix(f"{name}.{suffix}", tensors) for suffix in ("qweight", "qzeros", "scales"))
     groups, rows = scales.spec.shape
     stated = settings.get("bits")
-    possible_bits = [
-        b
-        for b in ((4,) if isinstance(format, AWQ) else IntGrid.allowed_bits)
-        if -(-rows * b // 32) == zeros.spec.shape[1]
-    ]
+    allowed_bits = (4,) if isinstance(format, AWQ) else IntGrid.allowed_bits
+    possible_bits = [bits for bits in allowed_bits if words_for(rows, bits) == zeros.spec.shape[1]]
     if not possible_bits or scales.spec.dtype not in FLOATS or {codes.spec.dtype, zeros.spec.dtype} != {torch.int32}:
         raise InputError(
             f"{name} has qweight {codes.spec}, qzeros {zeros.spec} and scales {scales.spec}, which is not the "

@@ -34,10 +34,8 @@ _LEGAL = re.compile(r"(?i)(LICEN[CS]E|NOTICE)([^/]*)|[^/]*(?:LICEN[CS]E|NOTICE|C
 _TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
 _PROCESSOR = "processor_config.json"
 MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and compress the result."
-_UNMERGEABLE_KEYS = (
-    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"),
-)
-_VARIANT = re.compile(r"use_.*|.*_config")  # how PEFT names the keys of each new variant
+# Keys that turn on a variant of LoRA. Any variant is refused, unless it is known to merge as plain LoRA or DoRA does.
+_VARIANT = re.compile(r"use_.*|.*_config|layer_replication|alora_invocation_tokens")
 _MERGEABLE_KEYS = ("use_rslora", "use_dora", "runtime_config", "eva_config", "velora_config", "megatron_config")
 # Other values of `init_lora_weights`, such as PiSSA and LoftQ, change the base too. A converted adapter says `true`.
 _MERGEABLE_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica")
@@ -65,9 +63,9 @@ def with_adapter(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     brought = {name: path for name, path in adapter.files.items() if _is_side_file(name) and path != files.get(name)}
     if not brought.keys().isdisjoint(VOCABULARIES):  # training may have added tokens
         files = {name: path for name, path in files.items() if not is_tokenizer(name) or _TEMPLATE.fullmatch(name)}
-    if any(map(_TEMPLATE.fullmatch, brought)) or _states(brought, "tokenizer_config.json", "chat_template"):
+    if any(map(_TEMPLATE.fullmatch, brought)) or _sets_any(brought, "tokenizer_config.json", "chat_template"):
         files = {name: path for name, path in files.items() if not _TEMPLATE.fullmatch(name)}
-    if "preprocessor_config.json" in brought and _states(files, _PROCESSOR, "image_processor", "feature_extractor"):
+    if "preprocessor_config.json" in brought and _sets_any(files, _PROCESSOR, "image_processor", "feature_extractor"):
         del files[_PROCESSOR]  # which transformers would prefer
     for name in sorted(brought.keys() & files.keys()):
         if (legal := _LEGAL.fullmatch(name)) and sha256(files[name]) != sha256(brought[name]):
@@ -81,7 +79,7 @@ def _is_side_file(name: str) -> bool:
     return not (is_weights(name) or name.lower() in (CONFIG, MANIFEST, CARD.lower()))
 
 
-def _states(files: Mapping[str, Path], name: str, *keys: str) -> bool:
+def _sets_any(files: Mapping[str, Path], name: str, *keys: str) -> bool:
     return name in files and any(map(read_json(files[name]).get, keys))
 
 
@@ -116,9 +114,9 @@ class LoraConfig(BaseModel):
     def tokens(self, module: str) -> list[int]:
         """The indices of a module's trained rows."""
         stated = self.trainable_token_indices or []
-        return (
-            next((x for key, x in stated.items() if module.endswith(key)), []) if isinstance(stated, dict) else stated
-        )
+        if isinstance(stated, list):
+            return stated
+        return next((indices for key, indices in stated.items() if module.endswith(key)), [])
 
     def trains_a_copy(self, module: str) -> bool:
         """Whether a module of `modules_to_save` was trained as a copy, untied from any that shared its weight."""
@@ -151,7 +149,5 @@ def _obstacles(config: Mapping[str, Any]) -> Iterator[str]:
     if str(init := config.get("init_lora_weights")).lower() not in _MERGEABLE_INITS:
         yield f"init_lora_weights {init!s:.40}"
     for key, value in config.items():
-        if value and (
-            key in _UNMERGEABLE_KEYS or (_VARIANT.fullmatch(key) and key not in (*_MERGEABLE_KEYS, *_INIT_KEYS))
-        ):
+        if value and _VARIANT.fullmatch(key) and key not in (*_MERGEABLE_KEYS, *_INIT_KEYS):
             yield key
