@@ -14,7 +14,6 @@ from lowbit.reporting.wording import suggestion
 
 Keys = dict[str, Any]  # of a `quantize` section
 
-_METHODS = {"quantizationmodifier": "rtn", "gptqmodifier": "gptq"}
 # A word in an unsupported modifier's name -> the lowbit recipe to suggest.
 _NEAREST = {
     "awq": "rtn4-hq, whose 'equalize' also rescales the columns",
@@ -131,6 +130,7 @@ class _Group(_Section):
 
 
 class _Modifier(_Section):
+    method: ClassVar[str] = "rtn"
     unused = (
         "bypass_divisibility_checks disable_quantization_observer_epoch end group index input_observer "
         "num_calibration_steps output_observer requires_calibration_data start update"
@@ -145,11 +145,15 @@ class _Modifier(_Section):
 
 
 class _GPTQModifier(_Modifier):
+    method = "gptq"
     unused = (
         f"{_Modifier.unused} actorder batched_quantization block_size dampening_frac offload_hessians "
         "sequential_targets sequential_update"
     )
     quantize: Annotated[Literal[True, "true"], EnumValue] = True  # in older releases
+
+
+_MODIFIERS: dict[str, type[_Modifier]] = {"quantizationmodifier": _Modifier, "gptqmodifier": _GPTQModifier}
 
 
 def is_llm_compressor(data: Any) -> bool:
@@ -166,7 +170,7 @@ def translate(data: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 
 def _translate(found: list[tuple[str, Any]], where: str) -> dict[str, Any]:
-    if others := [name for name, _ in found if name not in _METHODS]:
+    if others := [name for name, _ in found if name not in _MODIFIERS]:
         nearest = next(recipe for word, recipe in _NEAREST.items() if word in others[0])
         rest = " Or remove that modifier, and the others are used." if len(others) < len(found) else ""
         raise InputError(
@@ -174,15 +178,14 @@ def _translate(found: list[tuple[str, Any]], where: str) -> dict[str, Any]:
             f"GPTQModifier. The nearest recipe is {nearest}.{rest}"
         )
     try:
-        sections = {"quantizationmodifier": _Modifier, "gptqmodifier": _GPTQModifier}
-        modifiers = [(_METHODS[name], sections[name].model_validate(settings or {})) for name, settings in found]
-        if not all(m.scheme or m.config_groups or m.kv_cache_scheme for _, m in modifiers):
+        modifiers = [_MODIFIERS[name].model_validate(settings or {}) for name, settings in found]
+        if not all(m.scheme or m.config_groups or m.kv_cache_scheme for m in modifiers):
             raise ValueError("a modifier has neither 'scheme' nor 'config_groups'")
-        groups = [(targets, keys | {"method": method}) for method, m in modifiers for targets, keys in _groups(m)]
-        ignores = {frozenset(m.ignore or ()): m.ignore or () for _, m in modifiers if m.scheme or m.config_groups}
+        groups = [(targets, keys | {"method": m.method}) for m in modifiers for targets, keys in _groups(m)]
+        ignores = {frozenset(m.ignore or ()): m.ignore or () for m in modifiers if m.scheme or m.config_groups}
         if len(ignores) > 1:
             raise ValueError("its modifiers ignore different layers")
-        caches = [m.kv_cache_scheme for _, m in modifiers if m.kv_cache_scheme]
+        caches = [m.kv_cache_scheme for m in modifiers if m.kv_cache_scheme]
         if any(
             (c.kind, c.num_bits, c.granularity) != ("fp8", 8, "tensor") or c.dynamic or not c.symmetric for c in caches
         ):

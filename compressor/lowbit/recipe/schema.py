@@ -138,7 +138,7 @@ class Quantize(Section):
 
     @property
     def clips(self) -> bool:
-        """Unless `clip` is stated, scales are searched where a method has text, and for some types."""
+        """Whether scales are searched. By default they are for imatrix and GPTQ, and for some types."""
         is_usual = self.method in ("imatrix", "gptq") or TYPES[self.type].clips_by_default
         return is_usual if self.clip is None else self.clip
 
@@ -148,7 +148,8 @@ class Quantize(Section):
         return self.method == "ternary" and not isinstance(self.group_size, int)
 
     @property
-    def has_any_bits(self) -> bool:
+    def takes_budget(self) -> bool:
+        """Whether a budget can choose the bits: the weights are integers, and the activations are not rounded."""
         grid = TYPES[self.type]
         is_integer = self.type in ("int", "trellis") or (bool(grid.types_by_bits) and not issubclass(grid, TernaryGrid))
         return is_integer and self.method != "ternary" and self.activations == "none"
@@ -308,12 +309,12 @@ class Recipe(Section):
 
     @property
     def sections(self) -> dict[str, Quantize]:
-        """The settings for what stays dense unless it is asked for."""
+        """The settings of `embeddings`, `head` and `towers`, where the recipe has them."""
         stated = {"embeddings": self.embeddings, "head": self.head, "towers": self.towers}
-        return {key: self._like_layers(q) if key != "towers" else q for key, q in stated.items() if q}
+        return {key: self._with_inherited_method(q) if key != "towers" else q for key, q in stated.items() if q}
 
-    def _like_layers(self, table: Quantize) -> Quantize:
-        """A table that states no method is calibrated if the layers are."""
+    def _with_inherited_method(self, table: Quantize) -> Quantize:
+        """The embedding or the head takes the layers' method, if it states none and theirs is calibrated."""
         if "method" in table.model_fields_set or not self.quantize or self.quantize.method not in _CALIBRATED:
             return table
         return table.model_copy(update={"method": self.quantize.method})
@@ -354,7 +355,7 @@ class Recipe(Section):
                 raise ValueError(f"{key}: {conflict}")
             if self.prune and section.method == "ternary":
                 raise ValueError(f"{key}: ternary weights cannot be pruned as well. Remove 'prune'.")
-        if self.budget and not (self.quantize and self.quantize.has_any_bits):
+        if self.budget and not (self.quantize and self.quantize.takes_budget):
             raise ValueError(
                 "a budget chooses among widths of integer weights, with no 'activations'. Use rtn4-hq or gptq4."
             )
