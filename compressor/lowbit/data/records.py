@@ -14,7 +14,8 @@ from lowbit.reporting.wording import count, some
 
 ROWS_JUDGED = 100  # the rows that are sampled to choose a file's text column
 _DEEPEST = 32
-_CHAT_COLUMNS = ("messages", "conversations", "conversation", "contents")
+_TURN_COLUMNS = ("messages", "conversations", "conversation")  # they hold nothing but chats
+_CHAT_COLUMNS = (*_TURN_COLUMNS, "contents")
 _ANSWERS = ("output", "response", "answer", "completion")
 _SPEAKER_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "parts", "value", "message", "text")
@@ -205,7 +206,7 @@ class _RowReader:
     def record(self, record: Record, column: str | None) -> Iterator[Document]:
         layout = None if column else _known_layout(record)
         if layout in (None, "text") and (media := self.media(record)):
-            yield self._about(media, {} if self.stated_column else record)
+            yield self._media_chat(media, {} if self.stated_column else record)
         elif layout in ("prompt", "query"):
             yield self._pair(record)
         elif layout == "instruction" or (not (column or layout) and record.get("instruction")):
@@ -218,7 +219,7 @@ class _RowReader:
 
     def _column(self, record: Record, name: str, found: Sequence[tuple[Any, Record]]) -> Iterator[Document]:
         cell = record.get(name)
-        if name in _CHAT_COLUMNS[:3] and parsed_cell(cell):
+        if name in _TURN_COLUMNS and parsed_cell(cell):
             yield self.chat(parsed_cell(cell), record)
             return
         if not found and isinstance(cell, str) and parsed_cell(cell):  # a cell of JSON, which is used as text
@@ -233,7 +234,7 @@ class _RowReader:
             elif isinstance(value, bytes):
                 raise InputError(f"{self.where} has bytes in '{name}' that are no UTF-8 text. Save it as UTF-8.")
 
-    def _about(self, media: Sequence[Media], record: Record) -> Chat:
+    def _media_chat(self, media: Sequence[Media], record: Record) -> Chat:
         """A row of images or audio, perhaps with a question, and an answer or a caption."""
 
         def first_of(names: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from typing import Any
 
 from lowbit.checkpoint.files import decode, parse_json
 from lowbit.checkpoint.folder import list_files
-from lowbit.checkpoint.names import PathLike, absolute
+from lowbit.checkpoint.names import PathLike, absolute, is_hub_id
 from lowbit.data.media import Media, kind_of_file
 from lowbit.errors import InputError, LowbitError, ResourceError
 from lowbit.reporting.wording import first_line, natural, size, some, without_tokens
@@ -54,7 +54,7 @@ def hub_id_of(location: PathLike) -> str | None:
     if not isinstance(location, str) or absolute(location).exists():
         return None
     name = re.sub(r"^(https://huggingface\.co/|hf://)datasets/", "", location)
-    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and _suffix(name) not in (*_TABLES, *_PROSE)
+    is_id = "/" in name and is_hub_id(name) and _suffix(name) not in (*_TABLES, *_PROSE)
     return name if is_id else None
 
 
@@ -149,7 +149,7 @@ def _file_rows(path: Path) -> Rows:
         content, is_whole = _read_text(path, most)
         is_json = suffix in _JSON or _starts_with_record(content) or re.match(r'\s*\[\s*\{\s*"', content)
         if parse := _csv_rows if suffix in _CSV else _json_rows if is_json else None:
-            rows = parse(content, path) if is_whole else _sure_rows(parse(_closed(content), path))
+            rows = parse(content, path) if is_whole else _complete_rows(parse(_close_json_array(content), path))
             for row in itertools.islice(rows, done, None):
                 done += 1
                 yield row
@@ -163,7 +163,7 @@ def _file_rows(path: Path) -> Rows:
         most = min(4 * most, LARGEST_TEXT)
 
 
-def _sure_rows(rows: Rows) -> Rows:
+def _complete_rows(rows: Rows) -> Rows:
     """The first half of the rows in a file's start. Those near the cut may be incomplete, or may not parse."""
     found: list[tuple[str, Any]] = []
     with contextlib.suppress(InputError):
@@ -171,7 +171,7 @@ def _sure_rows(rows: Rows) -> Rows:
     return iter(found[: len(found) // 2])
 
 
-def _closed(start: str) -> str:
+def _close_json_array(start: str) -> str:
     """The start of a JSON array as a whole one, without its incomplete record. Any other text is unchanged."""
     if not (opening := re.match(r"\s*\[\s*(?=[{[\"])", start)):
         return start

@@ -33,7 +33,7 @@ _NO_TOKENS = torch.empty(1, 0, dtype=torch.long)
 
 
 class Encoder:
-    """`length` limits a passage, and the scored part of a chat."""
+    """Makes one model's samples. `length` is the most tokens in a passage, or in the scored part of a chat."""
 
     def __init__(self, lazy: LazyModel, length: int) -> None:
         self.model, self.checkpoint, readout = lazy.model, lazy.stored.checkpoint, readout_of(lazy)
@@ -55,7 +55,7 @@ class Encoder:
         return self.kind in (Kind.LANGUAGE_MODEL, None) and reads_text(self.model)
 
     def samples(self, text: Text) -> Iterator[Sample]:
-        """Those of every document, in order. Each is made when it is asked for."""
+        """The samples of every document, in order, made lazily."""
         if not reads_text(self.model):
             return (self._of_file(media) for document in text for media in self._media(document, text.name))
         if self.kind == Kind.RERANKER:
@@ -88,7 +88,7 @@ class Encoder:
         scored = torch.zeros(len(ids), dtype=torch.bool)
         for turn in turns:  # a template may rewrite an earlier turn, which then is no answer as the model gives it
             before, after = render(_first_turns(chat, turn), True), render(_first_turns(chat, turn + 1), False)
-            start, end = (_shared(ids, self.ids(part)) for part in (before, after.rstrip()))
+            start, end = (_common_prefix_length(ids, self.ids(part)) for part in (before, after.rstrip()))
             scored[max(start, 1) : end] = True
         if turns and not scored.any():
             raise InputError(f"The chat template gives no tokens for the assistant's turns in {name}. Give plain text.")
@@ -102,7 +102,7 @@ class Encoder:
         return self._shortened(sample, name) if self.takes_windows else replace(sample, scored=None)
 
     def _shortened(self, sample: Sample, name: str) -> Sample:
-        """It ends at most `length` tokens into the answers. A prompt too long for the model loses its start."""
+        """The sample, cut `length` tokens after its first scored one. A prompt that is too long loses its start."""
         assert sample.scored is not None
         places = sample.scored[0].nonzero().flatten().tolist() or [sample.length]
         start = max(0, places[0] + min(self.length, self.longest // 2) - self.longest)
@@ -117,10 +117,10 @@ class Encoder:
         self._media(chat, name)
         messages = _in_parts(chat, [None] * len(chat.media))
         options = {"tools": chat.tools, "add_generation_prompt": opens_answer}
-        return str(_through(partial(self.processor.apply_chat_template, messages, **options), chat.media))
+        return str(_call_processor(partial(self.processor.apply_chat_template, messages, **options), chat.media))
 
     def _media(self, document: Document, name: str) -> Sequence[Media]:
-        """A document's, which must all be of kinds that the model reads."""
+        """A document's images and audio, which must all be of kinds that the model reads."""
         model = type(self.model).__name__
         if not (media := media_of(document)):
             raise InputError(f"{model} reads no text, and {name} has some. Give it files of images or audio alone.")
@@ -132,12 +132,12 @@ class Encoder:
         return media
 
     def _of_file(self, media: Media) -> Sample:
-        """For a model that reads nothing else. One that transcribes will write the tokens itself."""
+        """An image or a recording, for a model that reads no text. One that transcribes writes the tokens later."""
         sample = self._processed(partial(_process_file, self.processor, media), [media])
         return replace(sample, scored=_NO_TOKENS.bool()) if self.kind == Kind.LANGUAGE_MODEL else sample
 
     def _processed(self, process: Callable[[], Mapping[str, Any]], media: Sequence[Media]) -> Sample:
-        inputs = _through(process, media)
+        inputs = _call_processor(process, media)
         tokens = inputs.get("input_ids", _NO_TOKENS)
         per_token = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.shape[:2] == tokens.shape}
         digest = hashlib.sha256(b"".join(one.read() for one in media)).hexdigest()
@@ -187,13 +187,12 @@ class Encoder:
         return ids
 
 
-def _shared(ids: list[int], others: list[int]) -> int:
-    """The length of their common start."""
+def _common_prefix_length(ids: list[int], others: list[int]) -> int:
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, ids, others)))
 
 
 def _first_turns(chat: Chat, count: int) -> Chat:
-    """It keeps all its media, of which the turns' tags take the first."""
+    """The chat up to turn `count`. It keeps all its media, since the tags use them in order."""
     return replace(chat, messages=chat.messages[:count])
 
 
@@ -229,7 +228,7 @@ def _sampling_rate(processor: Any) -> int:
     return int(getattr(getattr(processor, "feature_extractor", processor), "sampling_rate", 16_000))
 
 
-def _through(call: Callable[[], Any], media: Sequence[Media]) -> Any:
+def _call_processor(call: Callable[[], Any], media: Sequence[Media]) -> Any:
     try:
         with quietly():
             return call()

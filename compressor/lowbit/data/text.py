@@ -45,12 +45,13 @@ class Text:
         return found
 
     def divided(self, is_held_out: bool) -> "Text":
-        """A quarter of the data, spread over all of it, or the rest. A long document gives stripes to both."""
+        """Every fourth document, or the other three. A long one is cut into stripes, which are divided likewise."""
 
         def found() -> Iterator[Document]:
             for index, document in enumerate(self):
                 if isinstance(document, Chat) or len(document) <= _STRIPE:
-                    yield from [document] * ((index % 4 == 3) == is_held_out)
+                    if (index % 4 == 3) == is_held_out:
+                        yield document
                     continue
                 for part in (document[start : start + 4 * _STRIPE] for start in range(0, len(document), 4 * _STRIPE)):
                     yield part[3 * len(part) // 4 :] if is_held_out else part[: 3 * len(part) // 4]
@@ -144,7 +145,7 @@ def _first_tokens(text: str, tokenizer: Any, wanted: int) -> list[int]:
 
 
 def as_text(document: Document, tokenizer: Any, name: str, opens_answer: bool = False) -> str:
-    """With `opens_answer`, a chat goes on to where the assistant's next turn begins."""
+    """A document as the model reads it. `opens_answer` is the chat template's `add_generation_prompt`."""
     if isinstance(document, str):
         text = document
     elif not tokenizer.chat_template:

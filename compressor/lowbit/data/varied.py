@@ -47,7 +47,7 @@ def _chat(turns: list[str]) -> Chat:
 
 def document_openings(tokenizer: Any) -> list[list[int]]:
     """Short runs of tokens from the start of each document, so that a long one gives no more than the others."""
-    documents = [entry for entry in _bundle()["documents"] if isinstance(entry, str)]
+    documents = list(varied_text("documents"))
     with quietly():
         start, rows = start_tokens(tokenizer), tokenizer(documents, add_special_tokens=False).input_ids
     runs = (row[at : at + _OPENING_TOKENS] for row in rows for at in range(0, _OPENING_SPAN, _OPENING_TOKENS))
