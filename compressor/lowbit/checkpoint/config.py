@@ -46,8 +46,8 @@ def checked_config(config: dict[str, Any], path: Path) -> dict[str, Any]:
         section[key] = _repaired(sections, key, section[key], intended)
     for section in _sections(config):
         _check_counts(section, path)
-        if _is_local_path(section.get("_name_or_path")):
-            del section["_name_or_path"]
+        if (name := section.get("_name_or_path")) and isinstance(name, str) and not is_hub_id(name):
+            del section["_name_or_path"]  # a short relative path passes for a hub id, but reveals nothing private
     return config
 
 
@@ -68,11 +68,6 @@ def _check_counts(section: dict[str, Any], path: Path) -> None:
         numbers = value if isinstance(value, list) else [value]
         if keys.fullmatch(key) and any(isinstance(number, int) and number > most for number in numbers):
             raise InputError(f"{path}: {key} is {value!s:.40}, past the limit of {most:,}. Use the model's own config.")
-
-
-def _is_local_path(name: Any) -> bool:
-    """Whether a name is no hub id. A short relative path passes for one, but reveals nothing private."""
-    return isinstance(name, str) and bool(name) and not is_hub_id(name)
 
 
 def _likely_typos(section: dict[str, Any], sections: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:

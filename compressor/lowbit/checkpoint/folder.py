@@ -71,7 +71,7 @@ class Checkpoint:
         return self.shards + [name for name in self.files if self.is_gguf and is_projector(name)][:1]
 
     def identity(self) -> list[tuple[str, Stamp | None]]:
-        return [(name, _stamp(path)) for name, path in self.files.items()]
+        return list(stamps_of(self.files).items())
 
     def check_unchanged(self) -> None:
         """Refuse a model that was saved again while it was read, since the result would mix both versions."""

@@ -1,6 +1,6 @@
 """Load a checkpoint's tokenizer or processor without running its code.
 
-The older BitNet's own class is transformers 4's for Llama. A `tokenizer.json` that gives the same ids replaces it.
+Older BitNet models bring a `BitnetTokenizer` as code. It is replaced by a `tokenizer.json` that gives the same ids.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ def load_tokenizer(files: Mapping[str, Path], owner: str) -> Any:
 
     if files.keys().isdisjoint(VOCABULARIES):  # transformers would make an empty one
         raise InputError(f"{owner} has no tokenizer, so it cannot read text. Add its tokenizer files.")
-    with _gathered(files) as scratch:
+    with _tokenizer_folder(files) as scratch:
         try:
             return AutoTokenizer.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # each tokenizer class fails in its own way
@@ -51,7 +51,7 @@ def load_processor(files: Mapping[str, Path], owner: str) -> Any:
 
     if not any(name.endswith(_PROCESSOR) for name in files):
         raise InputError(f"{owner} has no processor, so it cannot read images or audio. Add its pre{_PROCESSOR}.")
-    with _gathered(files) as scratch:
+    with _tokenizer_folder(files) as scratch:
         try:
             return AutoProcessor.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # each processor class fails in its own way
@@ -61,7 +61,7 @@ def load_processor(files: Mapping[str, Path], owner: str) -> Any:
 
 
 @contextlib.contextmanager
-def _gathered(files: Mapping[str, Path]) -> Iterator[str]:
+def _tokenizer_folder(files: Mapping[str, Path]) -> Iterator[str]:
     """A temporary folder with the files of the tokenizer and the processor, and no code."""
     replacement = standard_tokenizer(files)
     with tempfile.TemporaryDirectory() as scratch:
@@ -69,10 +69,8 @@ def _gathered(files: Mapping[str, Path]) -> Iterator[str]:
             is_vocabulary = "/" not in name and name.endswith((".model", ".spm"))
             if name == CONFIG or is_tokenizer(name) or is_vocabulary or name.endswith(_PROCESSOR):
                 is_text = name.endswith((".json", ".jinja"))  # transformers stumbles over a byte order mark
-                Path(scratch, name).parent.mkdir(exist_ok=True, parents=True)
-                Path(scratch, name).write_bytes(
-                    read_text(path, LARGEST_JSON).encode() if is_text else path.read_bytes()
-                )
+                (copy := Path(scratch, name)).parent.mkdir(exist_ok=True, parents=True)
+                copy.write_bytes(read_text(path, LARGEST_JSON).encode() if is_text else path.read_bytes())
         for name, content in replacement.items():
             Path(scratch, name).write_bytes(content)
         yield scratch

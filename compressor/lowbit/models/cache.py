@@ -41,7 +41,7 @@ def cache_size(config: Mapping[str, Any], survey: Survey, value_bytes: int = 2) 
 
 
 def _text_config(config: Mapping[str, Any], survey: Survey) -> Any:
-    """With transformers' defaults. A plain Llama states all that matters, and is read without that import."""
+    """The language model's config, with defaults filled in. A plain Llama's is read without importing transformers."""
     if survey.llama_like and survey.family.llama_like and not config.get("use_sliding_window"):
         has_window = bool(survey.family.block and survey.family.block.one_window)
         own = {"head_dim": config.get("head_dim") or survey.family.llama_like.head_dim, "layer_types": None}
@@ -54,7 +54,7 @@ def _text_config(config: Mapping[str, Any], survey: Survey) -> Any:
 
 
 def _layer_types(text: Any) -> list[str]:
-    """Of the layers that have a cache of their own. Gemma's last ones read those of earlier layers."""
+    """The type of each layer that has its own cache. Gemma's last layers share the caches of earlier ones."""
     usual = _SLIDING if getattr(text, "sliding_window", None) else _FULL
     kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
     return kinds[: len(kinds) - getattr(text, "num_kv_shared_layers", 0)]
@@ -77,7 +77,7 @@ def _state_values(layer: Any, kind: str) -> int:
 
 
 def _recurrence(x: Any) -> tuple[int, int, int, int]:
-    """Its channels, the state of each, the groups of keys and queries that are convolved too, and the kernel's size."""
+    """A recurrent layer's (channels, state size, groups of convolved keys and queries, convolution kernel size)."""
     if hasattr(x, "linear_num_value_heads"):  # Qwen's delta net
         values = x.linear_num_value_heads * x.linear_value_head_dim
         return values, x.linear_key_head_dim, x.linear_num_key_heads, x.linear_conv_kernel_dim

@@ -121,10 +121,9 @@ class ExpertLayout:
 
     def leaves(self, names: ExpertNames) -> dict[str, tuple[str, ...]]:
         """Each stacked parameter, and the separate layers that it holds."""
-        first = (
-            {"gate_up_proj": tuple(dict.fromkeys((names.gate, names.up)))} if self.gated else {"up_proj": (names.up,)}
-        )
-        return first | {"down_proj": (names.down,)}
+        if not self.gated:
+            return {"up_proj": (names.up,), "down_proj": (names.down,)}
+        return {"gate_up_proj": tuple(dict.fromkeys((names.gate, names.up))), "down_proj": (names.down,)}
 
     def stack(self, parameter: str, prefix: str, names: ExpertNames, spec: Spec, transposed: bool) -> Stack:
         leaves = self.leaves(names)[parameter]

@@ -216,7 +216,7 @@ def _narrowed(name: str, matrix: Matrix | Merged, dtype: torch.dtype, device: to
 
 @dataclass(frozen=True)
 class Batch:
-    """One or more layers that differ only in name, treated as one matrix (`tall`) concatenated by rows."""
+    """One or more layers that differ only in name, treated as one matrix (`joined`) concatenated by rows."""
 
     layers: Sequence[Layer]
 
