@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lowbit.quant.grid import Block, Grid, TernaryGrid
+from lowbit.quant.grid import Block, Grid, TernaryGrid, UnsignedGrid
 
 _SMALLEST_FP16 = 2.0**-24
 _COSTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 26}  # in a code book's search: within an L2 cache, or enough for a GPU
@@ -50,25 +50,12 @@ class GGMLGrid(Grid):
         return True
 
     @property
-    def limits(self) -> tuple[float, float]:
-        half = 1 << self.bits - 1
-        return -half, half - 1
-
-    @property
     def signed_scales(self) -> bool:
         return sum(self.limits) < 0
-
-    def nearest_(self, values: Tensor) -> Tensor:
-        return values.round_()
 
     def stored_scales(self, scales: Tensor) -> Tensor:
         rounded = scales.half().float()
         return rounded.where(rounded != 0, _SMALLEST_FP16)
-
-    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
-        if not self.signed_scales:
-            return super().fit(low, high)
-        return self.stored_scales(torch.where(high > -low, high, low) * (1 / self.limits[0])), None
 
 
 class Q4_0(GGMLGrid):
@@ -107,24 +94,15 @@ def _nearest_levels(device: torch.device) -> Tensor:
     return levels[(middles[:, None] - levels).abs().argmin(1)].to(device)
 
 
-class Q4_1(GGMLGrid):
-    """Unsigned codes. The file stores each group's minimum, which is -(zero point x scale)."""
+class Q4_1(GGMLGrid, UnsignedGrid):
+    """The file stores each group's minimum, which is -(zero point x scale)."""
 
     type, allowed_bits, default_bits = "q4_1", (4,), 4
-    takes_zero_points = real_zeros = True
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        return 0, (1 << self.bits) - 1
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         step = 1 / self.limits[1]
         scales = (high * step - low * step).clamp(min=_SMALLEST_FP16)
         return self.stored(scales, -low / scales)
-
-    def encode_(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        assert zeros is not None
-        return values.div_(scales).add_(zeros).round_().clamp_(*self.limits)
 
     def stored(self, scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
         assert zeros is not None
@@ -309,7 +287,7 @@ class IQ2_XXS(CodeBook):
 
 
 class TQ2_0(GGMLGrid, TernaryGrid):
-    type, fixed_group, limits = "tq2_0", 256, (-1, 1)
+    type, fixed_group = "tq2_0", 256
     spans = (1, 0.8, 0.65, 0.5, 0.4, 0.3)
 
 

@@ -4,7 +4,6 @@ Only elementwise IEEE operations are used, so a CPU and a GPU give the same bits
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -60,8 +59,11 @@ TENSOR = Block(None, None)
 
 
 @dataclass(frozen=True)
-class Grid(ABC):
-    """A number type (the subclass) with a bit width and a block shape. Class variables say what a recipe may choose."""
+class Grid:
+    """A number type (the subclass) with a bit width and a block shape. Class variables say what a recipe may choose.
+
+    Codes are signed integers, unless a subclass says otherwise.
+    """
 
     type: ClassVar[str]
     code_dtype: ClassVar[torch.dtype]  # of codes in memory, one to an element
@@ -109,9 +111,10 @@ class Grid(ABC):
         return None
 
     @property
-    @abstractmethod
     def limits(self) -> tuple[float, float]:
         """The least and the greatest code."""
+        half = 1 << self.bits - 1
+        return -half, half - 1
 
     @property
     def signed_scales(self) -> bool:
@@ -134,6 +137,8 @@ class Grid(ABC):
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scales and zero points for blocks whose values lie from `low` <= 0 to `high` >= 0."""
+        if self.signed_scales:  # the weight of largest magnitude maps to the least code, whatever its sign
+            return self.stored_scales(torch.where(high > -low, high, low) * (1 / self.limits[0])), None
         return self.stored_scales(torch.maximum(high, -low) * (1 / self.limits[1])), None
 
     def encode_(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
@@ -175,11 +180,6 @@ class IntGrid(Grid):
         return f"int{self.bits}"
 
     @property
-    def limits(self) -> tuple[float, float]:
-        half = 1 << self.bits - 1
-        return -half, half - 1
-
-    @property
     def signed_scales(self) -> bool:
         return not (self.positive_scales or self.zero_points)
 
@@ -188,36 +188,41 @@ class IntGrid(Grid):
         if self.positive_scales:
             return self.stored_scales(torch.maximum(high * (1 / most), low * (1 / least))), None
         if not self.zero_points:
-            # The weight of largest magnitude maps to the least code, whatever its sign, so that no code goes unused.
-            return self.stored_scales(torch.where(high > -low, high, low) * (1 / least)), None
+            return super().fit(low, high)
         step = 1 / (most - least)
         scales = self.stored_scales(high * step - low * step)
         return scales, ((-low / scales.float()).round().clamp(max=most - least) + least).to(torch.int8)
 
 
-class AffineGrid(Grid):
-    """Unsigned codes: weight = code x scale + offset. The offset is -(zero point x scale), in the scale's dtype."""
+class UnsignedGrid(Grid):
+    """Codes from 0 up. The zero point is a real number, so it is added before rounding."""
 
-    type, code_dtype = "affine", torch.uint8
-    allowed_bits, default_bits = range(2, 9), 4
-    takes_zero_points = real_zeros = evenly_spaced = has_full_search = True
-
-    @property
-    def name(self) -> str:
-        return f"affine{self.bits}"
+    takes_zero_points = real_zeros = True
 
     @property
     def limits(self) -> tuple[float, float]:
         return 0, (1 << self.bits) - 1
 
+    def encode_(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        assert zeros is not None
+        return values.div_(scales).add_(zeros).round_().clamp_(*self.limits)
+
+
+class AffineGrid(UnsignedGrid):
+    """A weight is code x scale + offset. The offset is -(zero point x scale), in the scale's dtype."""
+
+    type, code_dtype = "affine", torch.uint8
+    allowed_bits, default_bits = range(2, 9), 4
+    evenly_spaced = has_full_search = True
+
+    @property
+    def name(self) -> str:
+        return f"affine{self.bits}"
+
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         step = 1 / self.limits[1]
         scales = self.stored_scales(high * step - low * step)
         return self.stored(scales, -low / scales)
-
-    def encode_(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        assert zeros is not None
-        return values.div_(scales).add_(zeros).round_().clamp_(*self.limits)
 
     def stored(self, scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
         assert zeros is not None
@@ -244,15 +249,25 @@ class FP8Grid(Grid):
         return values.div_(scales).clamp_(*self.limits)
 
 
-class MXFP8Grid(FP8Grid):
-    type, fixed_group = "mxfp8", 32
-    spans = (1, 0.5, 2)
+class MXGrid(Grid):
+    """Microscaling (MX): each group of 32 has a scale that is a power of two."""
+
+    fixed_group, spans = 32, (1, 0.5, 2)
+    top_power: ClassVar[int]  # the greatest code that is a power of two
 
     def stored_scales(self, scales: Tensor) -> Tensor:
-        return _nearest_power_of_two(scales)
+        """The nearest powers of two."""
+        powers = (scales.float().view(torch.int32) + (1 << 22) & _FP32_EXPONENT).view(torch.float32)
+        return powers.clamp(2.0**-126, 2.0**120)
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
-        return _power_of_two_scales(torch.maximum(high, -low), 256), None
+        """Scales that map each group's largest magnitude to between 0.875 and 1.75 times `top_power`."""
+        powers = (torch.maximum(high, -low).view(torch.int32) + (1 << 21) & _FP32_EXPONENT).view(torch.float32)
+        return (powers * (1 / self.top_power)).clamp(2.0**-126, 2.0**120), None
+
+
+class MXFP8Grid(MXGrid, FP8Grid):
+    type, top_power = "mxfp8", 256
 
 
 class FP4Grid(Grid):
@@ -266,16 +281,9 @@ class FP4Grid(Grid):
         return _round_mantissa_(values, bits=1, least_normal=1.0)
 
 
-class MXFP4Grid(FP4Grid):
-    type, fixed_group = "mxfp4", 32
+class MXFP4Grid(MXGrid, FP4Grid):
+    type, top_power = "mxfp4", 4
     clips = (0.8, 1.2)
-    spans = (1, 0.5, 2)
-
-    def stored_scales(self, scales: Tensor) -> Tensor:
-        return _nearest_power_of_two(scales)
-
-    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
-        return _power_of_two_scales(torch.maximum(high, -low), 4), None
 
 
 class NVFP4Grid(FP4Grid):
@@ -298,17 +306,6 @@ def _round_mantissa_(values: Tensor, bits: int, least_normal: float) -> Tensor:
     powers = (values.view(torch.int32) & _FP32_EXPONENT).view(torch.float32).clamp_(min=least_normal)
     shift = 1.5 * 2 ** (23 - bits)
     return values.add_(powers, alpha=shift).sub_(powers, alpha=shift)
-
-
-def _power_of_two_scales(largest: Tensor, top: int) -> Tensor:
-    """Scales that map each `largest` to between 0.875 and 1.75 times `top`, the codes' greatest power of two."""
-    powers = (largest.view(torch.int32) + (1 << 21) & _FP32_EXPONENT).view(torch.float32)
-    return (powers * (1 / top)).clamp(2.0**-126, 2.0**120)
-
-
-def _nearest_power_of_two(scales: Tensor) -> Tensor:
-    powers = (scales.float().view(torch.int32) + (1 << 22) & _FP32_EXPONENT).view(torch.float32)
-    return powers.clamp(2.0**-126, 2.0**120)
 
 
 class TernaryGrid(Grid):

@@ -179,7 +179,7 @@ def keep_largest(scores: Tensor) -> Tensor:
 
 def kept_of_four(mask: Tensor) -> Tensor:
     """[N, K] -> [N, K/4]: how many of every four are set. The multiplication sums an int32's bytes in its top byte."""
-    return mask.contiguous().view(-1).view(torch.int32).view(len(mask), -1) * 0x01010101 >> 24
+    return reinterpret(mask, torch.int32) * 0x01010101 >> 24
 
 
 def is_two_of_four(matrix: Tensor) -> bool:
