@@ -6,12 +6,12 @@ Only the super-blocks' scales are fixed beforehand. A group tries several of its
 import torch
 from torch import Tensor
 
-from lowbit.methods.gptq import Statistics
+from lowbit.methods.gptq import Statistics, diagonal_blocks
+from lowbit.methods.rtn import relative_importance
 from lowbit.quant.ggml import CodeBook
 from lowbit.quant.pieces import copied_pieces
 from lowbit.quant.weights import Weights
 
-_IMPORTANCE_FLOOR = 0.01  # of the mean, added to every column, since other text may use a column that is idle here
 # A group's typical scale gives its codes the root mean square of the book. These are multiples of it:
 _LEAST_TRIED, _MOST_TRIED, _TRIES = 0.85, 1.5, 6
 _HEADROOM = 1.4  # the largest scale in a super-block
@@ -40,7 +40,8 @@ def codebook_gptq(matrix: Tensor, grid: CodeBook, inputs: Statistics | None) -> 
 
     def round_batch(batch: Tensor, factor: Tensor, columns: Tensor) -> Tensor:
         """With U the factor's diagonal block for a group, a difference d in its weights is the error e = d U^-1."""
-        errors, inverses = torch.empty_like(batch), _inverted_blocks(factor, size)
+        errors, identity = torch.empty_like(batch), torch.eye(size, device=factor.device)
+        inverses = torch.linalg.solve_triangular(diagonal_blocks(factor, size), identity, upper=True)
         metrics, own_supers = inverses @ inverses.mT, supers[columns[::size] // size]
         for i, inverse in enumerate(inverses):
             group, later = slice(i * size, (i + 1) * size), slice((i + 1) * size, None)
@@ -88,11 +89,4 @@ def _by_group(matrix: Tensor, grid: CodeBook) -> Tensor:
 def _importance(matrix: Tensor, grid: CodeBook, squares: Tensor | None) -> Tensor:
     """[G, size], with a mean of about 1."""
     squares = torch.ones(matrix.shape[1], device=matrix.device) if squares is None else squares
-    return (squares / squares.mean()).nan_to_num(1).add_(_IMPORTANCE_FLOOR).view(-1, grid.fixed_group)
-
-
-def _inverted_blocks(upper: Tensor, size: int) -> Tensor:
-    """The inverse of each diagonal block of an upper triangular matrix."""
-    blocks = upper.unflatten(1, (-1, size)).unflatten(0, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-    inverses: Tensor = torch.linalg.solve_triangular(blocks, torch.eye(size, device=upper.device), upper=True)
-    return inverses
+    return relative_importance(squares).view(-1, grid.fixed_group)

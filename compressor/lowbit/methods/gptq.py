@@ -128,6 +128,11 @@ class Solver:
         return matrix[:, self.restore]
 
 
+def diagonal_blocks(matrix: Tensor, size: int) -> Tensor:
+    """[N, N] -> [N / size, size, size]"""
+    return matrix.reshape(len(matrix) // size, size, -1, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+
+
 def _inverted_(upper: Tensor) -> Tensor:
     """Invert an upper triangular matrix in place, by halves: less work and memory than solving for the identity."""
     if len(upper) <= 1024:

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from lowbit.methods.gptq import Statistics
+from lowbit.methods.gptq import Statistics, diagonal_blocks
 from lowbit.quant.weights import keep_largest, masked
 
 _DROPPED = [[i in pair for i in range(4)] for pair in itertools.combinations(range(4), 2)][::-1]
@@ -50,8 +50,7 @@ def sparsegpt(matrix: Tensor, inputs: Statistics | None) -> tuple[Tensor, Tensor
 
 def _error_maps(factor: Tensor, dropped: Tensor) -> Tensor:
     """[groups, 4, 6 x 4]: linear maps from a group's weights to the smallest `Solver` error e that zeroes each pair."""
-    count = len(factor) // 4
-    blocks = factor.reshape(count, 4, count, 4).diagonal(dim1=0, dim2=2).permute(2, 0, 1).double()
+    blocks = diagonal_blocks(factor, 4).double()
     pairs = torch.stack([torch.eye(4, dtype=torch.float64, device=factor.device)[:, pair] for pair in dropped])
     columns = blocks[:, None] @ pairs  # e must satisfy e @ columns = w @ pairs
     maps: Tensor = pairs @ torch.linalg.inv(columns.mT @ columns) @ columns.mT

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lowbit.methods import two_sided
-from lowbit.methods.gptq import Statistics
+from lowbit.methods.gptq import Statistics, diagonal_blocks
 from lowbit.quant.trellis import TrellisGrid, TrellisWeights
 from lowbit_kernels import trellis, viterbi
 from lowbit_kernels.trellis import BLOCK, TILE
@@ -81,12 +81,8 @@ def _feedback(hessian: Tensor) -> Tensor:
         return torch.eye(len(hessian), device=hessian.device)
     strips = lower.unflatten(1, (-1, TILE)).transpose(0, 1)
     identity = torch.eye(TILE, device=hessian.device)
-    factor: Tensor = strips @ torch.linalg.solve_triangular(_diagonal_tiles(lower), identity, upper=False)
+    factor: Tensor = strips @ torch.linalg.solve_triangular(diagonal_blocks(lower, TILE), identity, upper=False)
     return factor.transpose(0, 1).flatten(1)
-
-
-def _diagonal_tiles(matrix: Tensor) -> Tensor:
-    return matrix.reshape(len(matrix) // TILE, TILE, -1, TILE).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
 
 
 def _encode(target: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -116,7 +112,7 @@ def _by_diagonals(target: Tensor, by_inputs: Tensor, by_outputs: Tensor, bits: i
         rows, columns = (
             slice(TILE * first, TILE * (first + len(place))) for first in (max(-offset, 0), max(offset, 0))
         )
-        exact = _diagonal_tiles(target[rows, columns])
+        exact = diagonal_blocks(target[rows, columns], TILE)
         above = spread_errors[: rows.stop, columns].unflatten(1, (-1, TILE)).transpose(0, 1)
         moved = exact.baddbmm(by_inputs[rows, : rows.stop].unflatten(0, (-1, TILE)), above)
         packed, values = _encode(moved.flatten(0, 1), bits)

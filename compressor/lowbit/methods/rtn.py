@@ -32,9 +32,7 @@ def round_to_nearest(matrix: Tensor, grid: Grid, clip: bool = False, importance:
     return Weights(codes, grid, stored_scales, zeros)
 
 
-def fit_scales(
-    matrix: Tensor, grid: Grid, clip: bool = False, importance: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
+def fit_scales(matrix: Tensor, grid: Grid, clip: bool = False, importance: Tensor | None = None) -> Fit:
     """Scales and zero points. With `clip`, each group takes whichever of the grid's ranges rounds it best.
 
     `importance` [K] is each column's input energy. It shows what is safe to clip, and so allows `search_scales`.
@@ -53,6 +51,11 @@ def fit_scales(
     scales = torch.cat([scales for scales, _ in chosen]).view(len(matrix), -1)
     zeros = [zeros for _, zeros in chosen if zeros is not None]
     return scales, torch.cat(zeros).view_as(scales) if zeros else None
+
+
+def relative_importance(squares: Tensor) -> Tensor:
+    """Each column's weight in the squared error, from its input energy. The mean is about 1."""
+    return (squares / squares.mean()).nan_to_num(1) + _IMPORTANCE_FLOOR
 
 
 def head_importance(head: Tensor) -> Tensor | None:
@@ -74,7 +77,7 @@ def head_importance(head: Tensor) -> Tensor | None:
     return covariance.inverse().square_().sum(0).bfloat16().float()  # coarse, so that all devices agree
 
 
-def _best_range(groups: Tensor, grid: Grid, clips: Tensor) -> tuple[Tensor, Tensor | None]:
+def _best_range(groups: Tensor, grid: Grid, clips: Tensor) -> Fit:
     """For `groups` [size, count], the scales and zero points of the clip with the least error. The first wins ties."""
     scales, zeros = grid.fit(groups.amin(0).clamp_(max=0) * clips, groups.amax(0).clamp_(min=0) * clips)
     scales32, sums = scales.float(), []
@@ -111,8 +114,7 @@ def search_scales(matrix: Tensor, grid: Grid, importance: Tensor | None = None) 
     """
     size = grid.block.group_size(matrix.shape[1])
     if importance is not None:
-        importance = (importance / importance.mean()).nan_to_num(1) + _IMPORTANCE_FLOOR
-        importance = importance.view(-1, size).t()[:, None]
+        importance = relative_importance(importance).view(-1, size).t()[:, None]
     whole: list[Tensor] = []  # filled in place, since each piece's results would pin its temporaries in the heap
     for rows, values in copied_pieces(matrix):
         found = [part for part in _ScaleSearch(values, size, importance, grid).search() if part is not None]
