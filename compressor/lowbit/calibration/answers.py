@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from lowbit.calibration.sampling import CannotWrite, longest_context
+from lowbit.calibration.sampling import GENERATION_ERRORS, CannotWrite, longest_context
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line
@@ -42,7 +42,7 @@ def write_answers(lazy: LazyModel, prompts: Sequence[Sample], most: int, progres
                 else:
                     model.generation_config = generation
                     answers.append(transcribe(model, batch.given(model, lazy.device), tokenizer))
-            except (AttributeError, IndexError, KeyError, NotImplementedError, TypeError, ValueError) as error:
+            except GENERATION_ERRORS as error:
                 raise CannotWrite(
                     f"{type(model).__name__} fails to answer in transformers ({first_line(error)}). Give chats that "
                     "have the assistant's turns."

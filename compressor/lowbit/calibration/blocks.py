@@ -62,7 +62,7 @@ def fast_products() -> Iterator[None]:
     if torch.cuda.is_initialized() and torch.cuda.is_bf16_supported(including_emulation=False):
         kinds.append("cuda")
     backends: dict[str, Any] = {"cpu": torch.backends.mkldnn, "cuda": torch.backends.cuda}
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         for kind in kinds:
             matmul = backends[kind].matmul  # for products in place, which autocast leaves alone
             stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
@@ -146,9 +146,8 @@ def collecting(
     followers: set[str] = set()
     latest: tuple[Tensor, str] | None = None
 
-    def observe(name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    def observe(name: str, x: Tensor) -> None:
         nonlocal latest
-        x = arguments[0]
         if name not in statistics:
             if latest and latest[0] is x and (name in hessians) == (latest[1] in hessians):
                 statistics[name] = statistics[latest[1]]
@@ -159,9 +158,7 @@ def collecting(
             statistics[name].add(x, weights=weights_of and weights_of(name))
             latest = x, name
 
-    with contextlib.ExitStack() as hooks:
-        for name, module in linears.items():
-            hooks.enter_context(module.register_forward_pre_hook(partial(observe, name)))
+    with _observing_inputs(linears, observe):
         yield statistics
 
 
@@ -176,7 +173,7 @@ def cache_ranges(attentions: Mapping[str, nn.Module]) -> Iterator[dict[str, Tens
             largest[name] = torch.maximum(largest.get(name, found), found)
         return keys, values
 
-    with contextlib.ExitStack() as hooks:
+    with ExitStack() as hooks:
         for name, module in attentions.items():
             hooks.enter_context(intercept(module, partial(observe, name)))
         yield largest
@@ -199,7 +196,7 @@ def find_stages(modules: Mapping[str, nn.Module], call: Call, hidden: Tensor) ->
     """The stages of a block, in the order in which they run. A mixture is a stage of its own."""
     inputs: dict[str, Tensor] = {}
     stages: dict[object, Stage] = {}
-    with _keeping_inputs(modules, inputs):
+    with _observing_inputs(modules, inputs.setdefault):
         call(hidden)
     for name, x in inputs.items():
         key = name if isinstance(modules[name], SeparateExperts) else id(x)
@@ -213,7 +210,7 @@ def advance_dense(
 ) -> None:
     """Run the hidden states `stream` through the dense block, in place, and keep the inputs of `stages`."""
     inputs: dict[str, Tensor] = {}
-    with _keeping_inputs({stage.names[0]: modules[stage.names[0]] for stage in stages}, inputs):
+    with _observing_inputs({stage.names[0]: modules[stage.names[0]] for stage in stages}, inputs.setdefault):
         for i, call in enumerate(calls):
             stream[i] = call(stream[i])
             for stage in stages:
@@ -221,13 +218,13 @@ def advance_dense(
 
 
 @contextlib.contextmanager
-def _keeping_inputs(modules: Mapping[str, nn.Module], inputs: dict[str, Tensor]) -> Iterator[None]:
-    def observe(name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        inputs.setdefault(name, arguments[0])
+def _observing_inputs(modules: Mapping[str, nn.Module], observe: Callable[[str, Tensor], object]) -> Iterator[None]:
+    def hook(name: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        observe(name, arguments[0])
 
-    with contextlib.ExitStack() as hooks:
+    with ExitStack() as hooks:
         for name, module in modules.items():
-            hooks.enter_context(module.register_forward_pre_hook(partial(observe, name)))
+            hooks.enter_context(module.register_forward_pre_hook(partial(hook, name)))
         yield
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit.calibration.blocks import fast_products, repeatable_attention
-from lowbit.calibration.sampling import hidden_size, vocabulary_size
+from lowbit.calibration.sampling import DAMAGED_MODEL, hidden_size, vocabulary_size
 from lowbit.errors import InputError
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
@@ -88,7 +88,7 @@ def backpropagate(
             if batch.scored is not None:  # a short answer counts as much as a whole window
                 probes *= math.sqrt(longest / len(probes))
             if not probes.sum().isfinite():
-                raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
+                raise InputError(DAMAGED_MODEL)
             if logits.requires_grad:
                 with torch.autograd.set_multithreading_enabled(False):  # blocks are loaded on the way
                     torch.autograd.grad(logits, anchor, probes)

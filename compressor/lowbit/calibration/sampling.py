@@ -26,6 +26,8 @@ _WRITER_SHARE = 0.7  # of a GPU's free memory, for the weights
 # Not cuDNN's, which makes a plan for each new length of the cache.
 _ATTENTIONS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _FREE = -1  # in place of a token that the model chooses
+GENERATION_ERRORS = (AttributeError, IndexError, KeyError, NotImplementedError, TypeError, ValueError)
+DAMAGED_MODEL = "The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again."
 
 
 class CannotWrite(InputError):
@@ -130,7 +132,7 @@ def _continue(model: Any, forced: Tensor, draws: Tensor, progress: Progress) -> 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         (draw, given), cumulative = next(remaining), logits.softmax(-1).cumsum(-1, dtype=torch.float64)
         if not cumulative[:, -1].isfinite().all():
-            raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
+            raise InputError(DAMAGED_MODEL)
         sampled = torch.searchsorted(cumulative, draw[:, None] * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
         progress.advance(len(logits))
         return torch.zeros_like(logits).scatter_(1, sampled.where(given[:, None] == _FREE, given[:, None]), 1)
@@ -145,7 +147,7 @@ def _continue(model: Any, forced: Tensor, draws: Tensor, progress: Progress) -> 
                 logits_processor=[choose],
                 **_preallocated_cache(model, draws.shape[1]),
             )
-    except (AttributeError, IndexError, KeyError, NotImplementedError, TypeError, ValueError) as error:
+    except GENERATION_ERRORS as error:
         raise CannotWrite(
             f"{type(model).__name__} fails to write its own text in transformers ({first_line(error)}). "
             "Give a file of text, with --calibration or --text."

@@ -71,13 +71,15 @@ class EqualizedModel(StoredModel):
     def _consumers(self) -> set[str]:
         return {name for fold in self.folds.values() for name in fold.consumers}
 
+    def _is_rescaled(self, module: str) -> bool:
+        return module in self.rows or module in self.columns
+
     def weights(self, name: str, device: torch.device) -> Weights:
-        is_changed = name in self.rows or name in self.columns
-        return Weights(self.matrix(name, device)) if is_changed else self.original.weights(name, device)
+        return Weights(self.matrix(name, device)) if self._is_rescaled(name) else self.original.weights(name, device)
 
     def matrix(self, name: str, device: torch.device) -> Tensor:
         matrix = self.original.matrix(name, device)
-        return self._rescale_(name, in_float32(matrix)) if name in self.rows or name in self.columns else matrix
+        return self._rescale_(name, in_float32(matrix)) if self._is_rescaled(name) else matrix
 
     def _magnitude(self, name: str, device: torch.device) -> float:
         """It is found a piece at a time, since a whole float32 copy takes longer to make than to search."""
@@ -94,14 +96,13 @@ class EqualizedModel(StoredModel):
         return piece
 
     def matrix_location(self, name: str) -> Location | None:
-        return None if name in self.rows or name in self.columns else self.original.matrix_location(name)
+        return None if self._is_rescaled(name) else self.original.matrix_location(name)
 
     def tensor(self, name: str, device: torch.device) -> Tensor:
         if name in self.vectors:
             return self.vectors[name].to(device, copy=True)
         module = name.removesuffix(".weight")
-        changed = module in self.rows or module in self.columns
-        if not changed:
+        if not self._is_rescaled(module):
             return self.original.tensor(name, device)
         matrix = self.matrix(module, device)
         return matrix.to(self.matrices[module].spec.dtype) if name in self.dense else matrix

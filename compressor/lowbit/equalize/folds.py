@@ -57,7 +57,8 @@ def find_folds(config: Mapping[str, Any], survey: Survey, specs: Mapping[str, Sp
         return FoundFolds(tuple(folds_by_rules(rules, config, specs)))
     if survey.guessed or survey.problems or survey.family.trained_ternary:
         return FoundFolds()
-    from lowbit.equalize.proofs import Untraceable, traced_folds
+    from lowbit.equalize.proofs import traced_folds
+    from lowbit.equalize.tracing import Untraceable
 
     try:
         return FoundFolds(tuple(traced_folds(config, specs)))

@@ -19,8 +19,6 @@ from lowbit.models.matrix import ExpertLayout, spelling_of
 from lowbit.models.skeleton import Skeleton, quietly
 from lowbit.quant.scheme import Fold
 
-__all__ = ["Untraceable", "traced_folds"]
-
 LARGE = 1024.0  # activations of this size meet the clamps that ordinary ones miss
 _FACTORS = torch.tensor([1 / 8, 1 / 4, 1 / 2, 2, 4, 8])
 _BLOCK = re.compile(r".*?\.\d+\.")

@@ -59,8 +59,7 @@ def _decoded(stored: StoredModel, name: str, device: torch.device, dtype: torch.
 
 
 class _Dense(LazyModel):
-    def _load_layer(self, name: str, layer: Layer, weights: Weights) -> None:
-        self._set(self.parameter_of[name], weights.dense(self.dtype))
+    rounds_activations = False
 
 
 def load_model(stored: StoredModel, device: torch.device, progress: Progress, packed: bool = True) -> Any:

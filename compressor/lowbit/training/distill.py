@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from lowbit.calibration.blocks import fast_products
+from lowbit.calibration.sampling import DAMAGED_MODEL
 from lowbit.checkpoint.journal import Journal, SavePacer
 from lowbit.errors import InputError
 from lowbit.methods import LayerMethods
@@ -74,7 +75,7 @@ def _head_input(model: Any, inputs: Mapping[str, Any]) -> Tensor:
     if len(seen) != 1 or seen[0].ndim != 3:
         raise InputError(f"{type(model).__name__} has no single head that lowbit can reach. Remove 'distill'.")
     if not seen[0].isfinite().all():
-        raise InputError("The model's outputs are NaN or Inf, so it is damaged. Fetch or export it again.")
+        raise InputError(DAMAGED_MODEL)
     return seen[0]
 
 
