@@ -39,7 +39,7 @@ def test_each_kind_of_feedback_lowers_the_cost(device):
 def test_diagonals_give_each_tile_the_target_that_the_definition_does(monkeypatch):
     target, asked = torch.randn(48, 80, dtype=torch.float64), []
     h, g = (x.t() @ x + torch.eye(x.shape[1]) for x in (correlated(size, "cpu").double() for size in target.shape))
-    by_inputs, by_outputs = qtip._feedback(h.flip(0, 1)).flip(0, 1).t(), qtip._feedback(g)
+    by_inputs, by_outputs = qtip._block_ldl(h.flip(0, 1)).flip(0, 1).t(), qtip._block_ldl(g)
 
     def round_to_whole(tiles, bits):
         asked.append(tiles - tiles.round())

@@ -23,7 +23,7 @@ Answer = tuple[list[int], int]  # the arguments of `Sample.answered`
 
 
 def write_answers(lazy: LazyModel, prompts: Sequence[Sample], most: int, progress: Progress) -> list[Answer]:
-    """Each has at most `most` tokens, except a transcript, which is whole.
+    """An answer to each prompt, of at most `most` tokens. A transcript is never cut short.
 
     Prompts with media go one at a time, so the model then stays loaded as far as half the free memory allows.
     """
@@ -66,7 +66,7 @@ def _continued(lazy: LazyModel, prompts: Sequence[Sample], most: int, ends: set[
 
 
 def transcribe(model: Any, media: Mapping[str, Tensor], tokenizer: Any, most: int | None = None) -> Answer:
-    """By the model's own settings, which choose the language and the task. The tokens that say so are not scored."""
+    """The model's own settings choose the language and the task. The special tokens for those are not scored."""
     options = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True, "max_new_tokens": most}
     with quietly():
         tokens = model.generate(**media, **options).sequences[0].tolist()

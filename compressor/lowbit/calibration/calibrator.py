@@ -117,9 +117,9 @@ class Calibrator:
         results = {}
         with OutputCache(self.lazy.blocks[index]) as cache:
             # Static scales, and state that blocks share, need every part to run once more.
-            remembering = cache if self.walk.is_chain and not (static or self.attentions) else None
+            usable_cache = cache if self.walk.is_chain and not (static or self.attentions) else None
             needs = {name: self.methods[name].quantizer_needs for name in linears}
-            for name, inputs in block.in_turn(needs, stages, remembering):
+            for name, inputs in block.in_turn(needs, stages, usable_cache):
                 weight = linears[name].weight
                 results[name] = self._quantized(name, weight.data, masks.get(name), inputs)
                 weight.data = results[name].dense()
@@ -142,11 +142,13 @@ class Calibrator:
             return compress_layer(source, layer, methods, matrix, mask, inputs)
         if layer.grid.rotated:
             return compress_layer(source, layer, methods, matrix, mask, replace(inputs, outputs=hessians))
-        settled = replace(inputs, drift=None)  # the target has made up for it
+        without_drift = replace(inputs, drift=None)  # the target has made up for it
 
         def compress_rows(rows: Tensor, indices: Tensor) -> Weights:
             kept = None if mask is None else mask[indices]
-            return compress_layer(source, layer, methods, rows if kept is None else masked(rows, kept), kept, settled)
+            return compress_layer(
+                source, layer, methods, rows if kept is None else masked(rows, kept), kept, without_drift
+            )
 
         return with_row_feedback(inputs.target(matrix), hessians, compress_rows)
 
@@ -205,13 +207,13 @@ def _no_input_scale(name: str) -> InputError:
 
 @fast_products()
 def refine_(
-    masked: Sequence[tuple[Tensor, Tensor]],
+    pruned: Sequence[tuple[Tensor, Tensor]],
     samples: Sequence[tuple[Call, Tensor, Tensor]],
     epochs: int,
     generator: torch.Generator,
 ) -> None:
-    """Train each (weight, mask) in `masked` with Adam, on (call, input, target) samples. A worse result is undone."""
-    weights = [weight for weight, _ in masked]
+    """Train each (weight, mask) in `pruned` with Adam, on (call, input, target) samples. A worse result is undone."""
+    weights = [weight for weight, _ in pruned]
     originals, before = [weight.clone() for weight in weights], _validation_loss(samples)
     rates = [RATE * float(weight.square().mean().mul(2).sqrt()) for weight in weights]
     optimizer = torch.optim.Adam([{"params": [weight]} for weight in weights], eps=1e-12, fused=True)
@@ -223,7 +225,7 @@ def refine_(
             loss = _loss(*samples[index])
         if loss.requires_grad:  # not if the sample reaches none of these experts
             loss.backward()
-        for (weight, mask), group, rate in zip(masked, optimizer.param_groups, rates, strict=True):
+        for (weight, mask), group, rate in zip(pruned, optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * (1 - step / len(order))
             if weight.grad is not None:
                 weight.grad *= mask

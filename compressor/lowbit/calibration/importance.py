@@ -27,7 +27,7 @@ class Importance:
     tokens: dict[str, Tensor] = field(default_factory=dict)  # by layer or mixture: a weight for each input, of mean 1
     outputs: dict[str, Tensor] = field(default_factory=dict)  # by layer: the diagonal blocks of sum |x| g g^T / |g|
     head: Statistics | None = None  # of the head's inputs
-    starts: dict[str, Tensor] = field(default_factory=dict)  # where each sample's are in `tokens`, and their end
+    starts: dict[str, Tensor] = field(default_factory=dict)  # each sample's offset in `tokens`, and then the total
 
     def of(self, names: Collection[str], windows: slice) -> Tensor | None:
         """The weight of each token of these windows, for layers that share an input."""

@@ -55,7 +55,7 @@ class BlockInputs:
         staged = {name for stage in stages for name in stage.names}
         for stage in [*stages, *(Stage([name], []) for name in self.mixtures if name not in staged)]:
             finished = []
-            for name, inputs in self._of_stage(stage, waiting):
+            for name, inputs in self._measure_stage(stage, waiting):
                 yield name, inputs
                 finished.append(name)
             waiting = {name: waiting[name] for name in waiting if name not in finished}
@@ -63,21 +63,21 @@ class BlockInputs:
                 cache.cache_finished(
                     [self.linears[name] for name in finished], [self.linears[name] for name in waiting]
                 )
-        seen = self._together(waiting)
+        seen = self._measure_together(waiting)
         yield from ((name, seen.pop(name, None)) for name in waiting)
 
     def _layers_of(self, mixture: str) -> set[str]:
         return {name for inputs, output in self.mixtures[mixture].layers for name in (*inputs, output)}
 
-    def _of_stage(self, stage: Stage, with_hessians: Mapping[str, bool]) -> Iterator[tuple[str, Statistics]]:
+    def _measure_stage(self, stage: Stage, with_hessians: Mapping[str, bool]) -> Iterator[tuple[str, Statistics]]:
         if (first := stage.names[0]) not in self.mixtures:
-            shared = self._compared(stage)
+            shared = self._measure_with_drift(stage)
             yield from ((name, shared) for name in stage.names)
         elif not self._layers_of(first).isdisjoint(with_hessians):
-            yield from self._routed(stage).in_turn(with_hessians)
+            yield from self._expert_inputs(stage).in_turn(with_hessians)
 
     @fast_products()
-    def _compared(self, stage: Stage) -> Statistics:
+    def _measure_with_drift(self, stage: Stage) -> Statistics:
         """Statistics of a stage's input, including its drift from the dense model's."""
         linear = self.linears[stage.names[0]]
         seen = Statistics.empty(linear.weight.shape[1], linear.weight.device, with_hessian=True)
@@ -87,7 +87,7 @@ class BlockInputs:
         return seen
 
     @fast_products()
-    def _routed(self, stage: Stage) -> ExpertInputs:
+    def _expert_inputs(self, stage: Stage) -> ExpertInputs:
         mixture, batches = self.mixtures[stage.names[0]], []
         for call, hidden in zip(self.calls, self.stream, strict=True):
             x, choices, gains = arguments_of(mixture.module, call, hidden)
@@ -102,7 +102,7 @@ class BlockInputs:
         return ExpertInputs(mixture, routing, dense, weights if fits else None)
 
     @fast_products()
-    def _together(self, with_hessians: Mapping[str, bool]) -> dict[str, Statistics]:
+    def _measure_together(self, with_hessians: Mapping[str, bool]) -> dict[str, Statistics]:
         if not with_hessians:
             return {}
         sharing = {name: stage.names for stage in self.stages(with_hessians) for name in stage.names}

@@ -56,7 +56,7 @@ class Mix:
         return [self.answers(lazy, progress), self.windows(lazy, seed, progress).tolist()]
 
     def samples(self, written: Any) -> list[Sample]:
-        """All of them, from what `write` gave. Those at the start are already a mix."""
+        """All the samples, from what `write` gave. They are interleaved, so that any prefix has both kinds."""
         separate, windows = self.answered(written[0]), as_samples(torch.tensor(written[1]))
         every = [*separate, *windows]
         return [every[i] for i in interleaved(len(separate), len(windows))]
@@ -123,7 +123,7 @@ def _plan_windows(lazy: LazyModel, text: Text | None, number: int, length: int, 
         given = sample_windows(lazy, text, number, length, 0, Progress())
     tokens, length = number * length, given.shape[1]  # a text that fills no window gives a shorter one
     wanted = tokens // length
-    bundled = stand_in(lazy, length)
+    bundled = fallback_windows(lazy, length)
     share = math.floor(wanted * own)
     kept = wanted - (share if bundled is None else min(share, len(bundled)))
     given = given[:kept]
@@ -157,7 +157,7 @@ def _bundled(lazy: LazyModel, length: int) -> Tensor:
     return varied_windows(load_tokenizer(lazy.stored.checkpoint), length, vocabulary_size(lazy))
 
 
-def stand_in(lazy: LazyModel, length: int) -> Tensor | None:
+def fallback_windows(lazy: LazyModel, length: int) -> Tensor | None:
     """The bundled text, for a source that cannot write its own, or not in good time. Otherwise None."""
     if writes_text(lazy.model) and writes_quickly(lazy):
         return None

@@ -12,9 +12,9 @@ from lowbit.quant.ggml import CodeBook
 from lowbit.quant.pieces import copied_pieces
 from lowbit.quant.weights import Weights
 
-# A group's typical scale gives its codes the root mean square of the book. These are multiples of it:
-_LEAST_TRIED, _MOST_TRIED, _TRIES = 0.85, 1.5, 6
-_HEADROOM = 1.4  # the largest scale in a super-block
+# A group's typical scale gives its codes the root mean square of the book.
+_LEAST_TRIED, _MOST_TRIED, _TRIES = 0.85, 1.5, 6  # the candidate scales, as multiples of the typical one
+_HEADROOM = 1.4  # the largest scale that a super-block can store, over its largest typical one
 
 
 def round_to_codebook(matrix: Tensor, grid: CodeBook, squares: Tensor | None = None) -> Weights:

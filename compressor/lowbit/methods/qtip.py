@@ -15,7 +15,7 @@ from lowbit_kernels import trellis, viterbi
 from lowbit_kernels.trellis import BLOCK, TILE
 
 DAMPING = 0.025  # as a share of the mean of H's diagonal
-# By the number of bits: the weights' spread, beside the code book's. More bits can afford to clip less.
+# By the number of bits: the weights' standard deviation over the code book's. More bits can afford to clip less.
 _SPREADS = {1: 1.1, 2: 0.97, 3: 0.94, 4: 0.92, 5: 0.88, 6: 0.84, 7: 0.8, 8: 0.76}
 
 
@@ -27,11 +27,11 @@ def find_codes(matrix: Tensor, grid: TrellisGrid, inputs: Statistics | None) -> 
     if inputs is None or inputs.hessian is None:
         codes = torch.cat([_encode(strip, grid.bits)[0] for strip in target.split(BLOCK)])
     else:
-        by_inputs = _feedback(_as_coded(inputs.hessian, column_scales, DAMPING).flip(0, 1)).flip(0, 1).t()
+        by_inputs = _block_ldl(_rotated_hessian(inputs.hessian, column_scales, DAMPING).flip(0, 1)).flip(0, 1).t()
         if inputs.outputs is None:
             codes = _by_rows_(target, by_inputs, grid.bits)
         else:
-            by_outputs = _feedback(_as_coded(torch.block_diag(*inputs.outputs), row_scales, two_sided.DAMPING))
+            by_outputs = _block_ldl(_rotated_hessian(torch.block_diag(*inputs.outputs), row_scales, two_sided.DAMPING))
             codes = _by_diagonals(target, by_inputs, by_outputs, grid.bits)
     return TrellisWeights(codes, grid=grid, scales=row_scales, column_scales=column_scales, shape=(rows, columns))
 
@@ -55,7 +55,7 @@ def _scales(matrix: Tensor, spread: float) -> tuple[Tensor, Tensor]:
 
 
 def _by_occupancy(variances: Tensor) -> Tensor:
-    """Each times the share of its block that is not empty."""
+    """Multiply each variance by the share of its block that is not zero."""
     blocks = variances.view(-1, BLOCK)
     return (blocks * (blocks > 0).float().mean(1, keepdim=True)).flatten()
 
@@ -65,7 +65,7 @@ def _rotated(matrix: Tensor) -> Tensor:
     return trellis.hadamard(trellis.hadamard(matrix).t())
 
 
-def _as_coded(hessian: Tensor, scales: Tensor, damping: float) -> Tensor:
+def _rotated_hessian(hessian: Tensor, scales: Tensor, damping: float) -> Tensor:
     """A Hessian for the scaled and rotated weights, normalised and damped."""
     padding = len(scales) - len(hessian)
     rotated = _rotated(pad(hessian, (0, padding, 0, padding)).mul_(scales).mul_(scales[:, None]))
@@ -74,7 +74,7 @@ def _as_coded(hessian: Tensor, scales: Tensor, damping: float) -> Tensor:
     return rotated
 
 
-def _feedback(hessian: Tensor) -> Tensor:
+def _block_ldl(hessian: Tensor) -> Tensor:
     """L in L D L^T, whose diagonal tiles are identities. If the Hessian has no such factor, there is no feedback."""
     lower, failed = torch.linalg.cholesky_ex(hessian)
     if failed or not lower.isfinite().all():

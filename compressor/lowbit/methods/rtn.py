@@ -13,7 +13,7 @@ from lowbit.quant.pieces import INTEGERS, copied_pieces, empty, portable_sum_
 from lowbit.quant.weights import Weights
 
 _IMPORTANCE_FLOOR = 0.01  # of the mean, added to every column, since other text may use a column that is idle here
-_MOST_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 25}  # weights times fits
+_MOST_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 25}  # weights times candidates that the scale search evaluates together
 _HEAD_ROWS = 1 << 15  # enough to find a head's covariance
 _HEAD_DAMPING = 0.001  # of that covariance's mean diagonal
 
@@ -147,7 +147,7 @@ class _ScaleSearch:
         return self._best([best, *self.grid.neighbours(*best)], refit=False)
 
     def _best(self, fits: list[Fit], refit: bool) -> Fit:
-        """All the fits of a few rows are judged at once, since Python would else take most of the time."""
+        """The best fit for each group. Small searches are evaluated in one batch, to save Python's overhead."""
         if self.values.numel() * len(fits) > _MOST_AT_ONCE[self.values.device.type]:
             return _lowest_error(self._evaluate(*fit, refit) for fit in fits)
         tall = _ScaleSearch(self.rows.repeat(len(fits), 1), len(self.values), self.by_column, self.grid)

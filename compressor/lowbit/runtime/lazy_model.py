@@ -294,7 +294,7 @@ def streamed(lazy: LazyModel, gpu_share: float = 0.5, host_bytes: int | None = N
 
 
 def resident_bytes(device: torch.device, gpu_share: float = 0.5, host_bytes: int | None = None) -> int:
-    """Of weights that `streamed` keeps loaded."""
+    """How many bytes of weights `streamed` keeps loaded."""
     if device.type == "cuda":
         return int(free_memory(device) * gpu_share)
     return HOST_RESIDENT_BYTES if host_bytes is None else host_bytes

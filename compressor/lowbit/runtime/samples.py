@@ -31,7 +31,7 @@ class Sample:
 
     @property
     def identity(self) -> object:
-        """All that tells it from another."""
+        """Its tokens, its scored mask and its media's digest, to recognise the same job on resuming."""
         return self.tokens.tolist(), None if self.scored is None else self.scored.tolist(), self.digest
 
     @property

@@ -85,7 +85,7 @@ def _keep_input(seen: list[Tensor], head: Any, arguments: tuple[Tensor, ...]) ->
     return arguments[0][:, :1]
 
 
-class _Divergence(torch.autograd.Function):
+class _KLDivergence(torch.autograd.Function):
     """The sum of the tokens' KL. It takes a window at a time, and keeps only the gradient, in the logits' own type."""
 
     @staticmethod
@@ -131,7 +131,7 @@ class Teacher:
             student_logits, teacher_logits = student(**batch.inputs(student, self.device)).logits.chunk(2)
         if batch.scored is not None:
             student_logits, teacher_logits = (batch.predictions(x)[None] for x in (student_logits, teacher_logits))
-        divergence: Tensor = _Divergence.apply(student_logits, teacher_logits.detach())  # type: ignore[no-untyped-call]
+        divergence: Tensor = _KLDivergence.apply(student_logits, teacher_logits.detach())  # type: ignore[no-untyped-call]
         return divergence.div(student_logits.shape[1])
 
     def _hidden(self, index: int) -> Tensor:
@@ -168,14 +168,14 @@ class Trainer:
         """Train, and leave the student in the state with the lowest held-out KL, which may be its initial state."""
         batches, pacer = self._batches(), SavePacer()
         if not self.history:
-            self._check(0)
+            self._validate(0)
         while (done := max(self.history)) < len(batches):
             progress.start(f"Distilling, held-out KL {self.history[done]:.4f}", len(batches) - done, "steps")
             end = min(done + math.ceil(len(batches) / CHECKS), len(batches))
             for step in range(done, end):
                 self._step(batches[step], rate=min((step + 1) / WARM_UP, 1 - step / len(batches)))
                 progress.advance(1)
-            self._check(end)
+            self._validate(end)
             if self.rank == 0 and pacer.is_due():
                 self.task.journal.put_tensors(STATE, self._state())
                 pacer.saved()
@@ -213,7 +213,7 @@ class Trainer:
             loss = self.teacher.divergence(self.student.model, samples, hidden) / self.task.settings.batch
         loss.backward()
 
-    def _check(self, steps: int) -> None:
+    def _validate(self, steps: int) -> None:
         total = self.values.new_zeros(())
         with torch.no_grad(), fast_products():
             for samples, hidden in self._passes(torch.arange(self.task.held_out)):

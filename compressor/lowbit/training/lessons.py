@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowbit.calibration.mix import SLOW_TO_WRITE, Mix, own_windows, separate_samples, stand_in
+from lowbit.calibration.mix import SLOW_TO_WRITE, Mix, fallback_windows, own_windows, separate_samples
 from lowbit.calibration.sampling import sample_windows
 from lowbit.data.samples import Encoder
 from lowbit.data.text import Text
@@ -57,7 +57,7 @@ def plan_lessons(teacher: LazyModel, text: Text | None, places: int, length: int
         windows = found if len(found) >= 4 else windows
     if (given := len(separate) + len(windows)) < 4 and not writes:
         raise InputError(f"{type(teacher.model).__name__} needs 4 files or more to be distilled. Give --calibration.")
-    if given and own_places and (varied := stand_in(teacher, length)) is not None:
+    if given and own_places and (varied := fallback_windows(teacher, length)) is not None:
         bundled, own_places = varied[:own_places], min(own_places, PASSES * len(varied))
         warnings.append(SLOW_TO_WRITE)
 

@@ -22,15 +22,15 @@ def compared(kind: Kind, source: Tensor, model: Tensor, targets: Tensor | None) 
 
 
 def _of_logits(source_logits: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
-    """Each model's surprise at the target, their KL, and whether they agree on the likeliest."""
+    """[tokens, 4]: each model's negative log-likelihood of the target, their KL, and their top-1 agreement."""
     p, q = source_logits.float().log_softmax(-1), logits.float().log_softmax(-1)
-    surprises = (-x.gather(1, targets[:, None])[:, 0] for x in (p, q))
+    losses = (-x.gather(1, targets[:, None])[:, 0] for x in (p, q))
     kl = torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum(1)
-    return torch.stack([*surprises, kl, p.argmax(1) == q.argmax(1)], 1)
+    return torch.stack([*losses, kl, p.argmax(1) == q.argmax(1)], 1)
 
 
 def divergence(rows: Tensor, samples: Tensor) -> Figures:
-    """`samples` says whose each row is. A sample's tokens are not independent, so the error counts samples."""
+    """`samples` is each row's sample index. The standard error is over samples, whose tokens are correlated."""
     kl, counts = rows[:, 2], samples.bincount()
     residuals = (samples.bincount(kl) - counts * kl.mean())[counts > 0]
     number = len(residuals)
@@ -48,7 +48,7 @@ def perplexities(rows: Tensor) -> Figures:
 
 
 def same_continuations(rows: Tensor, samples: Tensor) -> float:
-    """The source wrote these greedily. The model would write the same just if it agrees on every token."""
+    """The share of the source's greedy answers that the model would repeat: it agrees on every token of those."""
     misses = samples.bincount(1 - rows[:, 3])[samples.unique()]
     return float((misses == 0).double().mean())
 
@@ -64,7 +64,7 @@ def similarity(vectors: Tensor) -> Figures:
 
 
 def rank_correlation(scores: Tensor, candidates: int) -> Figures:
-    """Spearman's, over each query's candidates, and then the mean. `scores` are [queries x candidates, 2, 1]."""
+    """Spearman's correlation, averaged over the queries. `scores` are [queries x candidates, 2, 1]."""
     by_query = scores.view(-1, candidates, 2)
     ranks = (by_query[:, :, None] - by_query[:, None]).sign().sum(2)  # centred, and with ties sharing a rank
     is_ordered = ranks[..., 0].any(1)  # the source may score a query's candidates all alike

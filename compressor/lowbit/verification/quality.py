@@ -66,14 +66,14 @@ class Evaluation:
 
     @property
     def classes(self) -> int:
-        """A classifier's number of them, or else 0."""
+        """The number of classes, or 0 if the model is no classifier."""
         model = self.source.model
         if self.readout.kind != Kind.CLASSIFIER:
             return 0
         return int(model.config.num_labels if "Classification" in type(model).__name__ else model.config.vocab_size)
 
     def keep_source_outputs(self, folder: Path) -> None:
-        """In files, so that the source runs only once for several models."""
+        """Save the source's outputs in `folder`, so that it runs only once for several models."""
         joined = self._batches
         self.progress.start("Running the source")
         for index, outputs in enumerate(self._outputs(self.source, joined)):
@@ -129,8 +129,8 @@ class Evaluation:
     @cached_property
     def _batches(self) -> list[tuple[slice, Sample]]:
         pad = getattr(self.source.model.config.get_text_config(), "pad_token_id", None)
-        finds_its_end = self.readout.kind in (Kind.CLASSIFIER, Kind.RERANKER)  # a decoder does so by that token
-        if finds_its_end and pad is None:
+        needs_pad = self.readout.kind in (Kind.CLASSIFIER, Kind.RERANKER)  # a decoder finds its last token by it
+        if needs_pad and pad is None:
             return [*batches(self._run, 0)]
         return [*batches(self._run, _TOKENS_AT_ONCE, max(pad, 0) if isinstance(pad, int) else 0)]
 
@@ -166,9 +166,9 @@ class Evaluation:
     def _outputs(
         self, lazy: LazyModel, joined: Sequence[tuple[slice, Sample]], gpu_share: float = 0.5
     ) -> Iterator[Tensor]:
-        """For each batch. A CPU holds one block at a time, and nothing between batches.
+        """The outputs for each batch. A CPU loads one block at a time, and holds nothing between batches.
 
-        A GPU keeps what fits, if there are several. So does a CPU where media, which go one at a time, make them many.
+        Across several batches a GPU keeps the blocks that fit. So does a CPU for media, which make many small batches.
         """
         if len(joined) > 1 and (lazy.device != CPU or any(batch.media for _, batch in joined)):
             with streamed(lazy, gpu_share):
