@@ -23,7 +23,7 @@ def test_an_expert_sees_its_own_tokens_by_their_weights_and_a_rare_one_borrows_o
     lazy = LazyModel(open_output(mixtral)[0], CPU)
     lazy.load(lazy.contents[0])
     (mixture,) = mixtures_of(lazy, lazy.linears(0, lazy.survey.compressible))
-    generator, width = torch.Generator().manual_seed(0), mixture.module.layout.width
+    generator, width = torch.Generator().manual_seed(0), mixture.module.layout.hidden
     x, gains, importance = (torch.rand(3 * width, columns, generator=generator) for columns in (width, 1, 1))
     inputs = ExpertInputs(mixture, Routing(x, torch.zeros_like(gains).long(), gains), None, importance[:, 0])
     (common, down), (rare, _) = mixture.layers[:2]

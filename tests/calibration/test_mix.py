@@ -14,7 +14,7 @@ from lowbit.checkpoint.data import CPU
 from lowbit.data import varied
 from lowbit.data.text import read_documents
 from lowbit.runtime import lazy_model
-from lowbit.training.lessons import plan_lessons
+from lowbit.training.training_set import plan_training_set
 from lowbit.verification import samples
 
 TEMPLATE = (
@@ -71,11 +71,11 @@ def test_the_bundled_text_is_not_what_the_gate_scores():
 
 @pytest.mark.parametrize(("places", "given_places"), [(80, 20), (4000, 4 * 77)])
 def test_distillation_trains_on_the_share_and_never_on_what_is_held_out(talker, text, places, given_places):
-    lessons = plan_lessons(lazy(talker), read_documents(text), places, 32, 0.75)
-    is_given = lessons.uses < len(lessons.mix.given) + lessons.own_held_out
-    assert (len(lessons.uses), int(is_given.sum()), lessons.held_out) == (places, given_places, 16)
-    assert torch.equal(lessons.uses.unique(), torch.arange(16, lessons.mix.shape[0]))
-    assert bool(lessons.mix.warnings) == (places == 4000)
+    training_set = plan_training_set(lazy(talker), read_documents(text), places, 32, 0.75)
+    is_given = training_set.uses < len(training_set.mix.given) + training_set.own_held_out
+    assert (len(training_set.uses), int(is_given.sum()), training_set.held_out) == (places, given_places, 16)
+    assert torch.equal(training_set.uses.unique(), torch.arange(16, training_set.mix.shape[0]))
+    assert bool(training_set.mix.warnings) == (places == 4000)
 
 
 def test_the_bundled_text_stands_in_where_generation_fails(chatter, text, monkeypatch):

@@ -53,7 +53,7 @@ def loaded(stock, build):
 
 def inputs(stock, tokens, device):
     layout = ExpertLayout.of(stock)
-    x = torch.randn(tokens, layout.width, device=device).bfloat16()
+    x = torch.randn(tokens, layout.hidden, device=device).bfloat16()
     weights, choices = torch.rand(tokens, layout.count, device=device).bfloat16().topk(2)
     if not takes_equal_batches(stock):
         return x, choices, weights

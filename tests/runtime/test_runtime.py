@@ -4,12 +4,13 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+import transformers
 
 import any_family
 import lowbit
 import tiny
 from lowbit.models.families import FAMILIES, Family
-from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, decoder_for, has_static_cache
+from lowbit.runtime.decoding import GraphDecoder, PlainDecoder, check_length, decoder_for, has_static_cache
 from lowbit.runtime.fused import FusedSteps, can_fuse
 from lowbit_kernels import PackedLinear, persistent
 
@@ -103,6 +104,12 @@ def test_one_sequence_decodes(tmp_path, kind, recipe, in_one_launch, device, mon
     expected = assert_greedy(runs[2], mask, tiny.load(dense, dtype=torch.float32), 0.2)
     assert tiny.distance(decoder.logits.cpu(), expected[:, -1]) < 0.05
     assert spy.called == (in_one_launch and (device == "cpu" or torch.cuda.get_device_capability() == (9, 0)))
+
+
+def test_a_context_of_minus_one_is_no_limit():
+    check_length(Mock(config=transformers.XLNetConfig()), 4000, 4000)
+    with pytest.raises(lowbit.InputError, match="context of 2,048"):
+        check_length(Mock(config=transformers.LlamaConfig()), 4000, 4000)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in tiny.FAMILIES if not FAMILIES.get(kind, Family()).block])

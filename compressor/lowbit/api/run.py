@@ -96,7 +96,7 @@ def generate(
         question = Encoder(lazy, max_new_tokens).prompt(asking(media, prompt), "the prompt")
     else:
         question = Sample(torch.tensor([_encode(prompt, tokenizer, chat)]))
-    check_length(lazy.model.config, question.length, max_new_tokens)
+    check_length(lazy.model, question.length, max_new_tokens)
 
     loaded, ids = load_model(stored, worker, progress), question.tokens.to(worker)
     transcript = _Transcript(tokenizer, end_tokens(loaded.generation_config, tokenizer), stream)
@@ -201,7 +201,7 @@ def bench(
     lazy = LazyModel(stored, CPU)
     if not writes_text(lazy.model):
         raise InputError(f"{type(lazy.model).__name__} does not predict text from text alone, which bench times.")
-    check_length(lazy.model.config, input_len, output_len)
+    check_length(lazy.model, input_len, output_len)
     if (device := choose_device("auto")) == CPU:
         raise ResourceError("bench times the GPU kernels, and torch finds no GPU. Run it on a GPU machine.")
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from lowbit.calibration.sampling import GENERATION_ERRORS, CannotWrite, longest_context
+from lowbit.calibration.sampling import GENERATION_ERRORS, CannotWrite
 from lowbit.models.skeleton import quietly
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line
-from lowbit.runtime.language import end_tokens, load_tokenizer, reads_text, stored_generation
+from lowbit.runtime.language import end_tokens, load_tokenizer, longest_context, reads_text, stored_generation
 from lowbit.runtime.lazy_model import LazyModel, streamed
 from lowbit.runtime.samples import MASK, Sample, batches, joined
 from lowbit.workers import free_memory
@@ -37,7 +37,7 @@ def write_answers(lazy: LazyModel, prompts: Sequence[Sample], most: int, progres
         for rows, batch in batches(prompts, _TOKENS_AT_ONCE, pad=0):
             try:
                 if reads_text(model):
-                    left = (longest_context(lazy) or batch.length + most) - batch.length
+                    left = (longest_context(lazy.model) or batch.length + most) - batch.length
                     answers += _continued(lazy, prompts[rows], min(most, left), end_tokens(generation, tokenizer))
                 else:
                     model.generation_config = generation

@@ -42,13 +42,13 @@ class ExpertInputs:
             with fast_products():
                 dense_inner = [None if x is None else experts.inner(index, x.float()).bfloat16() for x in dense]
             if wanted := [name for name in inputs if name in with_hessians]:
-                seen = Statistics.empty(experts.layout.width, tokens.device, any(map(with_hessians.get, wanted)))
+                seen = Statistics.empty(experts.layout.hidden, tokens.device, any(map(with_hessians.get, wanted)))
                 with fast_products():
                     for (part, part_weights), exact in zip(parts, dense, strict=True):
                         seen.add(self.routing.hidden[part], exact, part_weights)
                 yield from ((name, seen) for name in wanted)
             if output in with_hessians:
-                seen = Statistics.empty(experts.layout.inner, tokens.device, with_hessians[output])
+                seen = Statistics.empty(experts.layout.intermediate, tokens.device, with_hessians[output])
                 with fast_products():
                     for (part, part_weights), exact in zip(parts, dense_inner, strict=True):
                         seen.add(experts.inner(index, self.routing.hidden[part].float()), exact, part_weights)

@@ -19,7 +19,7 @@ from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line
 from lowbit.runtime.language import predicts_text
-from lowbit.runtime.lazy_model import LazyModel, quickest, recomputed, streamed, wrapping
+from lowbit.runtime.lazy_model import LazyModel, in_fastest_dtype, recomputed, streamed, wrapping
 from lowbit.runtime.readouts import readout_of
 from lowbit.runtime.samples import Sample, batches
 from lowbit.workers import free_memory
@@ -39,7 +39,7 @@ class NoGradients(InputError):
 
 def differentiable(stored: StoredModel, device: torch.device, walks_towers: bool = False) -> LazyModel:
     """The model for `backpropagate`. No gradient would pass through rounded activations."""
-    lazy = quickest(stored, device)
+    lazy = in_fastest_dtype(stored, device)
     lazy.rounds_activations, lazy.walks_towers = False, walks_towers
     return lazy
 

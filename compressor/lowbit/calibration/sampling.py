@@ -17,7 +17,7 @@ from lowbit.models.skeleton import quietly
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import first_line
 from lowbit.runtime.language import has_tokenizer, load_tokenizer, plain_generation
-from lowbit.runtime.lazy_model import LazyModel, quickest, resident_bytes, streamed
+from lowbit.runtime.lazy_model import LazyModel, in_fastest_dtype, resident_bytes, streamed
 from lowbit.workers import free_memory
 
 CACHE_BYTES = {"cpu": 512 << 20, "cuda": 32 << 30}  # the most that a batch of windows takes while it is written
@@ -32,11 +32,6 @@ DAMAGED_MODEL = "The model's outputs are NaN or Inf, so it is damaged. Fetch or 
 
 class CannotWrite(InputError):
     """transformers' generation fails on this model."""
-
-
-def longest_context(lazy: LazyModel) -> int | None:
-    stated = getattr(lazy.model.config.get_text_config(), "max_position_embeddings", None)
-    return stated if stated and stated > 0 else None  # XLNet's -1 means no limit
 
 
 def vocabulary_size(lazy: LazyModel) -> int:
@@ -90,7 +85,7 @@ def write_varied(lazy: LazyModel, number: int, length: int, seed: int, progress:
     kinds.append(_random_openings(lazy, number, generator))
     turns = itertools.cycle([itertools.cycle(kind) for kind in kinds if kind])
     openings = [next(kind) for kind in itertools.islice(turns, number)]
-    return _write(quickest(lazy.stored, lazy.device), openings, length, generator, progress)
+    return _write(in_fastest_dtype(lazy.stored, lazy.device), openings, length, generator, progress)
 
 
 def writes_quickly(lazy: LazyModel) -> bool:

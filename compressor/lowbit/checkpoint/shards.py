@@ -81,12 +81,9 @@ class Layout:
     stored_as: Callable[[str], tuple[str, int]] = lambda name: (name, 0)
     warnings: Sequence[str] = ()
 
-    def stored_form(self, name: str, spec: Spec) -> tuple[Spec, Rewrite | None]:
-        return spec, None
-
     def place(self, name: str, spec: Spec, group: dict[str, Spec]) -> Part:
         """Add a model's tensor to a `group` of stored ones, which share a shard."""
-        return Part.appended(group, self.stored_as(name)[0], *self.stored_form(name, spec))
+        return Part.appended(group, self.stored_as(name)[0], spec)
 
     def shards(self, groups: Iterable[Mapping[str, Spec]]) -> Sequence[Shard]:
         return lay_out(groups, self.largest)

@@ -213,7 +213,7 @@ def _stored_modules(skeleton: Skeleton, tensors: Iterable[str]) -> dict[str, lis
 
 def _in_each_expert(fold: Fold, layout: ExpertLayout, family: Family) -> Iterator[Fold]:
     """Split a fold between two stacks into one for each expert, if it scales only the up projections' rows."""
-    first, stride = (0, 1) if not layout.gated else (1, 2) if layout.interleaved else (layout.inner, 1)
+    first, stride = (0, 1) if not layout.gated else (1, 2) if layout.interleaved else (layout.intermediate, 1)
     if (fold.first, fold.head, fold.stride, fold.repeats) != (first, 1, stride, 1):
         return
     for down in fold.consumers:

@@ -135,8 +135,8 @@ class Job:
             facts += [
                 self.settings.device.type,
                 self.distilled.settings,
-                self.distilled.lessons.mix.identity(),
-                self.distilled.lessons.uses.tolist(),
+                self.distilled.training_set.mix.identity(),
+                self.distilled.training_set.uses.tolist(),
             ]
         return self.planned.identity(*facts, *more)
 

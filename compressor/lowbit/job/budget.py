@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lowbit.calibration.mix import plan_mix
-from lowbit.calibration.sampling import check_own_code, longest_context
+from lowbit.calibration.sampling import check_own_code
 from lowbit.checkpoint.journal import Receipt
 from lowbit.checkpoint.staging import journal_of
 from lowbit.equalize.balance import EqualizedModel
@@ -33,6 +33,7 @@ from lowbit.recipe.schema import TYPES, Budget, Calibration, Quantize, Recipe
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Fit, Quality
 from lowbit.reporting.wording import stack_pattern
+from lowbit.runtime.language import longest_context
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.readouts import readout_of
 from lowbit.runtime.samples import Sample
@@ -247,7 +248,7 @@ def _sensitivity(space: _SearchSpace, progress: Progress) -> dict[str, Any]:
     if readout_of(lazy) is None:
         raise InputError(f"A budget needs a measure, and lowbit has none for {type(lazy.model).__name__}. Set 'bits'.")
     check_own_code(lazy)
-    number, length = min(wanted.samples, WINDOWS), min(wanted.length, LENGTH, longest_context(lazy) or LENGTH)
+    number, length = min(wanted.samples, WINDOWS), min(wanted.length, LENGTH, longest_context(lazy.model) or LENGTH)
     mix = plan_mix(lazy, text, number, length, wanted.own)
     schemes = [[*map(str, layers.values())] for layers in options]
     key = planned.identity(seed, mix.shape, schemes, mix.identity())

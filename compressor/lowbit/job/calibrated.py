@@ -11,7 +11,7 @@ from lowbit.calibration.calibrator import BlockResult, Calibrator
 from lowbit.calibration.gradients import NoGradients, differentiable
 from lowbit.calibration.importance import Importance, measure_importance, output_shapes
 from lowbit.calibration.mix import plan_mix
-from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context
+from lowbit.calibration.sampling import check_own_code, hidden_size
 from lowbit.calibration.walks import Streams, dense_inputs
 from lowbit.checkpoint import data
 from lowbit.checkpoint.header import Location
@@ -31,7 +31,7 @@ from lowbit.quant.scheme import Fold, Layer
 from lowbit.recipe.schema import Calibration
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.wording import condensed, count, some
-from lowbit.runtime.language import reads_text
+from lowbit.runtime.language import longest_context, reads_text
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.readouts import readout_of
 from lowbit.runtime.samples import Sample
@@ -97,7 +97,7 @@ class CalibratedRun:
             name = type(self.lazy.model).__name__
             raise InputError(f"lowbit has no samples for {name}. Use a recipe with no calibration, such as rtn4-hq.")
         self.attentions = {name: self.lazy.attention(name) for name in {s.rpartition(".")[0] for s in cache_scales}}
-        length = min(settings.length, longest_context(self.lazy) or settings.length)
+        length = min(settings.length, longest_context(self.lazy.model) or settings.length)
         self.warnings = check_own_code(self.lazy)
         self.mix = plan_mix(self.lazy, text, settings.samples, length, settings.own)
         self.warnings += self.mix.warnings

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowbit.calibration.sampling import check_own_code, hidden_size, longest_context
+from lowbit.calibration.sampling import check_own_code, hidden_size
 from lowbit.checkpoint import data
 from lowbit.checkpoint.journal import Journal
 from lowbit.checkpoint.staging import Staging
@@ -21,13 +21,14 @@ from lowbit.plan import Plan
 from lowbit.recipe.schema import Calibration, Distill
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Distillation
-from lowbit.runtime.lazy_model import quickest
+from lowbit.runtime.language import longest_context
+from lowbit.runtime.lazy_model import in_fastest_dtype
 from lowbit.runtime.readouts import Kind, readout_of
 from lowbit.runtime.samples import Sample
 from lowbit.training.distill import PREDICTIONS, STATE, DistillTask, record_predictions
-from lowbit.training.lessons import plan_lessons
 from lowbit.training.ranks import trainer_on
 from lowbit.training.student import Student
+from lowbit.training.training_set import plan_training_set
 from lowbit.workers import free_memory
 
 _BYTES_PER_CODE = 20  # the value behind it, its gradient, Adam's two moments, and the best value so far
@@ -47,7 +48,7 @@ class DistilledRun:
         text: Text | None,
         devices: Sequence[torch.device],
     ) -> None:
-        self.teacher, self.plan, self.devices = quickest(source, devices[0]), plan, devices[: settings.batch]
+        self.teacher, self.plan, self.devices = in_fastest_dtype(source, devices[0]), plan, devices[: settings.batch]
         if (readout := readout_of(self.teacher)) is None or readout.kind != Kind.LANGUAGE_MODEL:
             raise InputError("This model does not predict text, so it cannot be distilled. Use gptq4 or rtn4-hq.")
         self.teacher.check_blocks()
@@ -56,13 +57,15 @@ class DistilledRun:
         fits = self.codes * _BYTES_PER_CODE <= min(map(free_memory, self.devices)) * _CODES_SHARE
         self.trains = settings.train if settings.train != "auto" else "all" if fits else "scales"
         self.settings, self.seed = settings, calibration.seed
-        self.length = min(calibration.length, longest_context(self.teacher) or calibration.length)
-        self.lessons = plan_lessons(self.teacher, text, settings.steps * settings.batch, self.length, calibration.own)
-        self.warnings += self.lessons.mix.warnings
+        self.length = min(calibration.length, longest_context(self.teacher.model) or calibration.length)
+        self.training_set = plan_training_set(
+            self.teacher, text, settings.steps * settings.batch, self.length, calibration.own
+        )
+        self.warnings += self.training_set.mix.warnings
 
     def scratch_bytes(self, output: Output) -> int:
         """The predictions, two saved states, and a second copy of the shards."""
-        predictions = 2 * math.prod(self.lessons.mix.shape) * hidden_size(self.teacher)
+        predictions = 2 * math.prod(self.training_set.mix.shape) * hidden_size(self.teacher)
         state = 16 * (self.codes if self.trains == "all" else self.codes // 16)
         return predictions + 2 * state + output.shard_bytes
 
@@ -105,8 +108,8 @@ class DistilledRun:
             methods=self.plan.methods,
             settings=self.settings.model_copy(update={"train": self.trains}),
             samples=self._samples(journal, progress),
-            held_out=self.lessons.held_out,
-            uses=self.lessons.uses,
+            held_out=self.training_set.held_out,
+            uses=self.training_set.uses,
             seed=self.seed,
             journal=journal,
         )
@@ -123,12 +126,12 @@ class DistilledRun:
 
     def _samples(self, journal: Journal, progress: Progress) -> list[Sample]:
         if saved := journal.get_tensors(_TOKENS):
-            return self.lessons.samples(saved[1], saved[0]["tokens"].clone())
+            return self.training_set.samples(saved[1], saved[0]["tokens"].clone())
         journal.discard(STATE, PREDICTIONS.format("*"))
         seed = self.seed + 2**31 + 1  # neither a calibration's nor the one that quality is measured with
-        answers, windows = self.lessons.write(self.teacher, seed, progress)
+        answers, windows = self.training_set.write(self.teacher, seed, progress)
         journal.put_tensors(_TOKENS, {"tokens": windows}, answers)
-        return self.lessons.samples(answers, windows)
+        return self.training_set.samples(answers, windows)
 
 
 def _is_intact(entry: Any, output: Output, staging: Staging) -> bool:

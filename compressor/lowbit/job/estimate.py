@@ -73,7 +73,7 @@ class _Estimator:
             yield self._generation(job.calibrated.mix.to_write, job.calibrated.mix.shape[1])
             yield self._calibration(*job.calibrated.mix.shape)
         if job.distilled:
-            mix, settings = job.distilled.lessons.mix, job.distilled.settings
+            mix, settings = job.distilled.training_set.mix, job.distilled.settings
             yield self._generation(mix.to_write, mix.shape[1])
             yield self._forward(math.prod(mix.shape))
             yield self._training(settings.steps, settings.batch * mix.shape[1], job.distilled.trains == "all")

@@ -98,11 +98,11 @@ class Stack:
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """How a transformers module stacks `count` experts, each from `width` (hidden) to `inner` (intermediate) size."""
+    """How a transformers module stacks `count` experts, each from the `hidden` size to the `intermediate` one."""
 
     count: int
-    width: int
-    inner: int
+    hidden: int
+    intermediate: int
     gated: bool
     transposed: bool
     interleaved: bool
@@ -115,9 +115,13 @@ class ExpertLayout:
         if getattr(getattr(module, "down_proj", None), "ndim", 0) != 3:
             return None
         transposed = getattr(module, "is_transposed", True)
-        count, width, inner = (module.down_proj.mT if transposed else module.down_proj).shape
+        count, hidden, intermediate = (module.down_proj.mT if transposed else module.down_proj).shape
         interleaved = not getattr(module, "is_concatenated", True)
-        return cls(count, width, inner, hasattr(module, "gate_up_proj"), transposed, interleaved)
+        return cls(count, hidden, intermediate, hasattr(module, "gate_up_proj"), transposed, interleaved)
+
+    def shape(self, is_down: bool) -> tuple[int, int]:
+        """The outputs and inputs of the down projection, or of a gate or an up projection."""
+        return (self.hidden, self.intermediate) if is_down else (self.intermediate, self.hidden)
 
     def leaves(self, names: ExpertNames) -> dict[str, tuple[str, ...]]:
         """Each stacked parameter, and the separate layers that it holds."""

@@ -24,6 +24,11 @@ class Block:
     rows: int | None
     columns: int | None
 
+    @property
+    def is_tile(self) -> bool:
+        """Whether it has several rows but not all, as FP8's 128 x 128."""
+        return self.rows not in (1, None)
+
     def __str__(self) -> str:
         if self.columns is None:
             return "per channel" if self.rows else "per tensor"

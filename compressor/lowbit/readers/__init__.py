@@ -15,7 +15,7 @@ from typing import Any
 from lowbit.checkpoint.header import Spec
 from lowbit.models.families import Family, text_config
 from lowbit.models.roles import Role, Survey
-from lowbit.models.stored import QUANTIZATION_CONFIG
+from lowbit.models.stored import quantization_config
 from lowbit.quant.scheme import Layer
 from lowbit.reporting.reports import Reader
 
@@ -127,7 +127,7 @@ def covers(contents: Contents, verdict: Reader) -> bool:
         return False
     if _is_gguf(contents) or schemes.issubset(MLX_TYPES):  # their tests mix all the types in one model
         return True
-    survey, declared = contents.survey, contents.config.get(QUANTIZATION_CONFIG) or {}
+    survey, declared = contents.survey, quantization_config(contents.config)
     only_blocks = all(survey.module(layer.name).role.compressible for layer in contents.layers)
     return len(schemes) == 1 and only_blocks and not declared.get("kv_cache_scheme") and not survey.guessed
 

@@ -32,7 +32,7 @@ def _refusals(contents: Contents) -> Iterator[str]:
         grid = scheme.weights
         if grid is None or scheme.is_ternary or layer.format == Sparse24.name:
             yield "it has no kernel for 2:4 or ternary weights"
-        elif section == "embeddings" or (section == "head" and grid.block.rows not in (1, None)):
+        elif section == "embeddings" or (section == "head" and grid.block.is_tile):
             yield "it takes no packed embedding, and no head in blocks"
         elif layer.name in experts and not _takes_experts(scheme):
             yield f"it refuses experts in {scheme}"

@@ -10,7 +10,7 @@ from lowbit.formats.exl3 import Joined, Tiles, WithSigns
 from lowbit.formats.sparse24 import Sparse24
 from lowbit.models.families import text_config
 from lowbit.models.roles import Role, Survey
-from lowbit.models.stored import QUANTIZATION_CONFIG
+from lowbit.models.stored import quantization_config
 from lowbit.quant.grid import CHANNEL, TENSOR, Block, FP8Grid, IntGrid, MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.readers import Contents, experts_among, registry, transformers
@@ -101,7 +101,7 @@ def plugin_verdict(contents: Contents) -> Reader:
 
 
 def _plugin_refusals(layers: Sequence[Layer], contents: Contents) -> Iterator[str]:
-    if (contents.config.get(QUANTIZATION_CONFIG) or {}).get("use_rms_norm"):
+    if quantization_config(contents.config).get("use_rms_norm"):
         yield "its merged layers have no place for use_rms_norm"
     for name, obstacle in obstacles(layers, contents.config, contents.survey).items():
         yield f"{name} must be ignored: {obstacle}"
@@ -180,7 +180,7 @@ def _is_w4a8(scheme: Scheme) -> bool:
 
 
 def _has_blocks(scheme: Scheme) -> bool:
-    return scheme.weights is not None and scheme.weights.block.rows not in (1, None)
+    return scheme.weights is not None and scheme.weights.block.is_tile
 
 
 def _is_w4_fp8(scheme: Scheme) -> bool:

@@ -17,7 +17,7 @@ from lowbit.errors import InputError
 from lowbit.models.skeleton import quietly
 from lowbit.runtime.fused import FusedSteps, can_fuse
 from lowbit.runtime.graphs import Replayed
-from lowbit.runtime.language import plain_generation
+from lowbit.runtime.language import longest_context, plain_generation
 from lowbit_kernels.argmax import argmax
 
 # The layers of transformers' static cache that a CUDA graph can replay.
@@ -71,8 +71,8 @@ class Sampling:
 GREEDY = Sampling()
 
 
-def check_length(config: Any, prompt: int, new: int) -> None:
-    longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+def check_length(model: Any, prompt: int, new: int) -> None:
+    longest = longest_context(model)
     if longest and prompt + new > longest:
         raise InputError(
             f"A prompt of {prompt:,} tokens and {new:,} new ones is past the model's context of {longest:,}. "

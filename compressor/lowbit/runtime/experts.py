@@ -21,7 +21,7 @@ class SeparateExperts(nn.Module):
         self.layout, self.num_experts = layout, layout.count
         (self.first, self.inputs), _ = layout.leaves(names).items()
         self.output, dtype = names.down, stacked.down_proj.dtype
-        shapes = dict.fromkeys(self.inputs, (layout.width, layout.inner)) | {self.output: (layout.inner, layout.width)}
+        shapes = {name: layout.shape(name == self.output)[::-1] for name in (*self.inputs, self.output)}
         for index in range(layout.count):
             linears = {
                 name: nn.Linear(*shape, bias=False, device="meta", dtype=dtype) for name, shape in shapes.items()

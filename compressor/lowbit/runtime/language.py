@@ -23,6 +23,11 @@ def reads_text(model: Any) -> bool:
     return "input_ids" in parameters and required <= {"input_ids"}
 
 
+def longest_context(model: Any) -> int | None:
+    stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return stated if stated and stated > 0 else None  # XLNet's -1 means no limit
+
+
 def reads_media(model: Any, kind: str) -> bool:
     return any(map(_MEDIA_ARGUMENTS[kind].match, inspect.signature(model.forward).parameters))
 

@@ -243,7 +243,7 @@ class LazyModel:
         )
 
 
-def quickest(stored: StoredModel, device: torch.device) -> LazyModel:
+def in_fastest_dtype(stored: StoredModel, device: torch.device) -> LazyModel:
     """The model in the type that runs fastest on a device."""
     return LazyModel(stored, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
 

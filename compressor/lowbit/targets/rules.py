@@ -28,7 +28,7 @@ def unloadable(layers: Sequence[Layer], survey: Survey) -> dict[str, str]:
         found |= {layer.name: reason for layer in quantized if re.search(pattern, layer.name)}
     joined = {name for names in fused_sets(survey, with_experts=True) for name in names}
     for layer in quantized:
-        if (grid := layer.scheme.weights) and (grid.fixed_group or grid.block.rows not in (1, None)):
+        if (grid := layer.scheme.weights) and (grid.fixed_group or grid.block.is_tile):
             # A block may hang over a matrix's last rows, but not into the matrix that is joined below it.
             rows = grid.block.rows if layer.name in joined else 1
             if layer.columns % (grid.block.columns or 1) or layer.rows % (rows or 1):

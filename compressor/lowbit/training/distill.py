@@ -25,7 +25,7 @@ from lowbit.recipe.schema import Distill
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import Distillation
 from lowbit.runtime.graphs import ReplayedStep
-from lowbit.runtime.lazy_model import LazyModel, quickest, recomputed, streamed
+from lowbit.runtime.lazy_model import LazyModel, in_fastest_dtype, recomputed, streamed
 from lowbit.runtime.samples import Sample, batches
 from lowbit.training.student import Student, fit_to_memory
 from lowbit.workers import free_memory
@@ -147,7 +147,7 @@ class Trainer:
     def __init__(self, task: DistillTask, device: torch.device, rank: int = 0, ranks: int = 1) -> None:
         self.task, self.rank, self.ranks = task, rank, ranks
         self.group: Any = None  # the process group, once several ranks have met
-        self.teacher = Teacher(quickest(task.original, device), task.samples, task.journal)
+        self.teacher = Teacher(in_fastest_dtype(task.original, device), task.samples, task.journal)
         self.student = Student(task.written, task.source, task.methods, task.settings.train == "all", device)
         self.values, self.gradients = _flatten(self.student.model)
         room = int(_ROOM[device.type] * (free_memory(device) - 2 * self.values.nbytes))  # less Adam's moments

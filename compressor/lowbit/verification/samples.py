@@ -7,7 +7,7 @@ from importlib import resources
 
 import torch
 
-from lowbit.calibration.sampling import longest_context, sample_windows, vocabulary_size
+from lowbit.calibration.sampling import sample_windows, vocabulary_size
 from lowbit.data.records import Chat, media_of
 from lowbit.data.samples import CANDIDATES, Encoder
 from lowbit.data.text import Text, as_text, start_tokens
@@ -17,7 +17,7 @@ from lowbit.models.skeleton import quietly
 from lowbit.models.stored import StoredModel
 from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import BUNDLED_TEXT, OWN_TEXT, RANDOM_TOKENS
-from lowbit.runtime.language import load_tokenizer, reads_text
+from lowbit.runtime.language import load_tokenizer, longest_context, reads_text
 from lowbit.runtime.lazy_model import LazyModel
 from lowbit.runtime.readouts import Kind, Readout
 from lowbit.runtime.samples import Sample, as_samples
@@ -40,7 +40,7 @@ def plan_evaluation(
     context: int | None = None,
 ) -> Evaluation:
     """Without `data`, a language model writes the text now, and any other model gets the bundled one."""
-    longest = longest_context(source) or math.inf
+    longest = longest_context(source.model) or math.inf
     if context and context > longest:
         raise InputError(f"--context {context} is past the model's {longest} positions. Use a shorter one.")
     is_language = readout.kind == Kind.LANGUAGE_MODEL
@@ -74,7 +74,7 @@ def bundled_evaluation(source: LazyModel, readout: Readout, progress: Progress) 
 def bundled_samples(lazy: LazyModel) -> tuple[list[Sample], str]:
     """Short passages, or else seeded random tokens for a model that cannot read them; and which of the two."""
     passages = resources.files(__package__).joinpath("passages.txt").read_text("utf-8").split("\n%\n")
-    length, vocabulary = min(_BUNDLED_TOKENS, longest_context(lazy) or _BUNDLED_TOKENS), vocabulary_size(lazy)
+    length, vocabulary = min(_BUNDLED_TOKENS, longest_context(lazy.model) or _BUNDLED_TOKENS), vocabulary_size(lazy)
     encoder = Encoder(lazy, length)
     with contextlib.suppress(InputError), quietly():
         if encoder.takes_windows:

@@ -15,7 +15,7 @@ from lowbit.reporting.progress import Progress
 from lowbit.reporting.reports import TaskScore
 from lowbit.reporting.wording import first_line, suggestion, without_tokens
 from lowbit.runtime.language import load_tokenizer, stored_generation, writes_text
-from lowbit.runtime.lazy_model import LazyModel, quickest, streamed
+from lowbit.runtime.lazy_model import LazyModel, in_fastest_dtype, streamed
 from lowbit.verification.quality import round_caches
 from lowbit.workers import free_memory
 
@@ -67,7 +67,7 @@ class Tasks:
         import lm_eval
         from lm_eval.models.huggingface import HFLM
 
-        lazy, checkpoint = quickest(stored, device), self.source.checkpoint
+        lazy, checkpoint = in_fastest_dtype(stored, device), self.source.checkpoint
         round_caches(lazy)
         lazy.model.generation_config = stored_generation(lazy.model, checkpoint)
         with streamed(lazy, host_bytes=free_memory(device) // 2) as model, _translated_errors():

@@ -11,7 +11,7 @@ from lowbit.formats.read_only import Reordered
 from lowbit.models.families import REORIENTED, family_of
 from lowbit.models.language_model import reoriented
 from lowbit.models.roles import Survey
-from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel
+from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel, quantization_config
 from lowbit.quant.scheme import Layer
 from lowbit.readers import Contents, conv1d_among, experts_among, transformers, vllm, with_evidence
 from lowbit.recipe.schema import Quantize, Recipe
@@ -104,7 +104,7 @@ class CompressedTensors(Target):
         formats = {layer.format for layer in contents.layers}
         if Reordered.name in formats:
             return [Reader(name=name, loads=False, note=_NO_G_IDX) for name in ("transformers", "vLLM")]
-        method = (contents.config.get(QUANTIZATION_CONFIG) or {}).get("quant_method")
+        method = quantization_config(contents.config).get("quant_method")
         if not formats <= OWN_FORMATS.keys() or (formats - {"dense"} and method != self.name):
             note = "another tool's format, which lowbit has not tried there"
             is_modelopt = method is None or str(method).startswith("modelopt")

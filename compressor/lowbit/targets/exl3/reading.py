@@ -117,6 +117,6 @@ def _shape(name: str, skeleton: "Skeleton") -> tuple[int, ...] | None:
     """A layer's shape in transformers' model, or None if the model has no such layer."""
     if (path := skeleton.experts_of(f"{name}.weight")) and (expert := EXPERT_NAME.match(name)):
         layout, names = skeleton.experts[path], spelling_of(expert["leaf"], skeleton.family)
-        return (layout.width, layout.inner) if names and names.down == expert["leaf"] else (layout.inner, layout.width)
+        return layout.shape(is_down=names is not None and names.down == expert["leaf"])
     parameter, is_converted = skeleton.destination(f"{name}.weight")
     return tuple(skeleton.state[parameter].shape) if parameter and not is_converted else None

@@ -23,7 +23,7 @@ MOST_WRITTEN = 4096  # windows; more steps go over them again
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingSet:
     mix: Mix
     given_held_out: int
     own_held_out: int
@@ -45,7 +45,7 @@ class Lessons:
         return [*given[:first], *written[:own], *given[first:], *as_samples(self.mix.bundled), *written[own:]]
 
 
-def plan_lessons(teacher: LazyModel, text: Text | None, places: int, length: int, own: float) -> Lessons:
+def plan_training_set(teacher: LazyModel, text: Text | None, places: int, length: int, own: float) -> TrainingSet:
     """Fill `places`, the steps times the batch. The source has the share `own` of them, or more beside a short text."""
     windows = bundled = torch.empty(0, length, dtype=torch.long)
     writes = writes_text(teacher.model)
@@ -81,4 +81,4 @@ def plan_lessons(teacher: LazyModel, text: Text | None, places: int, length: int
         first += available
     windows, separate = (windows, [separate[i] for i in order]) if separate else (windows[order], [])
     mix = Mix(windows, bundled, written + own_held_out, tuple(warnings), separate)
-    return Lessons(mix, given_held_out, own_held_out, torch.cat(uses))
+    return TrainingSet(mix, given_held_out, own_held_out, torch.cat(uses))
