@@ -108,8 +108,8 @@ def whole_steps() -> None:
 if __name__ == "__main__":
     with torch.no_grad():
         decoding()
-        whole_steps()
         products()
         trellis_codes()
+        whole_steps()
     torch.cuda.synchronize()
     print("Every kernel ran.")
