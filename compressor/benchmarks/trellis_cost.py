@@ -7,6 +7,7 @@ few steps. Each stage is then scaled up to the recipe's work, its fixed costs in
 """
 
 import argparse
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -20,6 +21,8 @@ from random_checkpoint import SHAPES, write
 from vllm_requests import random_states
 
 import lowbit
+from lowbit.job import distilled
+from lowbit.training.training_set import PASSES
 
 MEMORY = 24 << 30
 STEPS, BATCH, HELD_OUT = 6, 8, 16  # the windows of these steps fill one batch of the model's writing
@@ -50,16 +53,20 @@ def project(block: Path, whole: Path) -> dict[str, float]:
     steps, calibration = recipe["distill"]["steps"], recipe["calibration"]
     coded = timed(block, recipe | {"distill": None})
     briefly = {"quantize": recipe["quantize"] | {"method": "rtn"}, "distill": {"steps": STEPS, "batch": BATCH}}
-    with mock.patch("lowbit_kernels.viterbi.encode", random_states):
+    with (
+        mock.patch("lowbit_kernels.viterbi.encode", random_states),
+        mock.patch.object(distilled, "MANY_CODES", math.inf),
+    ):
         trained = timed(whole, recipe | briefly)
     blocks, windows = SHAPES["llama-8b"]["num_hidden_layers"], STEPS * BATCH + HELD_OUT
     more_weights = (blocks * BLOCK_ROWS + SHAPES["llama-8b"]["vocab_size"]) / (BLOCK_ROWS + VOCABULARY)
-    more_windows = (steps * BATCH + HELD_OUT + calibration["samples"]) / windows
+    trained_on = steps * BATCH / PASSES + HELD_OUT
+    del trained["Compressing"]  # calibrating takes its place
     return {
         "Weighing tokens": sum(coded["Weighing tokens"]) * blocks,
         "Calibrating": sum(coded["Calibrating"]) * more_weights,
-        "Writing text": sum(trained.pop("Writing text")) * more_windows,
-        "Running the source": sum(trained.pop("Running the source")) * more_windows,
+        "Writing text": sum(trained.pop("Writing text")) * (trained_on + calibration["samples"]) / windows,
+        "Running the source": sum(trained.pop("Running the source")) * trained_on / windows,
         "Distilling": statistics.median(trained.pop("Distilling")) * steps,  # each with a measure of the held-out KL
         "The rest": sum(map(sum, trained.values())),
     }

@@ -1,5 +1,7 @@
 """The user's text is mixed with the source's own, or with the bundled text where that would be slow."""
 
+from unittest.mock import Mock
+
 import pytest
 import tokenizers
 import torch
@@ -13,6 +15,7 @@ from lowbit.calibration.sampling import write_varied
 from lowbit.checkpoint.data import CPU
 from lowbit.data import varied
 from lowbit.data.text import read_documents
+from lowbit.job import distilled
 from lowbit.runtime import lazy_model
 from lowbit.training.training_set import plan_training_set
 from lowbit.verification import samples
@@ -88,3 +91,14 @@ def test_the_bundled_text_stands_in_where_generation_fails(chatter, text, monkey
     assert len(windows) == 4 and "The Hanseatic" in transformers.AutoTokenizer.from_pretrained(chatter).decode(
         windows[0]
     )
+
+
+@pytest.mark.parametrize(("format", "many_codes", "written"), [("exl3", 1, 20), ("exl3", 4e9, 80), ("auto", 1, 80)])
+def test_only_a_large_trellis_model_uses_its_own_text_again(talker, out, monkeypatch, format, many_codes, written):
+    monkeypatch.setattr(distilled, "MANY_CODES", many_codes)
+    spy = Mock(wraps=plan_training_set)
+    monkeypatch.setattr(distilled, "plan_training_set", spy)
+    recipe = {"format": format, "quantize": {"bits": 4}, "distill": {"steps": 10}, "calibration": {"length": 16}}
+    lowbit.compress(talker, recipe, out, dry_run=True, device="cpu")
+    planned = plan_training_set(*spy.call_args.args)
+    assert planned.mix.to_write == 16 + written and planned.uses.bincount()[16:].tolist() == [80 // written] * written

@@ -28,11 +28,13 @@ from lowbit.runtime.samples import Sample
 from lowbit.training.distill import PREDICTIONS, STATE, DistillTask, record_predictions
 from lowbit.training.ranks import trainer_on
 from lowbit.training.student import Student
-from lowbit.training.training_set import plan_training_set
+from lowbit.training.training_set import PASSES, plan_training_set
 from lowbit.workers import free_memory
 
 _BYTES_PER_CODE = 20  # the value behind it, its gradient, Adam's two moments, and the best value so far
 _CODES_SHARE = 0.6  # of the free memory
+# Past this, writing text is the longest stage. Trellis codes have few scales to train, so they use that text again.
+MANY_CODES = 4e9
 _TOKENS = "tokens.safetensors"
 
 
@@ -58,9 +60,9 @@ class DistilledRun:
         self.trains = settings.train if settings.train != "auto" else "all" if fits else "scales"
         self.settings, self.seed = settings, calibration.seed
         self.length = min(calibration.length, longest_context(self.teacher.model) or calibration.length)
-        self.training_set = plan_training_set(
-            self.teacher, text, settings.steps * settings.batch, self.length, calibration.own
-        )
+        is_trellis = all(grid and grid.rotated for grid in (layer.scheme.weights for layer in plan.layers.values()))
+        places, passes = settings.steps * settings.batch, PASSES if is_trellis and self.codes > MANY_CODES else 1
+        self.training_set = plan_training_set(self.teacher, text, places, self.length, calibration.own, passes)
         self.warnings += self.training_set.mix.warnings
 
     def scratch_bytes(self, output: Output) -> int:

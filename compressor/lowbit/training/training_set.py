@@ -45,8 +45,13 @@ class TrainingSet:
         return [*given[:first], *written[:own], *given[first:], *as_samples(self.mix.bundled), *written[own:]]
 
 
-def plan_training_set(teacher: LazyModel, text: Text | None, places: int, length: int, own: float) -> TrainingSet:
-    """Fill `places`, the steps times the batch. The source has the share `own` of them, or more beside a short text."""
+def plan_training_set(
+    teacher: LazyModel, text: Text | None, places: int, length: int, own: float, own_passes: int = 1
+) -> TrainingSet:
+    """Fill `places`, the steps times the batch. The source has the share `own` of them, or more beside a short text.
+
+    Each window that it writes takes `own_passes` places.
+    """
     windows = bundled = torch.empty(0, length, dtype=torch.long)
     writes = writes_text(teacher.model)
     own_places, warnings, separate = math.floor(places * own) if writes else 0, [], []
@@ -72,7 +77,8 @@ def plan_training_set(teacher: LazyModel, text: Text | None, places: int, length
         )
     own_held_out = HELD_OUT * written_places // places
     given_held_out = min(given_held_out, HELD_OUT - own_held_out)
-    trained, written = min(given - given_held_out, given_places), min(written_places, MOST_WRITTEN)
+    trained = min(given - given_held_out, given_places)
+    written = min(math.ceil(written_places / own_passes), MOST_WRITTEN)
     order = [*range(given - given_held_out, given), *range(trained)]  # calibration takes the start of the data
 
     first, uses = given_held_out + own_held_out, []
