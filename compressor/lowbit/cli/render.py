@@ -49,8 +49,8 @@ class Page:
         for label, lines in self.rows:
             if label == _SERVE:  # outside the table, which would break a command that is to be copied
                 commands = [
-                    Text.assemble((label.ljust(margin), "cyan"), line, overflow="ignore", no_wrap=True)
-                    for line in lines
+                    Text.assemble((start.ljust(margin), "cyan"), line, overflow="ignore", no_wrap=True)
+                    for start, line in zip([label] + [""] * len(lines), lines, strict=False)
                 ]
             else:
                 table.add_row(text(label), Text("\n").join(lines))
