@@ -160,8 +160,9 @@ class BitNetForCausalLM(LlamaForCausalLM):
     @cached_property
     def _blocks(self) -> list[persistent.Block] | None:
         """Found at the first step, when the layers have been packed. A reload keeps all their addresses."""
-        blocks = [layer.as_block() for layer in self.model.layers]
-        return blocks if persistent.takes(blocks, self.dtype) else None
+        blocks, rope = [layer.as_block() for layer in self.model.layers], self.config.rope_parameters
+        is_plain = rope["rope_type"] == "default" and rope.get("partial_rotary_factor", 1) == 1
+        return blocks if is_plain and persistent.takes(blocks, self.dtype) else None
 
     def _pages(self, positions: Tensor) -> persistent.Pages | None:
         attentions = [layer.self_attn.attn for layer in self.model.layers]
