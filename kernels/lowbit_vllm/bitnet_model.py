@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers.activations import ACT2FN
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
-from vllm.model_executor.layers.activation import get_act_fn
 from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
@@ -33,14 +33,20 @@ def _packed(linear: Any) -> PackedLinear | None:
     return getattr(linear, "packed", None) if isinstance(linear, LinearBase) else None
 
 
+def _fused(linear: Any) -> W2A8Linear | None:
+    """The layer, if the norm before it can round its input."""
+    packed = _packed(linear)
+    return packed if isinstance(packed, W2A8Linear) and packed.in_features % 8 == 0 else None
+
+
 def _normed_product(
     norm: RMSNorm, linear: Any, x: Tensor, residual: Tensor | None = None, gate: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output of `linear` for the norm of `x`, gated or added to `residual`, and that sum."""
-    packed, ranks = _packed(linear), get_tp_group()
-    if not isinstance(packed, W2A8Linear) or packed.in_features % 8:
+    """The output of `linear` for the norm of `x` plus `residual`, and that sum. Only a fused one takes a `gate`."""
+    packed, ranks = _fused(linear), get_tp_group()
+    if packed is None:
         x = x if residual is None else x + residual
-        return linear(norm(_gated(x, gate) if gate else x)), x
+        return linear(norm(x)), x
     codes, scales, total = pointwise.rounded_norm(x, norm.weight, norm.variance_epsilon, residual, gate)
     if packed.in_features == codes.shape[1]:
         y = packed.from_rounded(codes, scales, x.dtype)
@@ -48,12 +54,6 @@ def _normed_product(
         own = codes.chunk(ranks.world_size, 1)[ranks.rank_in_group].contiguous()
         y = ranks.all_reduce(packed.from_rounded(own, scales, x.dtype))
     return y if linear.bias is None else y + linear.bias, x if residual is None else total
-
-
-def _gated(x: Tensor, activation: str) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    y: Tensor = get_act_fn(activation)(gate) * up
-    return y
 
 
 class BitNetAttention(nn.Module):
@@ -102,11 +102,13 @@ class BitNetMLP(nn.Module):
             inner, hidden, input_is_parallel=False, prefix=f"{prefix}.down_proj", **common
         )
         self.ffn_sub_norm = RMSNorm(inner, config.rms_norm_eps)
+        self.act_fn = ACT2FN[self.gate]  # plain torch, since half of a joined output is not contiguous
 
     def forward(self, joined: Tensor) -> Tensor:
-        if get_tp_group().world_size == 1 and self.gate in pointwise.ACTIVATIONS:
+        if get_tp_group().world_size == 1 and self.gate in pointwise.ACTIVATIONS and _fused(self.down_proj):
             return _normed_product(self.ffn_sub_norm, self.down_proj, joined, gate=self.gate)[0]
-        whole = get_tp_group().all_gather(_gated(joined, self.gate))
+        gate, up = joined.chunk(2, -1)
+        whole = get_tp_group().all_gather(self.act_fn(gate) * up)
         return _normed_product(self.ffn_sub_norm, self.down_proj, whole)[0]
 
 

@@ -1,10 +1,12 @@
 """The plugin's own BitNet class, beside transformers'."""
 
+import contextlib
+
 import peft
 import pytest
 import torch
 
-from vllm_engine.harness import PROMPTS, assert_agrees, gaps, in_transformers, with_decoded_weights
+from vllm_engine.harness import PROMPTS, Engine, assert_agrees, gaps, in_transformers, with_decoded_weights
 
 IN_ONE_LAUNCH = {
     "prompts": PROMPTS[3:],
@@ -24,6 +26,14 @@ def test_other_ternary_forms(engine, models, recipe):
 @pytest.mark.parametrize("family", ["bitnet", "bitnet-narrow"])
 def test_dense_weights_are_exact(engine, models, family):
     assert gaps(engine.serve(models.source(family)), in_transformers(models.source(family))).max() < 1e-4
+
+
+def test_dense_weights_compile_in_a_new_process(models, tmp_path):
+    """A shared engine would hide whatever a first forward pass sets up, which torch cannot compile."""
+    folder = models.source("bitnet-narrow")  # its activation is relu2
+    with contextlib.closing(Engine(tmp_path)) as engine:
+        served = engine.serve(folder, enforce_eager=False)
+    assert served.compiled and gaps(served, in_transformers(folder)).max() < 1e-4
 
 
 def test_padded_heads_compile(engine, models):
