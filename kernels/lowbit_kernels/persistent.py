@@ -21,6 +21,7 @@ from lowbit_kernels.weight_only import WeightOnlyLinear
 _CONSUMERS, _SHARED_BYTES = 512, (227 << 10) - 256
 _MOST_SPLITS = 8  # of a head's tokens
 _MOST_BLOCKS = 160  # their addresses fill a launch's 32 KiB of arguments
+_NO_WINDOW = 2**30  # longer than any sequence
 # Past these, a layer's input and its sums would leave the ring too little shared memory.
 _WIDEST, _MOST_BYTES = 32768, 1 << 20  # the bytes are those of one multiprocessor
 
@@ -155,7 +156,7 @@ def _addresses(block: Block, cache: Tensor, dtype: torch.dtype) -> _Block:
 
     gains = [norm.weight for norm in block.heads.norms] if block.heads.norms else [None, None]
     products = block.qkv, block.out, block.up, block.down
-    return _Block(*(weights(*p) for p in products), *map(pointer, (*gains, cache)), block.heads.window or 2**30)
+    return _Block(*(weights(*p) for p in products), *map(pointer, (*gains, cache)), block.heads.window or _NO_WINDOW)
 
 
 def _twin(blocks: Sequence[Block], x: Tensor, cos: Tensor, sin: Tensor, pages: Pages) -> Tensor:
@@ -174,7 +175,7 @@ def _attend_twin(heads: Heads, qkv: Tensor, cos: Tensor, sin: Tensor, cache: Ten
     query, key, value = (pad(x[0], (0, -heads.dim % 8)) for x in rotated_twin(heads, qkv[None], cos, sin))
     newest, place, size = torch.cat([key, value], -1), int(pages.place), cache.shape[2]
     position, start = int(pages.position) if place >= 0 else 0, 0 if pages.start is None else int(pages.start)
-    earlier = torch.arange(position)[max(start, position + 1 - (heads.window or 2**30)) :]
+    earlier = torch.arange(position)[max(start, position + 1 - (heads.window or _NO_WINDOW)) :]
     held = cache[earlier // size if pages.table is None else pages.table[earlier // size], :, earlier % size]
     keys, values = torch.cat([held.transpose(0, 1), newest], 1).chunk(2, -1)
     if place >= 0:

@@ -10,7 +10,7 @@ from lowbit.models.stored import StoredModel
 from lowbit.quant.grid import MXFP4Grid
 from lowbit.quant.scheme import Layer
 from lowbit.recipe.schema import Override, Quantize, Recipe
-from lowbit.reporting.wording import some
+from lowbit.reporting.wording import some, stack_pattern
 
 TABLE = re.compile(r"model\.embed_tokens(_per_layer)?|transformer\.wte|(backbone\.|embeddings\.word_)embeddings")
 _KEPT_EXPERTS = Override(match=("*.experts.*_proj",), quantize=Quantize(type="mxfp4", method="rtn"))
@@ -65,7 +65,7 @@ def mixed_stacks(container: str, layers: Sequence[Layer], survey: Survey) -> Ite
     """One projection of all a block's experts is one tensor, and so has one scheme."""
     schemes, stacks = {layer.name: str(layer.scheme) for layer in layers}, dict[str, dict[str, str]]()
     for name in survey.names(Role.EXPERT):
-        stacks.setdefault(re.sub(r"(?<=\.experts\.)\d+", "*", name), {})[schemes.get(name, "dense")] = name
+        stacks.setdefault(stack_pattern(name), {})[schemes.get(name, "dense")] = name
     if mixed := [stack for stack, examples in stacks.items() if len(examples) > 1]:
         listed = "; ".join(f"{name}: {scheme}" for scheme, name in stacks[mixed[0]].items())
         yield f"{container} holds {some(mixed, 2)} in one type, and these differ ({listed}). Treat them alike."

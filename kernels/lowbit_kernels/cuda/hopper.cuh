@@ -36,14 +36,7 @@ __device__ inline void copy_box(void* to, const TensorMap& from, int a, int b, i
                : "memory");
 }
 
-// Both addresses and the size are multiples of 16.
-__device__ inline void copy_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1],%2,[%3];"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done))
-               : "memory");
-}
-
-// The same for bytes that are read once. They are the first to leave the L2 cache.
+// Copies bytes that are read once, and so first to leave the L2 cache. Both addresses and the size are multiples of 16.
 __device__ inline void stream_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
   asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy,1.0;"
                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
