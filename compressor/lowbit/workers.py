@@ -56,7 +56,7 @@ def free_memory(device: torch.device) -> int:
     if device == CPU:
         return int(psutil.virtual_memory().available)
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
 
 

@@ -1,6 +1,7 @@
 """Launch every kind of kernel on ragged shapes, for compute-sanitizer to watch. `make sanitize` runs it."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 from contenders import BF16, CONTENDERS, INT8, random, ternary, trellis, weight_only
@@ -93,9 +94,10 @@ def decoding() -> None:
             cache.decode(random(BF16, 2, 1, 800), *random(BF16, 2, 2, 1, 100))
 
 
+@mock.patch.object(persistent, "multiprocessors", lambda device: 16)  # racecheck is too slow for all of them
 def whole_steps() -> None:
     """With more pieces than the ring has slots, in pages that the pieces straddle."""
-    heads, numbers = attention.Heads(8, 4, 100, 0.1), torch.tensor([[4500], [3], [70]], device="cuda")
+    heads, numbers = attention.Heads(8, 4, 100, 0.1), torch.tensor([[1100], [3], [70]], device="cuda")
     table = torch.arange(300, dtype=torch.int32, device="cuda").flip(0)
     pages = persistent.Pages(random(BF16, 2, 300, 4, 16, 208), table, *numbers)
     for build in (ternary, partial(weight_only, 4, 32, True)):

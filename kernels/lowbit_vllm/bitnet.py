@@ -57,7 +57,7 @@ class BitNetConfig(LowbitConfig):
         return WeightsMapper(weights_transforms=[_separate_gate_and_up], orig_to_new_substr=native)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        internals.wrap_loaders()
+        internals.wrap_hooks()
         if not isinstance(layer, LinearBase):
             return None
         parent, dot, leaf = prefix.rpartition(".")
@@ -78,8 +78,9 @@ class LowbitBitNetMethod(LowbitLinearMethod):
     """A stored byte holds four distant rows, which vLLM could not merge or slice. So they are held row by row."""
 
     def specs(self) -> dict[str, Spec]:
+        """In bytes, as stored, since vLLM warns of each tensor whose parameter has another dtype."""
         words = words_for(self.layer.columns, 2)
-        return super().specs() | {"weight": Spec(torch.int32, (self.layer.rows, words))}
+        return super().specs() | {"weight": Spec(torch.uint8, (self.layer.rows, 4 * words))}
 
     def create_weights(self, layer: LinearBase, *sizes: Any, **options: Any) -> None:
         super().create_weights(layer, *sizes, **options)
@@ -89,14 +90,15 @@ class LowbitBitNetMethod(LowbitLinearMethod):
         if suffix != "weight":
             return tensor
         whole = replace(self.layer, rows=4 * len(tensor), columns=tensor.shape[1])
-        return pack_rows(FORMATS["bitnet"].decode({"weight": tensor, "weight_scale": torch.ones(1)}, whole).codes, 2)
+        codes = FORMATS["bitnet"].decode({"weight": tensor, "weight_scale": torch.ones(1)}, whole).codes
+        return pack_rows(codes, 2).view(torch.uint8)
 
     def pack(self, module: LinearBase, tensors: dict[str, Tensor]) -> PackedLinear:
         scales = tensors["weight_scale"]
         if module.bias is not None and not self.layer.grid.inverse_scales:  # AutoBitLinear scales its bias too
             for bias, scale in zip(module.bias.data.split(self.parts), scales, strict=True):
                 bias *= scale
-        held = {"weight_packed": tensors["weight"], "weight_scale": scales}
+        held = {"weight_packed": tensors["weight"].view(torch.int32), "weight_scale": scales}
         return packing.pack(replace(self.layer, format="pack-quantized"), held, self.parts)
 
 

@@ -1,41 +1,30 @@
 """BitNet as a model of vLLM's own kind: its Llama, with a norm inside each branch and lowbit's fused steps."""
 
-from functools import cache, cached_property
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.activations import ACT2FN
 from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group, get_tp_group
-from vllm.model_executor.layers.attention.attention import Attention, get_attention_context
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import (
-    LinearBase,
     MergedColumnParallelLinear,
     QKVParallelLinear,
     RowParallelLinear,
 )
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.model_executor.models.llama import LlamaForCausalLM
-from vllm.v1.attention.backend import subclass_attention_backend_with_overrides
-from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from lowbit_kernels import PackedLinear, W2A8Linear, persistent, pointwise
+from lowbit_kernels import W2A8Linear, pointwise
 from lowbit_kernels.attention import Heads, padded_dim
-
-# These hold a token's key and value side by side, as the persistent kernel reads them.
-SHARED_CACHES = ("FLASH_ATTN", "TRITON_ATTN")
-
-
-def _packed(linear: Any) -> PackedLinear | None:
-    """LoRA's wrapper would answer for the layer inside it, and its adapters would then be passed over."""
-    return getattr(linear, "packed", None) if isinstance(linear, LinearBase) else None
+from lowbit_vllm.one_launch import packed_layer
 
 
 def _fused(linear: Any) -> W2A8Linear | None:
     """The layer, if the norm before it can round its input."""
-    packed = _packed(linear)
+    packed = packed_layer(linear)
     return packed if isinstance(packed, W2A8Linear) and packed.in_features % 8 == 0 else None
 
 
@@ -127,71 +116,7 @@ class BitNetDecoderLayer(nn.Module):
         joined, residual = _normed_product(self.post_attention_layernorm, self.mlp.gate_up_proj, x, residual)
         return self.mlp(joined), residual
 
-    def as_block(self) -> persistent.Block:
-        def product(norm: RMSNorm, linear: Any) -> persistent.Product:
-            if layer := _packed(linear):
-                layer = layer.with_buffers(layer.out_features, bias=linear.bias)
-            return persistent.Product(pointwise.Norm(norm.weight.data, norm.variance_epsilon), layer)
-
-        attention, mlp = self.self_attn, self.mlp
-        return persistent.Block(
-            product(self.input_layernorm, attention.qkv_proj),
-            product(attention.attn_sub_norm, attention.o_proj),
-            product(self.post_attention_layernorm, mlp.gate_up_proj),
-            product(mlp.ffn_sub_norm, mlp.down_proj),
-            attention.heads,
-            mlp.gate,
-        )
-
 
 class BitNetForCausalLM(LlamaForCausalLM):
-    """A step of one token goes through all the blocks in one launch, where the whole model is on this GPU."""
-
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix, layer_type=BitNetDecoderLayer)
-        is_alone = get_tp_group().world_size == get_pp_group().world_size == 1 and not vllm_config.kv_transfer_config
-        attentions = [layer.self_attn.attn for layer in self.model.layers] if is_alone else []
-        self.dtype = vllm_config.model_config.dtype
-        self.shares_cache = is_alone and all(
-            attention.backend.name in SHARED_CACHES and attention.kv_cache_torch_dtype == self.dtype
-            for attention in attentions
-        )
-        for attention in attentions if self.shares_cache else ():
-            attention.attn_backend = _by_head(attention.attn_backend)
-
-    @cached_property
-    def _blocks(self) -> list[persistent.Block] | None:
-        """Found at the first step, when the layers have been packed. A reload keeps all their addresses."""
-        blocks, rope = [layer.as_block() for layer in self.model.layers], self.config.rope_parameters
-        is_plain = rope["rope_type"] == "default" and rope.get("partial_rotary_factor", 1) == 1
-        return blocks if is_plain and persistent.takes(blocks, self.dtype) else None
-
-    def _pages(self, positions: Tensor) -> persistent.Pages | None:
-        attentions = [layer.self_attn.attn for layer in self.model.layers]
-        metadata, _, cache, place = get_attention_context(attentions[0].layer_name)
-        if metadata is None or place is None or cache.stride(2) != cache.shape[3]:
-            return None
-        return persistent.Pages([each.kv_cache for each in attentions], metadata.block_table[0], positions, None, place)
-
-    def forward(
-        self,
-        input_ids: Tensor | None,
-        positions: Tensor,
-        intermediate_tensors: Any = None,
-        inputs_embeds: Tensor | None = None,
-    ) -> Any:
-        is_one_token = self.shares_cache and len(positions) == 1 and not self.model.aux_hidden_state_layers
-        if not (is_one_token and self._blocks and (pages := self._pages(positions))):
-            return self.model(input_ids, positions, intermediate_tensors, inputs_embeds)
-        x = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        cos, sin = self.model.layers[0].self_attn.rotary_emb.cos_sin_cache[positions].to(x.dtype).chunk(2, -1)
-        norm = pointwise.Norm(self.model.norm.weight.data, self.model.norm.variance_epsilon)
-        return pointwise.rms_norm(persistent.decode(self._blocks, x, cos, sin, pages), norm).values
-
-
-@cache
-def _by_head(backend: Any) -> Any:
-    """The same backend, which now prefers pages that hold each head's tokens together."""
-    layouts = sorted(backend.supported_kv_cache_layouts() or KVCacheLayout, key=lambda x: x != KVCacheLayout.LBHNC)
-    prefers = {"supported_kv_cache_layouts": staticmethod(lambda: tuple(layouts))}
-    return subclass_attention_backend_with_overrides("ByHead", backend, prefers)

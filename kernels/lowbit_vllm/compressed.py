@@ -41,7 +41,7 @@ class CompressedConfig(CompressedTensorsConfig):
         self.sparsity.apply_vllm_mapper(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        internals.wrap_loaders()
+        internals.wrap_hooks()
         ours = self._our_method(layer, prefix) if isinstance(layer, LinearBase | RoutedExperts) else None
         return ours or super().get_quant_method(layer, prefix)
 

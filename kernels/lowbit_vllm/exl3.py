@@ -21,7 +21,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 from lowbit.checkpoint.header import Spec
 from lowbit.errors import InputError, ResourceError
 from lowbit.formats import FORMATS
-from lowbit.formats.exl3 import SUFFIXES, Tiles, stored_layer
+from lowbit.formats.exl3 import DTYPES, SUFFIXES, Tiles, stored_layer
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.trellis import TrellisGrid, padded
 from lowbit.runtime.layers import packed_linear
@@ -58,7 +58,7 @@ class EXL3Config(LowbitConfig):
         return WeightsMapper(weights_transforms=[partial(_as_fused, self.fused)] if self.fused else [])
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        internals.wrap_loaders()
+        internals.wrap_hooks()
         method: EXL3ExpertsMethod | EXL3LinearMethod
         if isinstance(layer, RoutedExperts):
             method = EXL3ExpertsMethod(layer, _ANY_SCHEME, Tiles.name)
@@ -152,7 +152,8 @@ class _Window(PackedLinear):
 
 def _add_placeholders(module: Any, prefix: str, suffixes: Iterable[str], load: Callable[..., Any]) -> None:
     for suffix in suffixes:
-        param: Any = torch.nn.Parameter(torch.empty(0, dtype=module.params_dtype), requires_grad=False)
+        dtype = DTYPES.get(suffix, module.params_dtype)  # vLLM warns of each tensor whose parameter has another
+        param: Any = torch.nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
         param.weight_loader = _loader(load, suffix)
         param.weight_loader.supports_moe_loading = True
         features.pack_at_the_end(param)

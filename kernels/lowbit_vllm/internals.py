@@ -1,18 +1,20 @@
-"""All that the plugin uses of vLLM's private names, and a check that the hooks are as it expects."""
+"""What the plugin uses of vLLM's private names outside its runner, and a check that the hooks are as it expects."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import vllm
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload import direct
+from vllm.v1.worker.worker_base import WorkerBase
 
-from lowbit_vllm.names import NAME, NAME_WITH_KERNELS
+from lowbit_vllm.names import NAME, NAME_WITH_KERNELS, TESTED_VLLM
 
 # What the plugin overrides or calls, with the arguments that it knows.
 _HOOKS = {
@@ -54,9 +56,25 @@ def hide_from_reloads(packed: Any) -> None:
 
 
 @functools.cache
-def wrap_loaders() -> None:
+def wrap_hooks() -> None:
     _refuse_missing_tensors()
     _reload_by_layer()
+    if vllm.__version__.startswith(f"{TESTED_VLLM}."):  # our runner knows more of vLLM's than signatures could check
+        _offer_runner()
+
+
+def _offer_runner() -> None:
+    """A worker is asked for its cache's layouts once the model is loaded, and before any graph is captured."""
+    supported = WorkerBase.get_supported_kv_cache_layouts
+
+    @functools.wraps(supported)
+    def by_head_first(self: Any) -> list[str]:
+        from lowbit_vllm import runner
+
+        layouts: list[str] = supported(self)
+        return sorted(layouts, key=lambda name: name != "LBHNC") if runner.adopt(self.model_runner) else layouts
+
+    WorkerBase.get_supported_kv_cache_layouts = by_head_first
 
 
 def _reload_by_layer() -> None:

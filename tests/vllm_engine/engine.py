@@ -19,6 +19,7 @@ from vllm.compilation.counter import compilation_counter
 from vllm.config import SpeculativeConfig, set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.plugins import load_general_plugins
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
@@ -35,7 +36,8 @@ SETTINGS = {
     "kernel_config": {"enable_jit_warmup": False},
     "generation_config": "vllm",
 }
-GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, prompt_logprobs=0, logprobs=0, detokenize=False)
+GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "detokenize": False}
+GREEDY |= {"prompt_logprobs": 0, "logprobs": 0}
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -90,6 +92,33 @@ def draft_of(model, config):
     return {name: float(tensor.double().square().sum()) for name, tensor in own}
 
 
+def decode_in_one_launch(model, settings):
+    """As the plugin's runner does on a GPU. cpu_shim lays its cache out as FlashAttention does."""
+    from lowbit_vllm import one_launch
+
+    with mock.patch.object(one_launch, "SHARED_CACHES", ["CPU_ATTN"]):
+        decoder, forward = one_launch.Decoder.of(model, settings), model.forward
+
+    def either(input_ids, positions, **more):
+        if not decoder or len(positions) > 1:
+            return forward(input_ids, positions, **more)
+        metadata, _, _, place = get_attention_context(model.model.layers[0].self_attn.attn.layer_name)
+        return decoder(input_ids, positions, metadata.block_table[0], place)
+
+    model.forward = either
+
+
+def generate_as_they_arrive(engine, prompts, arrivals):
+    """Each arrival has the step before which a prompt comes, and its changes to the sampling."""
+    waiting, replies, step = dict(enumerate(arrivals)), {}, 0
+    while waiting or engine.has_unfinished_requests():
+        for i in [i for i, (due, _) in waiting.items() if due == step]:
+            engine.add_request(str(i), {"prompt_token_ids": prompts[i]}, SamplingParams(**GREEDY | waiting.pop(i)[1]))
+        replies |= {int(reply.request_id): reply for reply in engine.step()}
+        step += 1
+    return [replies[i] for i in range(len(prompts))]
+
+
 def serve(job):
     name = job.get("counted")
     try:
@@ -113,10 +142,15 @@ def _serve(job):
         settings |= {"tensor_parallel_size": RANKS, "distributed_executor_backend": "external_launcher"}
     before = compilation_counter.clone()
     llm = LLM(job["folder"], **settings)
+    if job.get("one_launch"):
+        llm.apply_model(lambda model: decode_in_one_launch(model, llm.model_config))
     if job.get("reload"):
         reload(llm, job["reload"])
     adapter = LoRARequest("adapter", 1, job["adapter"]) if job.get("adapter") else None
-    replies = llm.generate(job["prompts"], GREEDY, use_tqdm=False, lora_request=adapter)
+    if job.get("arrivals"):
+        replies = generate_as_they_arrive(llm.llm_engine, job["prompts"], job["arrivals"])
+    else:
+        replies = llm.generate(job["prompts"], SamplingParams(**GREEDY), use_tqdm=False, lora_request=adapter)
     sequences, logprobs = [], []
     for prompt, reply in zip(job["prompts"], replies, strict=True):
         ids, new = [*prompt, *reply.outputs[0].token_ids], reply.outputs[0].logprobs

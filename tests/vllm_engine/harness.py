@@ -94,7 +94,7 @@ class Engine:
         """`patches` has expressions that replace names in vLLM, and `settings` are arguments of `vllm.LLM`.
 
         `then` may have a folder to `reload`, an `adapter` for the requests, or `draft`, which loads the draft layer.
-        `counted` names a function whose calls are counted.
+        `counted` names a function whose calls are counted, and `one_launch` decodes as the plugin's runner would.
         """
         self.jobs += 1
         job = {
@@ -161,7 +161,8 @@ def _rounding(to_fp8, fixed_scale, parts):
 
     def hook(module, arguments):
         x = arguments[0].float().unflatten(-1, (parts, -1))
-        scale = x.abs().amax(-1, keepdim=True) / top if fixed_scale is None else fixed_scale.float()
+        largest = x.abs().amax(-1, keepdim=True).clamp(min=1e-30)  # the padding token's embedding is all zeros
+        scale = largest / top if fixed_scale is None else fixed_scale.float()
         steps = (x / scale).clamp(-448 if to_fp8 else -128, top)
         rounded = steps.to(torch.float8_e4m3fn).float() if to_fp8 else steps.round()
         return (rounded * scale).flatten(-2).to(arguments[0].dtype)

@@ -34,7 +34,11 @@ FAMILIES = {
     "gemma3": MULTIMODAL
     | {"text_config": TEXT | tiny.WINDOWED | SIZES, "vision_config": TOWER, "mm_tokens_per_image": 4},
 }
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3_ROPE |= {"rope_theta": 500.0, "original_max_position_embeddings": 32}
 VARIANTS = {
+    "scaled": {"rope_parameters": LLAMA3_ROPE},
+    "yarn": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}},
     "tied": {"tie_word_embeddings": True},
     "narrow": {"hidden_size": 224, "head_dim": 28, "num_attention_heads": 8}  # its heads are padded
     | {"attention_bias": False, "hidden_act": "relu2"},

@@ -6,13 +6,7 @@ import peft
 import pytest
 import torch
 
-from vllm_engine.harness import PROMPTS, Engine, assert_agrees, gaps, in_transformers, with_decoded_weights
-
-IN_ONE_LAUNCH = {
-    "prompts": PROMPTS[3:],
-    "patches": {"lowbit_vllm.bitnet_model.SHARED_CACHES": "['CPU_ATTN']"},  # cpu_shim lays its cache out as they do
-}
-COUNTED = {"counted": "lowbit_kernels.persistent.decode"}
+from vllm_engine.harness import Engine, assert_agrees, gaps, in_transformers, with_decoded_weights
 
 
 @pytest.mark.parametrize("recipe", ["autobitlinear", "ternary-vllm"])
@@ -43,26 +37,11 @@ def test_padded_heads_compile(engine, models):
     assert_agrees(served, in_transformers(folder))
 
 
-@pytest.mark.parametrize("family", ["bitnet", "bitnet-narrow"])
-def test_one_token_takes_one_launch_on_one_rank(engine, models, family):
-    folder = models.compressed(family, "ternary")
-    served = engine.serve(folder, then=COUNTED, **IN_ONE_LAUNCH)
-    assert served.calls >= 5 if engine.ranks == 1 else served.calls == 0
-    assert_agrees(served, in_transformers(folder))
-
-
-def test_one_launch_takes_reloaded_weights(one_rank, models):
-    other = models.compressed("bitnet-retrained", "ternary")
-    served = one_rank.serve(models.compressed("bitnet", "ternary"), then=COUNTED | {"reload": other}, **IN_ONE_LAUNCH)
-    assert served.calls
-    assert_agrees(served, in_transformers(other))
-
-
 def test_an_adapter_is_not_passed_over(one_rank, models, tmp_path):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     peft.get_peft_model(in_transformers(models.source("bitnet")), config).save_pretrained(tmp_path)
     base = with_decoded_weights(folder := models.compressed("bitnet", "ternary-vllm"))
-    served = one_rank.serve(folder, kernels=True, then={"adapter": tmp_path}, enable_lora=True, **IN_ONE_LAUNCH)
+    served = one_rank.serve(folder, kernels=True, then={"adapter": tmp_path}, enable_lora=True)
     assert gaps(served, base).mean() > 0.1
     assert_agrees(served, peft.PeftModel.from_pretrained(base, tmp_path))

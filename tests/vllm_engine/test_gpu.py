@@ -70,15 +70,9 @@ def test_a_route(models, family, recipe, kernel):
     assert kernel in check(models.compressed(family, recipe), PROMPTS)
 
 
-@pytest.mark.parametrize("family", ["bitnet", "bitnet-narrow"])
-def test_one_bitnet_sequence(models, family):
-    folder = models.compressed(family, "ternary")
-    served = serve(folder, COMPILED, [PROMPTS[3][:29]], counted="lowbit_kernels.persistent.decode")  # crosses a page
-    assert bool(served.calls) == (torch.cuda.get_device_capability() == (9, 0))
-    assert_close(served, folder)
-
-
-@pytest.mark.parametrize(("family", "recipe", "prompts"), [("mixtral", "rtn4", 4), ("bitnet", "ternary", 1)])
+@pytest.mark.parametrize(
+    ("family", "recipe", "prompts"), [("mixtral", "rtn4", 4), ("bitnet", "ternary", 1), ("qwen2", "rtn4", 1)]
+)
 @pytest.mark.parametrize("sleeps", [False, True])
 def test_graphs_replay_with_reloaded_weights(models, family, recipe, prompts, sleeps):
     other = models.compressed(f"{family}-retrained", recipe)
@@ -93,6 +87,11 @@ def test_an_adapter(models, tmp_path):
     peft.get_peft_model(in_transformers(models.source("qwen2")), config).save_pretrained(tmp_path)
     served = serve(folder := models.compressed("qwen2", "sparse"), COMPILED | {"enable_lora": True}, adapter=tmp_path)
     assert_close(served, folder, lambda model: peft.PeftModel.from_pretrained(model, tmp_path))
+
+
+def test_a_dense_bitnet(models):
+    """Its gate is not fused."""
+    assert_close(serve(folder := models.source("bitnet-narrow"), COMPILED), folder, load=in_transformers)
 
 
 def test_dummy_weights(models):
@@ -115,6 +114,6 @@ def test_speculative_decoding_with_a_draft_layer(tmp_path, out):
 @pytest.mark.parametrize(("name", "kernel"), [("rtn4", "WeightOnlyLinear"), ("sparse-fp8", "Sparse24Linear")])
 def test_a_trained_model(tmp_path, name, kernel):
     options = {"calibration": README} if "calibration" in TRAINED[name] else {}
-    lowbit.compress(os.environ["TRAINED_MODEL"], TRAINED[name], tmp_path / name, verify=False, **options)
+    lowbit.compress(os.environ["TRAINED_MODEL"], TRAINED[name], tmp_path / name, max_kl="none", **options)
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / name).encode(README.read_text())
     assert check(tmp_path / name, [ids[start : start + 50] for start in (0, 50, 100, 150)]) == {kernel}

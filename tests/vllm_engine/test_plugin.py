@@ -27,6 +27,7 @@ def test_what_the_report_calls_tested(engine, models, family, scheme):
         assert_agrees(served, in_transformers(models.compressed(family, readers.TERNARY)))
     assert_is_the_entry(folder, "vLLM with lowbit", scheme)
     assert engine.ranks in lowbit.inspect(folder).tensor_parallel
+    assert "Attempted to load" not in served.log
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_experts(engine, models, family, recipe):
 def test_exl3(engine, models, family, form):
     folder = models.compressed(family, form)
     served = engine.serve(folder)
-    assert "lm_head" in served.layers and verdict(folder).loads
+    assert "lm_head" in served.layers and verdict(folder).loads and "Attempted to load" not in served.log
     assert_agrees(served, exl3_models.decoded_model(folder, models.source(family)))
 
 

@@ -18,7 +18,9 @@ from lowbit.quant.weights import Weights
 from lowbit_kernels.trellis import RATES, TILE
 
 MULTIPLIERS = {"mul1": 0x83DCD12D, "mcg": 0xCBAC1FED}  # what a marker holds. The code book 3inst has none
-SUFFIXES = ("trellis", "suh", "svh", "su", "sv", *MULTIPLIERS)
+DTYPES = {"trellis": torch.int16, "suh": torch.float16, "svh": torch.float16, "su": torch.int16, "sv": torch.int16}
+DTYPES |= dict.fromkeys(MULTIPLIERS, torch.int32)
+SUFFIXES = tuple(DTYPES)
 
 
 class Tiles(Format):

@@ -14,7 +14,7 @@ struct Ring {
   Barrier filled[SLOTS], emptied[SLOTS];
 
   __device__ void init() {
-    if (threadIdx.x < SLOTS) filled[threadIdx.x].init(1), emptied[threadIdx.x].init(TEAM_WARPS);
+    if (threadIdx.x < SLOTS) filled[threadIdx.x].init(1), emptied[threadIdx.x].init(TEAM_WARPS * 32);
   }
 
   // Waits until the piece's slot is free. Copies of that many bytes must follow.
@@ -38,7 +38,7 @@ struct Ring {
       filled[slot].wait((next + i) / SLOTS % 2);
       use(i, slots[slot]);
       __syncwarp();
-      if (threadIdx.x % 32 == 0) emptied[slot].arrive();
+      emptied[slot].arrive();  // from every lane, or racecheck would not see that each has finished reading
     }
     next += count;
   }

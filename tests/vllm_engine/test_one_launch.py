@@ -1,0 +1,40 @@
+"""vLLM's models as the blocks of the persistent kernel, on its twin. `test_gpu_runner.py` has the rest."""
+
+import pytest
+
+from vllm_engine.harness import PROMPTS, assert_agrees, in_transformers, with_decoded_weights
+
+IN_ONE_LAUNCH = {"one_launch": True, "counted": "lowbit_kernels.persistent.decode"}
+
+
+def serve(engine, folder, **then):
+    return engine.serve(folder, kernels=True, prompts=PROMPTS[3:], then=IN_ONE_LAUNCH | then)
+
+
+@pytest.mark.parametrize("family", ["bitnet", "bitnet-narrow"])
+def test_bitnet(one_rank, models, family):
+    served = serve(one_rank, folder := models.compressed(family, "ternary"))
+    assert served.calls == 5
+    assert_agrees(served, in_transformers(folder))
+
+
+@pytest.mark.parametrize("family", ["llama-scaled", "mistral", "qwen2", "qwen3"])
+def test_integers(one_rank, models, family):
+    served = serve(one_rank, folder := models.compressed(family, "rtn4"))
+    assert served.calls == 5
+    assert_agrees(served, with_decoded_weights(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [("qwen3-yarn", "rtn4"), ("gemma3_text", "rtn4"), ("qwen2", "sparse"), ("qwen2-ragged", "exl3")],
+)
+def test_other_models_are_left_to_vllm(one_rank, models, family, recipe):
+    assert serve(one_rank, models.compressed(family, recipe)).calls == 0
+
+
+def test_reloaded_weights_are_used(one_rank, models):
+    other = models.compressed("qwen2-retrained", "rtn4")
+    served = serve(one_rank, models.compressed("qwen2", "rtn4"), reload=other)
+    assert served.calls
+    assert_agrees(served, with_decoded_weights(other))
