@@ -51,9 +51,7 @@ class OneLaunchRunner(GPUModelRunner):
     @torch.inference_mode()
     def capture_model(self, *, profile_only: bool = False) -> int:
         used: int = super().capture_model(profile_only=profile_only)
-        cache = self.decoder.caches[0]
-        is_by_head = cache.stride(2) == cache.shape[3] and self.block_tables.block_sizes == [cache.shape[2]]
-        if is_by_head and not profile_only:
+        if not profile_only and self._has_one_cache_by_head():
             zero = torch.zeros(1, dtype=torch.int64, device=self.device)
             self.decoder(zero, zero, zero.int(), zero - 1)  # compiles the kernel, so that no request waits for that
             self.recording_stream = torch.cuda.Stream(self.device)
@@ -77,9 +75,14 @@ class OneLaunchRunner(GPUModelRunner):
         return super().sample(hidden_states, input_batch, grammar_output)
 
     def shutdown(self) -> None:
-        del self.decoder  # a runner may outlive its engine, and would hold the weights
+        vars(self).pop("decoder", None)  # a runner may outlive its engine, and would hold the weights
         self.alone = self.recording = None
         super().shutdown()
+
+    def _has_one_cache_by_head(self) -> bool:
+        """VLLM_KV_CACHE_LAYOUT may name another layout, and layers with unlike windows get tables of their own."""
+        cache = self.decoder.caches[0]
+        return bool(cache.stride(2) == cache.shape[3] and self.block_tables.block_sizes == [cache.shape[2]])
 
     def _replay(self, scheduled: Any, alone: ExecuteModelState) -> None:
         self.update_requests(scheduled)
@@ -112,9 +115,11 @@ class OneLaunchRunner(GPUModelRunner):
         return self.decoder(token, position, table, torch.add(position % size, table[position // size], alpha=size))
 
     def _samples_plainly(self, batch: Any) -> bool:
-        """Greedily or at a temperature. Filters, penalties and grammars may consult the host at each step."""
+        """Greedily or at a temperature. Filters, penalties, grammars and custom processors may consult the host."""
         sampler = self.sampler
         if type(sampler) is not Sampler or sampler.return_sampling_mask or sampler.trace_replay_state:
+            return False
+        if not all(type(processor).__module__.startswith("vllm.") for processor in sampler.logits_processors):
             return False
         return not (sampler.may_mask_logits[batch.idx_mapping_np[0]] or batch.has_structured_output_reqs)
 

@@ -39,7 +39,13 @@ def test_vllm_alone_computes_what_the_weights_say(in_this_process, models, tmp_p
     reader = next(reader for reader in lowbit.inspect(folder).readers if reader.name == "vLLM")
     if recipe == "w4a4" and torch.cuda.get_device_capability() >= (10, 0):
         pytest.skip("the yardstick does not round to FP4")
-    served, exact = serve(folder, EAGER | flags(reader)), with_decoded_weights(folder, rounds=False)
+    try:
+        served = serve(folder, EAGER | flags(reader))
+    except torch.AcceleratorError as error:
+        if "unsupported toolchain" not in str(error):
+            raise
+        pytest.skip("vLLM has this kernel only as PTX, which needs a newer driver")
+    exact = with_decoded_weights(folder, rounds=False)
     yardstick = gaps(served.replayed_in(with_decoded_weights(folder, dtype=torch.bfloat16)), exact).mean()
     found = gaps(served, exact).mean()
     print(f"{folder.name}: mean gap {found:.4f}; in transformers {yardstick:.4f}")
