@@ -75,7 +75,7 @@ class OneLaunchRunner(GPUModelRunner):
         return super().sample(hidden_states, input_batch, grammar_output)
 
     def shutdown(self) -> None:
-        vars(self).pop("decoder", None)  # a runner may outlive its engine, and would hold the weights
+        self.__dict__.pop("decoder", None)  # a runner may outlive its engine, and would hold the weights
         self.alone = self.recording = None
         super().shutdown()
 
