@@ -15,7 +15,7 @@ import llama_cpp
 import lowbit
 import tiny
 from gguf_models import BITNET, CLOSE, MODELS, rope
-from lowbit import readers
+from lowbit.readers import evidence
 from lowbit.targets.gguf.architectures import ARCHITECTURES
 from lowbit.targets.gguf.hyperparameters import from_config, to_config
 
@@ -36,7 +36,7 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, out, name):
 
 
 @pytest.mark.llama_cpp
-@pytest.mark.parametrize(("family", "types"), readers.LOADS["llama.cpp"].items(), ids=readers.LOADS["llama.cpp"])
+@pytest.mark.parametrize(("family", "types"), evidence.LOADS["llama.cpp"].items(), ids=evidence.LOADS["llama.cpp"])
 def test_what_the_report_calls_tested(tmp_path, out, family, types):
     """One file holds every type, each in other layers."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
@@ -49,7 +49,7 @@ def test_what_the_report_calls_tested(tmp_path, out, family, types):
     patterns = dict.fromkeys(re.sub(r"(?<=experts\.)\d+", "*", name) for name in names)
     overrides = [{"match": x, "quantize": {"type": type.lower()}} for x, type in zip(patterns, itertools.cycle(types))]
     report = lowbit.compress(source, {"quantize": {"type": "q8_0"}, "overrides": overrides}, out, verify=False)
-    assert {readers.scheme_name(use.format, use.scheme) for use in report.schemes} == set(types)
+    assert {evidence.scheme_name(use.format, use.scheme) for use in report.schemes} == set(types)
     lowbit.decompress(out, tmp_path / "dense")
     assert llama_cpp.distance(llama_cpp.gguf_in(out), tiny.load(tmp_path / "dense", dtype=torch.float32)) < CLOSE
     assert [(r.name, r.evidence) for r in report.readers] == [("llama.cpp", "tested"), ("Ollama", "untested")]

@@ -14,7 +14,7 @@ import transformers
 import lowbit
 import mlx_models
 import tiny
-from lowbit.readers import LOADS, scheme_name
+from lowbit.readers.evidence import LOADS, scheme_name
 from lowbit.readers.mlx import MODELS, spelled_out
 from lowbit.targets.mlx.names import Names
 

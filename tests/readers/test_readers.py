@@ -15,7 +15,7 @@ from compressed_tensors.utils.match import match_name
 import any_family
 import lowbit
 import tiny
-from lowbit import readers
+from lowbit.readers import evidence
 from tested_cases import RECIPES, assert_is_the_entry, each
 
 
@@ -59,7 +59,7 @@ def saved(tmp_path_factory):
     return save
 
 
-@each(readers.LOADS, "transformers")
+@each(evidence.LOADS, "transformers")
 def test_what_is_called_tested_in_transformers(saved, out, family, scheme):
     lowbit.compress(saved(family), RECIPES[scheme], out, verify=False)
     is_mxfp4 = transformers.AutoConfig.from_pretrained(out).quantization_config["quant_method"] == "mxfp4"
@@ -69,7 +69,7 @@ def test_what_is_called_tested_in_transformers(saved, out, family, scheme):
     assert_is_the_entry(out, "transformers", scheme)
 
 
-@each(readers.REFUSES, "transformers")
+@each(evidence.REFUSES, "transformers")
 def test_the_refusals_that_are_called_tested_in_transformers(saved, out, family, scheme):
     lowbit.compress(saved(family), RECIPES[scheme], out, verify=False)
     with pytest.raises(ValueError, match=r"2:4 bitmask|linear_class"):

@@ -9,9 +9,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import lowbit
 import tiny
-from lowbit import readers
 from lowbit.checkpoint.folder import open_checkpoint
-from lowbit.readers import Contents
+from lowbit.readers import Contents, evidence
 from lowbit.sources import open_model
 from lowbit.targets import target_of
 from tested_cases import RECIPES, each
@@ -71,10 +70,10 @@ def assert_works(source, recipe, out, family):
     return report
 
 
-@each(readers.LOADS, NAME)
+@each(evidence.LOADS, NAME)
 def test_what_is_called_tested(saved, out, family, scheme):
     (use,) = assert_works(saved(family), RECIPES[scheme], out, family).schemes
-    assert readers.scheme_name(use.format, use.scheme) == scheme and verdict(out, saved(family)).evidence == "tested"
+    assert evidence.scheme_name(use.format, use.scheme) == scheme and verdict(out, saved(family)).evidence == "tested"
 
 
 @pytest.mark.parametrize("recipe", ["w8a8-int8", "w8a8-fp8", "nvfp4"])

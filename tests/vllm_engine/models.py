@@ -8,7 +8,7 @@ import exl3_models
 import lowbit
 import tested_cases
 import tiny
-from lowbit import readers
+from lowbit.readers import evidence
 from tested_cases import PRUNED
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.06, "head_dim": 64}
@@ -71,7 +71,7 @@ RECIPES = {
 # The schemes of the table of tests, and short names for those that store 2:4 in 8 bits.
 RECIPES |= tested_cases.RECIPES | {
     f"sparse-{'fp8' if kind == 'fp' else kind}-{weights}-{inputs}": tested_cases.RECIPES[scheme]
-    for (kind, weights, inputs), scheme in readers.SPARSE_W8A8.items()
+    for (kind, weights, inputs), scheme in evidence.SPARSE_W8A8.items()
 }
 
 

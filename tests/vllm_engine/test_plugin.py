@@ -7,7 +7,7 @@ import pytest
 import exl3_models
 import lowbit
 import tiny
-from lowbit import readers
+from lowbit.readers import evidence
 from tested_cases import assert_is_the_entry, each
 from vllm_engine.harness import Refused, assert_agrees, gaps, in_transformers, with_decoded_weights
 
@@ -16,15 +16,15 @@ def verdict(folder):
     return next(reader for reader in lowbit.inspect(folder).readers if reader.name == "vLLM with lowbit")
 
 
-@each(readers.LOADS, "vLLM with lowbit")
+@each(evidence.LOADS, "vLLM with lowbit")
 def test_what_the_report_calls_tested(engine, models, family, scheme):
-    folder, is_sparse = models.compressed(family, scheme), scheme.startswith(readers.SPARSE)
+    folder, is_sparse = models.compressed(family, scheme), scheme.startswith(evidence.SPARSE)
     served = engine.serve(folder)
     assert len(served.layers) == 8 and served.kernels == {"Sparse24Linear" if is_sparse else "W2A8Linear"}
     if is_sparse:
         assert_agrees(served, with_decoded_weights(folder, engine.ranks))
     else:
-        assert_agrees(served, in_transformers(models.compressed(family, readers.TERNARY)))
+        assert_agrees(served, in_transformers(models.compressed(family, evidence.TERNARY)))
     assert_is_the_entry(folder, "vLLM with lowbit", scheme)
     assert engine.ranks in lowbit.inspect(folder).tensor_parallel
     assert "Attempted to load" not in served.log

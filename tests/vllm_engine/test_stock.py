@@ -4,7 +4,7 @@ import pytest
 
 import lowbit
 import tiny
-from lowbit import readers
+from lowbit.readers import evidence
 from tested_cases import assert_is_the_entry, each
 from vllm_engine.harness import Refused, assert_agrees, gaps, in_transformers, with_decoded_weights
 from vllm_engine.models import SIZES
@@ -32,7 +32,7 @@ def test_conv1d_layers_packed_as_linear_ones(stock, models):
     assert len(served.layers) == 8 and gaps(served, in_transformers(dense)).max() < 0.02  # it is rounded to bf16
 
 
-@each(readers.LOADS, "vLLM")
+@each(evidence.LOADS, "vLLM")
 def test_what_the_report_calls_tested(stock, models, family, scheme):
     folder = models.compressed(family, scheme)
     served = stock.serve(folder)
@@ -41,7 +41,7 @@ def test_what_the_report_calls_tested(stock, models, family, scheme):
     assert_is_the_entry(folder, "vLLM", scheme)
 
 
-@each(readers.REFUSES, "vLLM")
+@each(evidence.REFUSES, "vLLM")
 def test_what_it_refuses(stock, models, family, scheme):
     with pytest.raises(Refused, match=r"Sparsity support has been removed|Unknown quantization method"):
         stock.serve(models.compressed(family, scheme))

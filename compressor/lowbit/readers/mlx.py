@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowbit.errors import InputError
-from lowbit.readers import Contents, with_evidence
+from lowbit.readers import Contents
+from lowbit.readers.evidence import with_evidence
 from lowbit.reporting.reports import Reader
 
 NAME = "mlx-lm"

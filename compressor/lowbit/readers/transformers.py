@@ -14,7 +14,8 @@ from lowbit.formats import FORMATS
 from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared
 from lowbit.quant.scheme import Layer, Scheme
-from lowbit.readers import Contents, conv1d_among, covers, experts_among
+from lowbit.readers import Contents, conv1d_among, experts_among
+from lowbit.readers.evidence import covers
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import condensed, some
 

@@ -18,7 +18,8 @@ from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, TernarySettings, dense_config, loaded_dtype
 from lowbit.quant.grid import CHANNEL, TENSOR
 from lowbit.quant.scheme import Layer, ternary_scheme
-from lowbit.readers import Contents, transformers, vllm, with_evidence
+from lowbit.readers import Contents, transformers, vllm
+from lowbit.readers.evidence import with_evidence
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import some

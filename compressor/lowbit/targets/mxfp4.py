@@ -17,7 +17,8 @@ from lowbit.models.roles import Role, Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, dense_config, loaded_dtype
 from lowbit.quant.grid import Block, MXFP4Grid
 from lowbit.quant.scheme import Layer, Scheme
-from lowbit.readers import Contents, vllm, with_evidence
+from lowbit.readers import Contents, vllm
+from lowbit.readers.evidence import with_evidence
 from lowbit.recipe.schema import Recipe
 from lowbit.reporting.reports import Reader
 from lowbit.targets.base import Target

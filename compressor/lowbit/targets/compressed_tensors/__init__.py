@@ -13,7 +13,8 @@ from lowbit.models.language_model import reoriented
 from lowbit.models.roles import Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel, quantization_config
 from lowbit.quant.scheme import Layer
-from lowbit.readers import Contents, conv1d_among, experts_among, transformers, vllm, with_evidence
+from lowbit.readers import Contents, conv1d_among, experts_among, transformers, vllm
+from lowbit.readers.evidence import with_evidence
 from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import condensed, some

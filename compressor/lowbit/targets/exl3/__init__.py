@@ -21,7 +21,8 @@ from lowbit.models.roles import Survey
 from lowbit.models.stored import QUANTIZATION_CONFIG, Declared, StoredModel
 from lowbit.quant.scheme import Layer, Scheme
 from lowbit.quant.trellis import TrellisGrid
-from lowbit.readers import Contents, exllamav3, vllm, with_evidence
+from lowbit.readers import Contents, exllamav3, vllm
+from lowbit.readers.evidence import with_evidence
 from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import Reader
 from lowbit.reporting.wording import condensed, count, some

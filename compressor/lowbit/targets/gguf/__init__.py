@@ -15,7 +15,8 @@ from lowbit.models.roles import Survey
 from lowbit.models.stored import Declared, StoredModel
 from lowbit.quant.ggml import GGML_GRIDS
 from lowbit.quant.scheme import Layer, Scheme
-from lowbit.readers import Contents, with_evidence
+from lowbit.readers import Contents
+from lowbit.readers.evidence import with_evidence
 from lowbit.recipe.schema import Quantize, Recipe
 from lowbit.reporting.reports import InspectReport, Reader
 from lowbit.targets.base import ModelMetadata, Target
