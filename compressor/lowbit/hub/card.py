@@ -40,7 +40,7 @@ class _HubLoader(yaml.SafeLoader):
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         is_word = str(value).lower() in ("yes", "no", "on", "off")
-        return self.DEFAULT_SCALAR_TAG if is_word else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return self.DEFAULT_SCALAR_TAG if is_word else super().resolve(kind, value, implicit)
 
 
 @dataclass(frozen=True)
