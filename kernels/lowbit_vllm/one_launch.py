@@ -14,8 +14,7 @@ from lowbit_kernels.attention import Heads
 
 # The kernel reads a shared key anew for each of its queries, so past this many tokens FlashAttention may be quicker.
 LONGEST = 4096
-# These hold a token's key and value side by side, as the kernel reads them.
-SHARED_CACHES = ("FLASH_ATTN", "TRITON_ATTN")
+BACKEND = "FLASH_ATTN"  # it holds a token's key and value side by side, as the kernel reads them
 
 _ARCHITECTURES = [[f"{family}ForCausalLM"] for family in ("BitNet", "Llama", "Mistral", "Qwen2", "Qwen3")]
 _OTHER_ARITHMETIC = ("auto_map", "llama_4_scaling", "ada_rms_norm_t_cond", "dual_chunk_attention_config")
@@ -37,7 +36,7 @@ class Decoder:
             return None
         blocks = [_block(layer, config) for layer in model.model.layers]
         attentions = [layer.self_attn.attn for layer in model.model.layers]
-        shares_cache = all(a.backend.name in SHARED_CACHES and a.kv_cache_torch_dtype == dtype for a in attentions)
+        shares_cache = all(a.backend.name == BACKEND and a.kv_cache_torch_dtype == dtype for a in attentions)
         if not (shares_cache and persistent.takes(blocks, dtype)):
             return None
         like = model.model.norm.weight

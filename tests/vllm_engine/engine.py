@@ -96,7 +96,7 @@ def decode_in_one_launch(model, settings):
     """As the plugin's runner does on a GPU. cpu_shim lays its cache out as FlashAttention does."""
     from lowbit_vllm import one_launch
 
-    with mock.patch.object(one_launch, "SHARED_CACHES", ["CPU_ATTN"]):
+    with mock.patch.object(one_launch, "BACKEND", "CPU_ATTN"):
         decoder, forward = one_launch.Decoder.of(model, settings), model.forward
 
     def either(input_ids, positions, **more):
