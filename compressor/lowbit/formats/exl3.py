@@ -31,8 +31,8 @@ class Tiles(Format):
 
     def specs(self, layer: Layer) -> dict[str, Spec]:
         grid, (rows, columns) = _grid(layer), map(padded, layer.shape)
-        tiles = Spec(torch.int16, (columns // TILE, rows // TILE, int(TILE * grid.rate)))
-        marker = {grid.book: Spec(torch.int32, ())} if grid.book in MULTIPLIERS else {}
+        tiles = Spec(DTYPES["trellis"], (columns // TILE, rows // TILE, int(TILE * grid.rate)))
+        marker = {grid.book: Spec(DTYPES[grid.book], ())} if grid.book in MULTIPLIERS else {}
         return {"trellis": tiles, **self._scale_specs(rows, columns), **marker}
 
     def encode(self, weights: Weights, layer: Layer) -> dict[str, Tensor]:
@@ -47,7 +47,7 @@ class Tiles(Format):
         )
 
     def _scale_specs(self, rows: int, columns: int) -> dict[str, Spec]:
-        return {"suh": Spec(torch.float16, (columns,)), "svh": Spec(torch.float16, (rows,))}
+        return {"suh": Spec(DTYPES["suh"], (columns,)), "svh": Spec(DTYPES["svh"], (rows,))}
 
     def _scales(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The row scales and the column scales."""
@@ -60,7 +60,7 @@ class WithSigns(Tiles):
     name = "exl3-signs"
 
     def _scale_specs(self, rows: int, columns: int) -> dict[str, Spec]:
-        return {"su": Spec(torch.int16, (columns // 16,)), "sv": Spec(torch.int16, (rows // 16,))}
+        return {"su": Spec(DTYPES["su"], (columns // 16,)), "sv": Spec(DTYPES["sv"], (rows // 16,))}
 
     def _scales(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         shifts = torch.arange(16, device=tensors["su"].device)
