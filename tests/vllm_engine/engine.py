@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from vllm import LLM, SamplingParams, logger
 from vllm.compilation.counter import compilation_counter
-from vllm.config import SpeculativeConfig, set_current_vllm_config
+from vllm.config import CUDAGraphMode, SpeculativeConfig, set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention.attention import get_attention_context
@@ -92,18 +92,24 @@ def draft_of(model, config):
     return {name: float(tensor.double().square().sum()) for name, tensor in own}
 
 
-def decode_in_one_launch(model, settings):
-    """As the plugin's runner does on a GPU. cpu_shim lays its cache out as FlashAttention does."""
-    from lowbit_vllm import one_launch
+def decode_in_one_launch(model, config):
+    """As the plugin's runner would, if it takes the model. cpu_shim lays its cache out as FlashAttention does."""
+    from lowbit_vllm import one_launch, runner
 
-    with mock.patch.object(one_launch, "BACKEND", "CPU_ATTN"):
-        decoder, forward = one_launch.Decoder.of(model, settings), model.forward
+    on_a_gpu, forward = object.__new__(runner.GPUModelRunner), model.forward
+    on_a_gpu.model, on_a_gpu.vllm_config, on_a_gpu.model_config = model, config, config.model_config
+    with (
+        mock.patch.object(one_launch, "BACKEND", "CPU_ATTN"),
+        mock.patch.object(config.compilation_config, "cudagraph_mode", CUDAGraphMode.FULL),
+    ):
+        if not runner.adopt(on_a_gpu):
+            return
 
     def either(input_ids, positions, **more):
-        if not decoder or len(positions) > 1:
+        if len(positions) > 1:
             return forward(input_ids, positions, **more)
         metadata, _, _, place = get_attention_context(model.model.layers[0].self_attn.attn.layer_name)
-        return decoder(input_ids, positions, metadata.block_table[0], place)
+        return on_a_gpu.decoder(input_ids, positions, metadata.block_table[0], place)
 
     model.forward = either
 
@@ -143,7 +149,7 @@ def _serve(job):
     before = compilation_counter.clone()
     llm = LLM(job["folder"], **settings)
     if job.get("one_launch"):
-        llm.apply_model(lambda model: decode_in_one_launch(model, llm.model_config))
+        llm.apply_model(lambda model: decode_in_one_launch(model, llm.llm_engine.vllm_config))
     if job.get("reload"):
         reload(llm, job["reload"])
     adapter = LoRARequest("adapter", 1, job["adapter"]) if job.get("adapter") else None

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from vllm_engine.harness import Engine, assert_agrees, gaps, in_transformers, with_decoded_weights
+from vllm_engine.harness import PROMPTS, Engine, assert_agrees, gaps, in_transformers, with_decoded_weights
 
 
 @pytest.mark.parametrize("recipe", ["autobitlinear", "ternary-vllm"])
@@ -42,6 +42,7 @@ def test_an_adapter_is_not_passed_over(one_rank, models, tmp_path):
     config = peft.LoraConfig(r=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     peft.get_peft_model(in_transformers(models.source("bitnet")), config).save_pretrained(tmp_path)
     base = with_decoded_weights(folder := models.compressed("bitnet", "ternary-vllm"))
-    served = one_rank.serve(folder, kernels=True, then={"adapter": tmp_path}, enable_lora=True)
+    then = {"adapter": tmp_path, "one_launch": True}
+    served = one_rank.serve(folder, kernels=True, prompts=PROMPTS[3:], then=then, enable_lora=True)
     assert gaps(served, base).mean() > 0.1
     assert_agrees(served, peft.PeftModel.from_pretrained(base, tmp_path))
